@@ -1,0 +1,97 @@
+cmake_minimum_required(VERSION 3.26)
+
+include(cmake/find_nvcc.cmake)
+set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+project(octile VERSION 0.1.0 LANGUAGES CXX CUDA)
+
+option(OCTILE_PYTHON "Build the Python binding" ${SKBUILD})
+option(OCTILE_TESTS "Build the C++ tests and examples" OFF)
+option(OCTILE_WATCHDOG "Trap when a barrier wait takes seconds (always on in Debug)" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/cmake/strict_nvcc.cmake --)
+
+set(shards 4) # parts of the kernel table, compiled in parallel
+
+find_package(CUDAToolkit 13.0 REQUIRED)
+find_package(Threads REQUIRED)
+
+# What code that sees the library's internals is compiled with. Floating-point operations are never
+# fused behind our back, so that every kernel and the CPU round alike.
+add_library(octile_internal INTERFACE)
+target_include_directories(octile_internal INTERFACE include src)
+target_include_directories(octile_internal SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_definitions(
+  octile_internal INTERFACE OCTILE_VERSION="${PROJECT_VERSION}" OCTILE_SHARDS=${shards}
+                            $<$<OR:$<CONFIG:Debug>,$<BOOL:${OCTILE_WATCHDOG}>>:OCTILE_WATCHDOG>)
+target_compile_options(
+  octile_internal
+  INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi;-ffp-contract=off>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-fmad=false;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+
+add_library(
+  octile STATIC
+  src/cpu/gemm.cpp
+  src/cpu/parallel.cpp
+  src/cpu/quantize.cpp
+  src/cpu/tile_product.cpp
+  src/host/bind.cpp
+  src/host/check_routing.cpp
+  src/host/checker.cpp
+  src/host/cost_model.cpp
+  src/host/gemm.cpp
+  src/host/gemm_list.cpp
+  src/host/gpu.cpp
+  src/host/overlap.cpp
+  src/host/planner.cpp
+  src/host/quantize.cpp
+  src/host/validate.cpp
+  src/host/validate_list.cpp
+  src/host/views.cpp
+  src/kernels/dequantize.cu
+  src/kernels/list_setup.cu
+  src/kernels/quantize.cu
+  src/kernels/repack.cu
+  src/kernels/row_runs.cu)
+add_library(octile::octile ALIAS octile)
+target_compile_features(octile PUBLIC cxx_std_20)
+target_include_directories(octile PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(octile PRIVATE $<BUILD_LOCAL_INTERFACE:octile_internal> CUDA::cudart_static
+                                     Threads::Threads)
+# Its products are exact, so fusing them changes only the speed.
+set_source_files_properties(src/cpu/tile_product.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+
+foreach(shard RANGE 1 ${shards})
+  add_library(octile_gemm_${shard} OBJECT src/kernels/gemm.cu)
+  math(EXPR index "${shard} - 1")
+  target_compile_definitions(octile_gemm_${shard} PRIVATE OCTILE_SHARD=${index})
+  target_link_libraries(octile_gemm_${shard} PRIVATE octile_internal)
+  target_sources(octile PRIVATE $<TARGET_OBJECTS:octile_gemm_${shard}>)
+endforeach()
+
+if(OCTILE_PYTHON)
+  find_package(Python COMPONENTS Interpreter REQUIRED)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --includedir
+                  OUTPUT_VARIABLE tvm_ffi_headers OUTPUT_STRIP_TRAILING_WHITESPACE
+                  COMMAND_ERROR_IS_FATAL ANY)
+  # It links to nothing of tvm-ffi's: importing that package makes its symbols global.
+  add_library(octile_python MODULE src/python/binding.cpp)
+  target_include_directories(octile_python SYSTEM PRIVATE ${tvm_ffi_headers})
+  target_link_libraries(octile_python PRIVATE octile octile_internal)
+  target_link_options(octile_python PRIVATE LINKER:--exclude-libs,ALL)
+  set_target_properties(octile_python PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  install(TARGETS octile_python LIBRARY DESTINATION octile COMPONENT python)
+endif()
+
+if(OCTILE_TESTS)
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,98 @@
+// Matrix products: dense, batched, and grouped by expert.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <variant>
+
+#include "octile/launch.h"
+#include "octile/tensor.h"
+
+namespace octile {
+
+/// How a product runs. None of these changes what it computes.
+struct ExecutionOptions : LaunchOptions {
+  /// Occupy at most this many SMs. 0 means all.
+  int num_sms = 0;
+  /// Sum in one fixed order, so that a row's bits do not depend on the rows around it.
+  bool batch_invariant = false;
+  /// A promise that the stream's previous kernel does not write `b`'s data, which may then be
+  /// loaded before that kernel ends.
+  bool constant_weights = false;
+  /// Device memory, aligned to 256 bytes, of at least the size the call's query returns. It is in
+  /// use until the call has finished on the stream.
+  std::span<std::byte> scratch;
+};
+
+/// The result's columns are heads of `left + right`. Each is written with `gap` untouched columns
+/// between its two parts.
+struct HeadSplits {
+  int left = 0;
+  int gap = 0;
+  int right = 0;
+};
+
+/// What happens to a sum on its way out. It is rounded once, at the end:
+///
+///     out = round((a @ b.T + bias) * out_scale + (accumulate ? out : 0))
+struct OutputOptions {
+  /// `[N]`, or `[G, N]` when `b` is `[G, N, K]`. BF16, FP16 or FP32.
+  std::optional<TensorView> bias;
+  /// A number, or one FP32 element on the tensors' device.
+  std::variant<float, TensorView> out_scale = 1.0F;
+  bool accumulate = false;
+  std::optional<HeadSplits> head_splits;
+};
+
+struct GemmOptions : ExecutionOptions, OutputOptions {};
+
+/// `out = a @ b.T`, for `a` `[..., M, K]` and `b` `[N, K]`, or `a` `[B, M, K]` and `b` `[B, N, K]`.
+/// The data are e4m3. `out` is BF16, FP16, FP32 or e4m3, which saturates.
+void gemm(const Operand& a, const Operand& b, const TensorView& out,
+          const GemmOptions& options = {});
+
+/// The scratch that `gemm` needs: none, unless an operand is unaligned or not K-major.
+size_t gemm_scratch_bytes(const Operand& a, const Operand& b, const TensorView& out,
+                          const GemmOptions& options = {});
+
+/// Which rows of `a` meet which expert. The values are int32, and are read on the device.
+struct Routing {
+  enum class Kind {
+    kOffsets,  ///< `[G]` end rows in `a` `[M, K]`.
+    kIndices,  ///< `[M]` expert ids. Rows with a negative id are skipped.
+    kCounts,   ///< `[G]` rows in use in `a` `[G, max_m, K]`.
+  };
+
+  Kind kind = Kind::kOffsets;
+  TensorView values;
+  /// With offsets, each group starts at the previous end rounded up to a multiple of this.
+  int alignment = 1;
+  /// Write zeros from each group's end up to the next multiple of `alignment`.
+  bool zero_padding = false;
+  /// The expected rows in a group, or 0 if unknown. It changes only the speed.
+  int expected_rows = 0;
+};
+
+/// Multiplies each group of `a`'s rows by its expert in `b` `[G, N, K]`. Rows of `out` that belong
+/// to no group are left as they were. Bad routing values are clamped or skipped.
+void grouped_gemm(const Operand& a, const Operand& b, const Routing& routing, const TensorView& out,
+                  const GemmOptions& options = {});
+
+size_t grouped_gemm_scratch_bytes(const Operand& a, const Operand& b, const Routing& routing,
+                                  const TensorView& out, const GemmOptions& options = {});
+
+/// Throws `InvalidArgument` naming the first value that `grouped_gemm` would clamp or skip, apart
+/// from the padding id -1. `routing.values` must be a copy on the CPU. `rows` is M, or max_m.
+void check_routing(const Routing& routing, int groups, int64_t rows);
+
+/// One weight gradient per group: `out[g] = a[:, group g] @ b[:, group g].T`, for `a` `[M, K]`,
+/// `b` `[N, K]` and `out` `[G, M, N]`. `offsets` are the groups' unpadded ends. Along K each group
+/// starts on a multiple of 128 and is padded with zeros, as `quantize_with_transpose` lays it out.
+void grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
+                   const TensorView& out, const GemmOptions& options = {});
+
+size_t grouped_wgrad_scratch_bytes(const Operand& a, const Operand& b, const TensorView& offsets,
+                                   const TensorView& out, const GemmOptions& options = {});
+
+}  // namespace octile

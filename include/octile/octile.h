@@ -1,0 +1,9 @@
+// Octile: block-scaled FP8 matrix products for NVIDIA Hopper.
+#pragma once
+
+#include "octile/error.h"
+#include "octile/gemm.h"
+#include "octile/gemm_list.h"
+#include "octile/info.h"
+#include "octile/quantize.h"
+#include "octile/tensor.h"

@@ -1,0 +1,22 @@
+"""Block-scaled FP8 matrix products for NVIDIA Hopper."""
+
+from octile._gemm import gemm, grouped_gemm, grouped_wgrad
+from octile._gemm_list import GemmList, gemm_list
+from octile._native import build_info as _build_info
+from octile._operands import Quantized
+from octile._quantize import dequantize, quantize, quantize_transposed, quantize_with_transpose
+
+__version__ = _build_info().version
+
+__all__ = [
+    "GemmList",
+    "Quantized",
+    "dequantize",
+    "gemm",
+    "gemm_list",
+    "grouped_gemm",
+    "grouped_wgrad",
+    "quantize",
+    "quantize_transposed",
+    "quantize_with_transpose",
+]

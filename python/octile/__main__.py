@@ -1,0 +1,5 @@
+import sys
+
+from octile._cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The benchmark behind `octile bench`. docs/performance.md describes its method."""

@@ -1,0 +1,99 @@
+"""The benchmark's shapes, and the speed that each suite aims for."""
+
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    """For grouped operations, `m` (`k` for k_grouped) is the mean per group."""
+
+    op: str
+    groups: int
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        sizes = f"{self.m}x{self.n}x{self.k}"
+        if self.op == "dense":
+            return sizes
+        return f"{self.op}:{sizes}" if self.groups == 1 else f"{self.op}:{self.groups}x{sizes}"
+
+
+class Suite(NamedTuple):
+    shapes: list[Shape]
+    target: float | None = None  # the fastest peer's time over ours, as a geometric mean
+
+
+# (N, K) of DeepSeek-V3's linear layers, and of its experts' two.
+_LAYERS = [
+    (2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168),
+    (7168, 2048),
+]  # fmt: skip
+_EXPERT = [(4096, 7168), (7168, 2048)]
+_EXPERT_SPLIT_8_WAYS = [(512, 7168), (7168, 256)]
+_QWEN3_EXPERT = [(1536, 2048), (2048, 768)]
+
+
+def _shapes(op: str, groups: int, m: int, layers: list[tuple[int, int]]) -> list[Shape]:
+    return [Shape(op, groups, m, n, k) for n, k in layers]
+
+
+def _dense(*rows: int) -> list[Shape]:
+    return [shape for m in rows for shape in _shapes("dense", 1, m, _LAYERS)]
+
+
+SUITES = {
+    "decode": Suite(_dense(1, 16, 64), 1.15),
+    "mid": Suite(_dense(128, 256, 512, 1024), 1.0),
+    "prefill": Suite([*_dense(4096), Shape("dense", 1, 8192, 8192, 8192)], 0.97),
+    "moe_decode": Suite(
+        _shapes("masked", 32, 192, _EXPERT)
+        + _shapes("masked", 8, 96, _EXPERT)
+        + _shapes("masked", 32, 20, _EXPERT)
+        + _shapes("masked", 6, 20, _EXPERT)
+        + _shapes("contiguous", 256, 4, _EXPERT_SPLIT_8_WAYS)
+        + _shapes("contiguous", 128, 8, _QWEN3_EXPERT),
+        1.2,
+    ),
+    "moe_prefill": Suite(
+        _shapes("contiguous", 4, 8192, _EXPERT)
+        + _shapes("contiguous", 8, 4096, _EXPERT)
+        + _shapes("contiguous", 32, 256, _EXPERT)
+        + _shapes("contiguous", 256, 128, _EXPERT_SPLIT_8_WAYS)
+        + _shapes("contiguous", 128, 256, _QWEN3_EXPERT),
+        1.08,
+    ),
+    "batched": Suite(
+        _shapes("batched", 8, 32, [(1024, 4096)])
+        + _shapes("batched", 8, 4096, [(1024, 4096)])
+        + _shapes("batched", 128, 64, [(512, 128), (128, 512)]),
+        1.0,
+    ),
+    "wgrad": Suite(
+        [
+            Shape("wgrad", 1, 4096, 7168, 4096),
+            Shape("wgrad", 1, 7168, 2048, 4096),
+            Shape("wgrad", 1, 2112, 7168, 4096),
+            Shape("wgrad", 1, 576, 7168, 4096),
+            Shape("wgrad", 1, 7168, 16384, 4096),
+            Shape("k_grouped", 4, 4096, 7168, 8192),
+            Shape("k_grouped", 8, 7168, 2048, 4096),
+            Shape("k_grouped", 16, 4096, 7168, 2048),
+            Shape("k_grouped", 64, 1536, 2048, 512),
+        ],
+        1.0,
+    ),
+    "list": Suite(
+        [
+            Shape("list", 128, 64, 2048, 5120),
+            Shape("list", 8, 1024, 4096, 4096),
+            Shape("list", 16, 512, 1024, 1024),
+        ],
+        1.15,
+    ),
+}
+
+# A persistent Triton TMA kernel on an H100 SXM, in microseconds. It is not run here, so it counts
+# as a peer only on that card.
+RECORDED_TRITON_US = dict(zip(SUITES["list"].shapes, (509.51, 430.24, 39.34), strict=True))
+RECORDED_ON = "H100 80GB HBM3"

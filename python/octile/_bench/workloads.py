@@ -1,0 +1,218 @@
+"""A shape's tensors, the right answer, and the calls by which Octile computes it."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import octile
+from octile._bench.suites import Shape
+from octile._operands import BLOCK, Quantized, ceil_div
+
+# More than three times an H100's L2, so that no call finds its weights there.
+_ROTATED_BYTES = 160e6
+
+
+class Contender(NamedTuple):
+    run: Callable[[int], object]  # takes the index of the weights' copy
+    results: Callable[[], list[Tensor]]  # one for each group
+
+
+@dataclass
+class Workload:
+    shape: Shape
+    a: Quantized
+    weights: list[Quantized]  # equal copies
+    out: Tensor
+    sizes: list[int]  # each group's rows, or its K
+    # The (a, b) of each group, and its part of an output like `out`.
+    operands: Callable[[], Iterator[tuple[Quantized, Quantized]]]
+    parts: Callable[[Tensor], list[Tensor]]
+    routing: Tensor | None = None
+    octile: dict[str, Contender] = field(default_factory=dict)
+
+    def contender(self, run: Callable[[int], object]) -> Contender:
+        """A contender that writes to `out`."""
+        return Contender(run, lambda: self.parts(self.out))
+
+    def floor_us(self) -> float:
+        """What an H100's memory (3.2 TB/s, after 1 us) and tensor cores (1400 TFLOPS) allow."""
+        op, groups, m, n, k = self.shape
+        total = sum(self.sizes)
+        if op in ("wgrad", "k_grouped"):  # the output is read and written
+            products, moved = m * n * total, (m + n) * total + groups * m * n * 8
+        else:
+            products = total * n * k
+            moved = total * (k + n * self.out.element_size()) + groups * n * k
+        return max(1 + moved / 3.2e6, 2 * products / 1400e6)
+
+
+def _random(device: torch.device, *sizes: int, block_rows: int = 1) -> Quantized:
+    values = torch.randn(sizes, device=device, dtype=torch.bfloat16)
+    return octile.quantize(values, (block_rows, BLOCK))
+
+
+def _copies(weights: Quantized) -> list[Quantized]:
+    count = min(int(_ROTATED_BYTES // weights.data.numel()), 255) if weights.data.is_cuda else 0
+    return [weights] + [Quantized(*(part.clone() for part in weights)) for _ in range(count)]
+
+
+def _group_sizes(groups: int, mean: int) -> list[int]:
+    draw = random.Random(0)
+    return [max(1, round(mean * draw.uniform(0.7, 1.3))) for _ in range(groups)]
+
+
+def _int32(values: list[int], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def _pick(operand: Quantized, index: int | slice | tuple[int, slice]) -> Quantized:
+    return Quantized(operand.data[index], operand.scales[index])
+
+
+def padded_spans(sizes: list[int]) -> list[slice]:
+    """Where groups lie when each starts on a multiple of 128."""
+    starts = itertools.accumulate((ceil_div(size, BLOCK) * BLOCK for size in sizes), initial=0)
+    return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def _dense(shape: Shape, device: torch.device) -> Workload:
+    _, _, m, n, k = shape
+    a, b = _random(device, m, k), _copies(_random(device, n, k, block_rows=BLOCK))
+    out = a.data.new_empty((m, n), dtype=torch.bfloat16)
+    work = Workload(shape, a, b, out, [m], lambda: iter([(a, b[0])]), lambda out: [out])
+    work.octile["octile"] = work.contender(lambda i: octile.gemm(a, b[i], out=out))
+    return work
+
+
+def _experts(
+    shape: Shape,
+    a: Quantized,
+    out: Tensor,
+    sizes: list[int],
+    rows: list[slice] | list[tuple[int, slice]],
+) -> Workload:
+    b = _copies(_random(out.device, shape.groups, shape.n, shape.k, block_rows=BLOCK))
+    return Workload(
+        shape, a, b, out, sizes,
+        lambda: ((_pick(a, at), _pick(b[0], group)) for group, at in enumerate(rows)),
+        lambda out: [out[at] for at in rows],
+    )  # fmt: skip
+
+
+def _batched(shape: Shape, device: torch.device) -> Workload:
+    """Laid out as attention's `bhr,hdr->bhd`."""
+    _, heads, m, n, k = shape
+    a = Quantized(*(part.transpose(0, 1) for part in _random(device, m, heads, k)))
+    out = a.data.new_empty((m, heads, n), dtype=torch.bfloat16).transpose(0, 1)
+    work = _experts(shape, a, out, [m] * heads, [(head, slice(m)) for head in range(heads)])
+    work.octile["octile"] = work.contender(lambda i: octile.gemm(a, work.weights[i], out=out))
+    return work
+
+
+def _masked(shape: Shape, device: torch.device) -> Workload:
+    _, groups, m, n, k = shape
+    sizes = _group_sizes(groups, m)
+    a = _random(device, groups, ceil_div(2 * m, BLOCK) * BLOCK, k)
+    out = a.data.new_empty((*a.data.shape[:2], n), dtype=torch.bfloat16)
+    work = _experts(shape, a, out, sizes, [(g, slice(size)) for g, size in enumerate(sizes)])
+    counts = work.routing = _int32(sizes, device)
+    work.octile["octile"] = work.contender(
+        lambda i: octile.grouped_gemm(a, work.weights[i], out=out, counts=counts, expected_rows=m)
+    )
+    return work
+
+
+def _contiguous(shape: Shape, device: torch.device) -> Workload:
+    _, groups, m, n, k = shape
+    sizes = _group_sizes(groups, m)
+    spans = padded_spans(sizes)
+    ids = torch.full((ceil_div(spans[-1].stop, BLOCK) * BLOCK,), -1, dtype=torch.int32)
+    for group, span in enumerate(spans):
+        ids[span] = group
+    ids = ids.to(device)
+    a = _random(device, len(ids), k)
+    a.data.view(torch.uint8)[ids < 0] = 0  # which spares a peer that multiplies padding some power
+    out = a.data.new_empty((len(ids), n), dtype=torch.bfloat16)
+    work = _experts(shape, a, out, sizes, spans)
+    work.routing = ids
+    work.octile["octile"] = work.contender(
+        lambda i: octile.grouped_gemm(a, work.weights[i], out=out, indices=ids)
+    )
+
+    packed = Quantized(a.data.view(torch.uint8)[ids >= 0].view(a.data.dtype), a.scales[ids >= 0])
+    packed_out = out[: sum(sizes)]
+    ends = _int32(list(itertools.accumulate(sizes)), device)
+    work.octile["octile_offsets"] = Contender(
+        lambda i: octile.grouped_gemm(packed, work.weights[i], out=packed_out, offsets=ends),
+        lambda: list(packed_out.split(sizes)),
+    )
+    return work
+
+
+def _wgrad(shape: Shape, device: torch.device) -> Workload:
+    op, groups, m, n, k = shape
+    grouped = op == "k_grouped"
+    sizes = _group_sizes(groups, k) if grouped else [k]
+    ends = _int32(list(itertools.accumulate(sizes)), device)
+
+    def transposed(columns: int) -> Quantized:
+        values = torch.randn((sum(sizes), columns), device=device, dtype=torch.bfloat16)
+        return octile.quantize_transposed(values, offsets=ends if grouped else None)
+
+    def operands() -> Iterator[tuple[Quantized, Quantized]]:
+        for span in padded_spans(sizes):
+            blocks = slice(span.start // BLOCK, ceil_div(span.stop, BLOCK))
+            columns = slice(span.start, blocks.stop * BLOCK)
+            left, right = (Quantized(x.data[:, columns], x.scales[:, blocks]) for x in (a, b[0]))
+            yield left, right
+
+    a, b = transposed(m), _copies(transposed(n))
+    out = a.data.new_zeros((groups, m, n) if grouped else (m, n), dtype=torch.float32)
+    work = Workload(shape, a, b, out, sizes, operands, lambda out: list(out.view(-1, m, n)))
+    work.octile["octile"] = work.contender(
+        (lambda i: octile.grouped_wgrad(a, b[i], out=out, accumulate=True, offsets=ends))
+        if grouped
+        else (lambda i: octile.gemm(a, b[i], out=out, accumulate=True))
+    )
+    return work
+
+
+def _list(shape: Shape, device: torch.device) -> Workload:
+    """Unscaled, with e4m3 output. `a`'s scales hold the one factor that brings it into range."""
+    _, count, m, n, k = shape
+    factor = 2.0**-10 / k**0.5
+    a = Quantized(_random(device, count, m, k).data, torch.full((count, 1, 1), factor).to(device))
+    b = _copies(Quantized(_random(device, count, n, k).data, torch.ones_like(a.scales)))
+    out = a.data.new_empty((count, m, n))
+    work = Workload(
+        shape, a, b, out, [m] * count,
+        lambda: ((_pick(a, item), _pick(b[0], item)) for item in range(count)), list,
+    )  # fmt: skip
+    lefts, rights, outs = list(a.data), [list(copy.data) for copy in b], list(out)
+    prepared = [octile.GemmList(lefts, right, out=outs, out_scale=factor) for right in rights]
+    work.octile["octile"] = work.contender(
+        lambda i: octile.gemm_list(lefts, rights[i], out=outs, out_scale=factor)
+    )
+    work.octile["octile_prepared"] = work.contender(lambda i: prepared[i].run())
+    return work
+
+
+BUILDERS: dict[str, Callable[[Shape, torch.device], Workload]] = {
+    "dense": _dense,
+    "batched": _batched,
+    "masked": _masked,
+    "contiguous": _contiguous,
+    "wgrad": _wgrad,
+    "k_grouped": _wgrad,
+    "list": _list,
+}
+
+
+def build(shape: Shape, device: torch.device) -> Workload:
+    torch.manual_seed(0)
+    return BUILDERS[shape.op](shape, device)

@@ -1,0 +1,99 @@
+"""Check and time Octile beside DeepGEMM, if it is installed, and cuBLAS."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+import octile
+from octile._bench import peers, report
+from octile._bench.measure import WrongResultError, measure
+from octile._bench.suites import SUITES, Shape
+from octile._bench.workloads import BUILDERS
+from octile._cli.common import CommandError, add_device_argument, choose_device, import_tool
+
+_UNGROUPED = ("dense", "wgrad")
+_CPU_SHAPES = [Shape("dense", 1, m, 1536, 576) for m in (1, 16, 256)]
+
+
+def _shape(text: str) -> Shape:
+    op, _, sizes = text.lower().rpartition(":")
+    op = op or "dense"
+    if op not in BUILDERS:
+        raise argparse.ArgumentTypeError(f"{op!r} is not one of {', '.join(BUILDERS)}")
+    form = "MxNxK" if op in _UNGROUPED else "GxMxNxK"
+    parts = [part.strip() for part in re.split("[x,]", sizes)]
+    if len(parts) != form.count("x") + 1 or not all(p.isdecimal() and int(p) for p in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not {form} in positive whole numbers")
+    return Shape(op, *([1] * (4 - len(parts))), *map(int, parts))
+
+
+def _new_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
+    return path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--suite",
+        action="extend",
+        nargs="+",
+        default=[],
+        choices=SUITES,
+        help="suites to run (default: all on a GPU, and a few small shapes on the CPU)",
+    )
+    parser.add_argument(
+        "--shape",
+        action="extend",
+        nargs="+",
+        default=[],
+        type=_shape,
+        help="your own shapes: MxNxK, wgrad:MxNxK, or OP:GxMxNxK where OP is batched, masked, "
+        "contiguous, k_grouped or list",
+    )
+    parser.add_argument("--json", type=_new_file, metavar="FILE", help="write the results here")
+    parser.add_argument("--plot", type=_new_file, metavar="FILE", help="a .png, .svg or .pdf")
+    add_device_argument(parser)
+
+
+def _selection(arguments: argparse.Namespace, on_gpu: bool) -> list[tuple[str, Shape]]:
+    suites, shapes = arguments.suite, arguments.shape
+    if not suites and not shapes:
+        suites, shapes = (list(SUITES), []) if on_gpu else ([], _CPU_SHAPES)
+    chosen = [(name, shape) for name in suites for shape in SUITES[name].shapes]
+    return list(dict.fromkeys(chosen + [("custom", shape) for shape in shapes]))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.plot:
+        import_tool("matplotlib", "--plot")
+        if arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise CommandError(f"--plot is {arguments.plot}; it must end in .png, .svg or .pdf")
+    device, description = choose_device(arguments.device)
+    on_gpu = device.type == "cuda"
+    environment = {"device": description, "octile": octile.__version__, "torch": torch.__version__}
+    print(f"Running on {description}.")
+    if on_gpu and peers.deep_gemm() is None:
+        print("DeepGEMM is not installed, so cuBLAS is the only peer.")
+    elif on_gpu:
+        environment["deep_gemm"] = str(getattr(peers.deep_gemm(), "__version__", "unknown"))
+
+    selection = _selection(arguments, on_gpu)
+    results = []
+    for number, (suite, shape) in enumerate(selection, 1):
+        print(f"[{number}/{len(selection)}] {suite} {shape}", file=sys.stderr, flush=True)
+        try:
+            results.append(measure(suite, shape, device))
+        except (WrongResultError, ValueError, torch.OutOfMemoryError) as error:
+            raise CommandError(str(error)) from None
+        torch.cuda.empty_cache()
+
+    print(report.table(results))
+    if arguments.json:
+        report.write_json(results, environment, arguments.json)
+    if arguments.plot:
+        report.write_plot(results, f"Octile on {description}", arguments.plot)

@@ -1,0 +1,59 @@
+"""Finds the linear layers' weights in a safetensors checkpoint."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from octile._cli.common import CommandError, import_tool
+from octile._quantize import dequantize
+
+_LOOKUP_TABLE = re.compile(r"embed|(^|\.)w[tp]e\.|^shared\.")
+
+
+def _files(model: str) -> list[Path]:
+    path = Path(model).expanduser()
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        if path.suffix == ".safetensors" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+            raise CommandError(f"there is no file or folder {model}")
+        hub = import_tool("huggingface_hub", "downloading a model")
+        try:
+            path = Path(hub.snapshot_download(model, allow_patterns="*.safetensors"))
+        except Exception as error:  # the hub's errors share no narrower base
+            reason = str(error).strip().partition("\n")[0]
+            raise CommandError(f"could not get {model} from Hugging Face: {reason}") from None
+    files = sorted(path.glob("*.safetensors"))
+    if not files:
+        raise CommandError(f"{model} has no .safetensors files")
+    return files
+
+
+def _natural_order(name: str) -> list[str]:
+    return [part.zfill(12) if part.isdecimal() else part for part in name.split(".")]
+
+
+def linear_weights(model: str) -> Iterator[tuple[str, Tensor]]:
+    """Each layer's name and `[N, K]` weight, read one at a time. Block-FP8 ones are dequantized."""
+    safetensors = import_tool("safetensors", "reading a model")
+    file_of = {}
+    for path in _files(model):
+        try:
+            file = safetensors.safe_open(path, framework="pt")
+        except (safetensors.SafetensorError, OSError) as error:
+            raise CommandError(f"{path} is not a safetensors file: {error}") from None
+        file_of.update(dict.fromkeys(file.keys(), file))
+
+    for name in sorted(file_of, key=_natural_order):
+        shape = file_of[name].get_slice(name).get_shape()
+        if not name.endswith("weight") or len(shape) != 2 or _LOOKUP_TABLE.search(name):
+            continue
+        weight = file_of[name].get_tensor(name)
+        scales = f"{name}_scale_inv"
+        if weight.dtype == torch.float8_e4m3fn and scales in file_of:
+            weight = dequantize((weight, file_of[scales].get_tensor(scales)))
+        if weight.dtype in (torch.bfloat16, torch.float16, torch.float32) and weight.numel():
+            yield name.removesuffix(".weight"), weight

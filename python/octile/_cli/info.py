@@ -1,0 +1,26 @@
+"""Report the build and the devices."""
+
+import argparse
+import importlib.metadata
+
+import torch
+
+from octile._native import build_info, gpus
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(arguments: argparse.Namespace) -> None:
+    build = build_info()
+    watchdog = ", barrier watchdog on" if build.watchdog else ""
+    print(f"Octile {build.version}")
+    print(f"Build: CUDA {build.cuda_version}, {build.gemm_kernels} GEMM kernels, sm_90a{watchdog}")
+    print(f"Using: torch {torch.__version__}, tvm-ffi", importlib.metadata.version("apache-tvm-ffi"))
+    found = gpus()
+    for index, gpu in enumerate(found):
+        verdict = "supported" if gpu.supported else "not supported (Octile needs 9.0)"
+        print(f"cuda:{index}: {gpu.name}, compute {gpu.capability}, {gpu.sms} SMs, {verdict}")
+    if not found:
+        print("No GPU was found. CPU tensors run on the CPU back end.")

@@ -1,0 +1,181 @@
+"""Dense, batched and grouped products. The library checks the arguments; this only allocates."""
+
+import torch
+from torch import Tensor
+
+from octile._native import library
+from octile._operands import (
+    BLOCK,
+    Operand,
+    call_with_scratch,
+    check_out_dtype,
+    new_output,
+    require_tensor,
+    split,
+)
+
+HeadSplits = tuple[int, int, int]
+
+_gemm = library.gemm
+_grouped_gemm = library.grouped_gemm
+_grouped_wgrad = library.grouped_wgrad
+
+
+def _flat_head_splits(call: str, head_splits: HeadSplits) -> HeadSplits:
+    if len(head_splits) != 3 or not all(isinstance(part, int) for part in head_splits):
+        raise ValueError(f"{call}: head_splits is {head_splits}; it must be (left, gap, right)")
+    return head_splits
+
+
+def output_shape(a: Tensor, b: Tensor, head_splits: HeadSplits | None = None) -> tuple[int, ...]:
+    """Tolerates bad arguments, so that the library gets to explain them."""
+    columns = b.shape[-2] if b.ndim >= 2 else 0
+    if head_splits is not None:
+        left, gap, right = head_splits
+        columns += columns // max(left + right, 1) * max(gap, 0)
+    return (*a.shape[:-1], columns)
+
+
+def gemm(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    accumulate: bool = False,
+    *,
+    out_scale: float | Tensor | None = None,
+    head_splits: HeadSplits | None = None,
+    num_sms: int | None = None,
+    batch_invariant: bool = False,
+    constant_weights: bool = False,
+    pdl: bool = True,
+) -> Tensor:
+    """Returns `(a @ b.T + bias) * out_scale`, summed in FP32 and rounded once.
+
+    Args:
+        a: e4m3 data `[..., M, K]` and their scales.
+        b: e4m3 data `[N, K]`, or `[B, N, K]` for `a` `[B, M, K]`, and their scales.
+        bias: `[N]`, or `[B, N]`.
+        out: Where the result goes. Any strides will do.
+        out_dtype: bfloat16 (the default), float16, float32, or float8_e4m3fn, which saturates.
+        accumulate: Add the result to what `out` holds.
+        out_scale: A number, or one float32 element on the device.
+        head_splits: `(left, gap, right)`: leave `gap` columns of `out` untouched after the first
+            `left` of every `left + right` columns of the result.
+        num_sms: Occupy at most this many SMs.
+        batch_invariant: Give a row the same bits whatever rows come with it.
+        constant_weights: Promise that the stream's previous kernel does not write `b`'s data.
+        pdl: Start while the stream's previous kernel is finishing.
+    """
+    a_data, a_scales = split("gemm", "a", a)
+    b_data, b_scales = split("gemm", "b", b)
+    heads = (None,) if head_splits is None else _flat_head_splits("gemm", head_splits)
+    if out is None:
+        shape = output_shape(a_data, b_data, head_splits)
+        out = new_output("gemm", a_data, shape, out_dtype, accumulate)
+    elif out_dtype is not None:
+        check_out_dtype("gemm", out, out_dtype)
+    call_with_scratch(
+        _gemm, a_data, a_scales, b_data, b_scales, out, bias, out_scale, accumulate, *heads,
+        num_sms, batch_invariant, constant_weights, pdl,
+    )  # fmt: skip
+    return out
+
+
+def grouped_gemm(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    accumulate: bool = False,
+    *,
+    offsets: Tensor | None = None,
+    indices: Tensor | None = None,
+    counts: Tensor | None = None,
+    alignment: int | None = None,
+    zero_padding: bool = False,
+    expected_rows: int | None = None,
+    check_routing: bool = False,
+    out_scale: float | Tensor | None = None,
+    head_splits: HeadSplits | None = None,
+    num_sms: int | None = None,
+    batch_invariant: bool = False,
+    constant_weights: bool = False,
+    pdl: bool = True,
+) -> Tensor:
+    """Multiplies each group of `a`'s rows by its expert in `b` `[G, N, K]`.
+
+    Give exactly one of `offsets`, `indices` and `counts`, as int32 on the tensors' device. Rows of
+    the result that belong to no group are not written. The other arguments are as in `gemm`.
+
+    Args:
+        offsets: `[G]` end rows in `a` `[M, K]`.
+        indices: `[M]` expert ids for `a` `[M, K]`. Rows with a negative id are skipped.
+        counts: `[G]` rows in use in `a` `[G, max_m, K]`.
+        alignment: With offsets, each group starts at the previous end rounded up to a multiple of
+            this (default 1). Otherwise it matters only to `zero_padding` (default 128).
+        zero_padding: Write zeros from each group's end up to a multiple of `alignment`.
+        expected_rows: The typical rows in a group. It changes only the speed.
+        check_routing: Copy the routing to the host, which waits for the device, and raise on its
+            first bad value. Without this, bad values are clamped or skipped.
+    """
+    call = "grouped_gemm"
+    a_data, a_scales = split(call, "a", a)
+    b_data, b_scales = split(call, "b", b)
+    given = [pair for pair in enumerate((offsets, indices, counts)) if pair[1] is not None]
+    if len(given) != 1:
+        raise ValueError(f"{call}: got {len(given)} of offsets, indices and counts; pass just one")
+    [(kind, values)] = given
+    if alignment is None:
+        alignment = BLOCK if offsets is None else 1
+    layout = (alignment, zero_padding, expected_rows)
+    if check_routing and a_data.ndim >= 2 and b_data.ndim == 3:
+        on_host = require_tensor(call, "the routing", values).cpu()
+        library.check_routing(kind, on_host, *layout, b_data.shape[0], a_data.shape[-2])
+
+    heads = (None,) if head_splits is None else _flat_head_splits(call, head_splits)
+    if out is None:
+        shape = output_shape(a_data, b_data, head_splits)
+        out = new_output(call, a_data, shape, out_dtype, accumulate)
+    elif out_dtype is not None:
+        check_out_dtype(call, out, out_dtype)
+    call_with_scratch(
+        _grouped_gemm, a_data, a_scales, b_data, b_scales, kind, values, *layout, out, bias,
+        out_scale, accumulate, *heads, num_sms, batch_invariant, constant_weights, pdl,
+    )  # fmt: skip
+    return out
+
+
+def grouped_wgrad(
+    a: Operand,
+    b: Operand,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    accumulate: bool = False,
+    *,
+    offsets: Tensor,
+    num_sms: int | None = None,
+    pdl: bool = True,
+) -> Tensor:
+    """Returns `[G, M, N]`: for each group of K, `a[:, group] @ b[:, group].T`.
+
+    `a` `[M, K]` and `b` `[N, K]` are laid out as `quantize_transposed(x, offsets=offsets)` returns
+    them: each group starts on a multiple of 128 and is padded with zeros. `offsets` are the
+    unpadded ends, as in `grouped_gemm`. An empty group gives zeros, or adds nothing.
+    """
+    call = "grouped_wgrad"
+    a_data, a_scales = split(call, "a", a)
+    b_data, b_scales = split(call, "b", b)
+    if out is None:
+        groups = require_tensor(call, "offsets", offsets).numel()
+        shape = (groups, *output_shape(a_data, b_data)[-2:])
+        out = new_output(call, a_data, shape, out_dtype, accumulate)
+    elif out_dtype is not None:
+        check_out_dtype(call, out, out_dtype)
+    call_with_scratch(
+        _grouped_wgrad, a_data, a_scales, b_data, b_scales, offsets, out, None, None, accumulate,
+        None, num_sms, False, False, pdl,
+    )  # fmt: skip
+    return out

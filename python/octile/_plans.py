@@ -1,0 +1,73 @@
+"""A look into the planner, and a way to overrule it, for tests and tuning. All per thread."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from octile._native import library, records
+
+
+class Kernel(NamedTuple):
+    layout: str
+    tile_rows: int
+    tile_cols: int
+    is_list: bool
+    operands: str
+
+
+class Plan(NamedTuple):
+    """The fields of src/core/plan.h."""
+
+    kernel: int
+    cluster_rows: int
+    cluster_cols: int
+    k_splits: int
+    clusters: int
+    stages: int
+    output_slots: int
+    band: int
+    prefetch_blocks: int
+    handover_blocks: int
+    stream_weights: int
+
+    def __str__(self) -> str:
+        kernel = kernels()[self.kernel]
+        text = f"{kernel.tile_rows}x{kernel.tile_cols} {kernel.layout}"
+        if self.k_splits > 1:
+            return f"{text}, K/{self.k_splits}"
+        if self.cluster_rows * self.cluster_cols > 1:
+            return f"{text}, {self.cluster_rows}x{self.cluster_cols}"
+        return text
+
+
+@functools.cache
+def kernels() -> list[Kernel]:
+    return [
+        Kernel(layout, int(rows), int(cols), is_list == "1", operands)
+        for layout, rows, cols, is_list, operands in records(library.kernels())
+    ]
+
+
+def _plans(text: str) -> list[Plan]:
+    return [Plan(*map(int, fields)) for fields in records(text)]
+
+
+def last_plan() -> Plan:
+    """The plan of the latest product."""
+    return _plans(library.last_plan())[0]
+
+
+def candidates() -> list[Plan]:
+    """The plans among which the planner chose for the latest product, favourite first."""
+    return _plans(library.candidate_plans())
+
+
+@contextlib.contextmanager
+def forced(plan: Plan) -> Iterator[None]:
+    """Makes products use `plan`, or raise if it is not legal for them."""
+    library.force_plan(*plan)
+    try:
+        yield
+    finally:
+        library.force_plan()

@@ -1,0 +1,152 @@
+"""Conversion to and from block-scaled e4m3."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from octile._native import library
+from octile._operands import (
+    BLOCK,
+    Operand,
+    Quantized,
+    ceil_div,
+    check_out_dtype,
+    new_output,
+    require_tensor,
+    split,
+)
+
+Block = tuple[int, int]
+
+_DEFAULT_AMAX_FLOOR = 1e-4
+_TMA_ALIGNMENT = 16
+
+_quantize = library.quantize
+_quantize_with_transpose = library.quantize_with_transpose
+_dequantize = library.dequantize
+
+
+def _scales_shape(call: str, shape: Sequence[int], block: Block) -> list[int]:
+    if not isinstance(block, (tuple, list)) or tuple(block) not in ((1, BLOCK), (BLOCK, BLOCK)):
+        raise ValueError(f"{call}: block is {block}; it must be (1, 128) or (128, 128)")
+    sizes = list(shape)
+    for axis in range(-min(len(sizes), 2), 0):
+        sizes[axis] = ceil_div(sizes[axis], block[axis])
+    return sizes
+
+
+def _new_quantized(call: str, x: Tensor, block: Block) -> Quantized:
+    return Quantized(
+        x.new_empty(x.shape, dtype=torch.float8_e4m3fn),
+        x.new_empty(_scales_shape(call, x.shape, block), dtype=torch.float32),
+    )
+
+
+def _new_transposed(call: str, x: Tensor, block: Block, offsets: Tensor | None) -> Quantized:
+    if x.ndim < 2:
+        raise ValueError(f"{call}: x has shape {list(x.shape)}; it must be [rows, K]")
+    *leading, rows, columns = x.shape
+    if offsets is not None:
+        rows = (rows + require_tensor(call, "offsets", offsets).numel() * (BLOCK - 1)) // BLOCK
+        rows *= BLOCK
+    # Any number of tokens becomes K here, so rows are padded to spare the GEMM a repacking.
+    pitch = ceil_div(rows, _TMA_ALIGNMENT) * _TMA_ALIGNMENT
+    data = x.new_empty((*leading, columns, pitch), dtype=torch.float8_e4m3fn)[..., :rows]
+    # With the scales of one K block side by side, they are written and read in whole lines.
+    *_, scale_rows, k_blocks = _scales_shape(call, data.shape, block)
+    return Quantized(data, x.new_empty((*leading, k_blocks, scale_rows), dtype=torch.float32).mT)
+
+
+def quantize(
+    x: Tensor,
+    block: Block = (1, BLOCK),
+    *,
+    amax_floor: float = _DEFAULT_AMAX_FLOOR,
+    power_of_two: bool = False,
+    counts: Tensor | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
+    pdl: bool = True,
+) -> Quantized:
+    """Quantizes `x` to e4m3, with `scale = max(amax, amax_floor) / 448` for each block.
+
+    Args:
+        x: `[..., rows, K]` in bfloat16, float16 or float32, in any strides.
+        block: `(1, 128)` for activations, or `(128, 128)` for weights.
+        amax_floor: Keeps the scale of a block of zeros away from zero.
+        power_of_two: Round each scale up to a power of two.
+        counts: int32 `[G]`, for `x` `[G, max_m, K]`: later rows are neither read nor written.
+        out: The data and float32 scales to write to, in any strides.
+        pdl: Start while the stream's previous kernel is finishing.
+    """
+    require_tensor("quantize", "x", x)
+    if out is None:
+        result = _new_quantized("quantize", x, block)
+    else:
+        data, scales = split("quantize", "out", out)
+        result = Quantized(data, require_tensor("quantize", "out's scales", scales))
+        expected = _scales_shape("quantize", x.shape, block)
+        if list(result.scales.shape) != expected:
+            raise ValueError(
+                f"quantize: out's scales has shape {list(result.scales.shape)}; "
+                f"with block {block} it must be {expected}"
+            )
+    _quantize(x, *result, amax_floor, power_of_two, counts, None, pdl)
+    return result
+
+
+def quantize_transposed(
+    x: Tensor,
+    block: Block = (1, BLOCK),
+    *,
+    amax_floor: float = _DEFAULT_AMAX_FLOOR,
+    power_of_two: bool = False,
+    offsets: Tensor | None = None,
+    pdl: bool = True,
+) -> Quantized:
+    """Quantizes the transpose of `x` `[rows, K]` or `[G, rows, K]`, for a weight gradient.
+
+    With `offsets`, int32 `[G]` end rows, each group starts a new block and is padded with zeros, as
+    `grouped_wgrad` expects. The result is then wide enough for any offsets.
+    """
+    call = "quantize_transposed"
+    transposed = _new_transposed(call, require_tensor(call, "x", x), block, offsets)
+    _quantize_with_transpose(x, *transposed, None, amax_floor, power_of_two, None, offsets, pdl)
+    return transposed
+
+
+def quantize_with_transpose(
+    x: Tensor,
+    block: Block = (1, BLOCK),
+    *,
+    amax_floor: float = _DEFAULT_AMAX_FLOOR,
+    power_of_two: bool = False,
+    offsets: Tensor | None = None,
+    pdl: bool = True,
+) -> tuple[Quantized, Quantized]:
+    """Returns `quantize(x)` and `quantize_transposed(x)`, from one read of `x`.
+
+    With `offsets`, rows past the last group are not written to the first result.
+    """
+    call = "quantize_with_transpose"
+    transposed = _new_transposed(call, require_tensor(call, "x", x), block, offsets)
+    direct = _new_quantized(call, x, block)
+    _quantize_with_transpose(x, *transposed, *direct, amax_floor, power_of_two, None, offsets, pdl)
+    return direct, transposed
+
+
+def dequantize(
+    x: Operand,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    pdl: bool = True,
+) -> Tensor:
+    """Returns `data * scales` as bfloat16 (the default), float16 or float32."""
+    data, scales = split("dequantize", "x", x)
+    if out is None:
+        out = new_output("dequantize", data, data.shape, out_dtype, accumulate=False)
+    elif out_dtype is not None:
+        check_out_dtype("dequantize", out, out_dtype)
+    _dequantize(data, scales, out, pdl)
+    return out

@@ -1,0 +1,1 @@
+"""Other libraries' interfaces, as thin layers over Octile's."""

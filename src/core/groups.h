@@ -1,0 +1,178 @@
+// Every kind of GEMM is a sequence of groups, each a small dense product. This file reads that
+// sequence from the routing, and is where bad routing values are made harmless.
+#pragma once
+
+#include "core/portable.h"
+
+namespace octile::detail {
+
+struct Extent {
+  int rows = 0;
+  int cols = 0;
+  int k_blocks = 0;
+};
+
+/// An expert id for each row.
+struct RowIds {
+  const int* ids;
+  int64_t stride;
+  int rows;
+  int groups;
+
+  /// -1 for a row that is skipped or does not exist.
+  [[nodiscard]] OCTILE_PORTABLE int at(int row) const {
+    const int id = 0 <= row && row < rows ? ids[row * stride] : -1;
+    return 0 <= id && id < groups ? id : -1;
+  }
+};
+
+/// Consecutive rows with one expert id.
+struct RowRun {
+  int begin;
+  int end;
+  int group;
+};
+
+/// What a set-up pass makes of RowIds: a count, and then the runs in order of their rows.
+struct RowRuns {
+  int* count;
+  RowRun* runs;
+
+  static constexpr int64_t bytes(int64_t rows) { return (rows + 1) * int64_t{sizeof(RowRun)}; }
+  OCTILE_PORTABLE static RowRuns at(const void* memory) {
+    auto* slots = static_cast<RowRun*>(const_cast<void*>(memory));
+    return {&slots->begin, slots + 1};
+  }
+};
+
+enum class Grouping : int {
+  kUniform,   // dense or batched: every group has the full extent
+  kOffsets,   // `routing` holds end rows
+  kCounts,    // `routing` holds the rows in use
+  kRuns,      // `routing` is a RowRuns
+  kKOffsets,  // `routing` holds unpadded ends along K
+  kList,      // `routing` is an array of Extent
+};
+
+struct Groups {
+  Grouping grouping = Grouping::kUniform;
+  int count = 1;
+  Extent extent;  // no group reaches past it
+  const void* routing = nullptr;
+  int64_t routing_stride = 1;
+  int alignment = 1;
+  bool zero_padding = false;
+
+  [[nodiscard]] OCTILE_PORTABLE bool is_routed() const { return grouping != Grouping::kUniform; }
+  [[nodiscard]] OCTILE_PORTABLE int value(int group) const {
+    return static_cast<const int*>(routing)[group * routing_stride];
+  }
+};
+
+struct Group {
+  int index = 0;  // selects the matrix in every batched tensor, or the problem in a list
+  int first_row = 0;
+  int first_k_block = 0;
+  Extent extent;
+  int padding_rows = 0;  // rows after the group that are to be zeroed
+};
+
+struct Span {
+  int begin;
+  int end;
+};
+
+/// Turns end offsets into spans that stay within a limit and never overlap, whatever the values.
+template <class Lanes>
+class OffsetReader {
+ public:
+  /// Each lane passes the next group's end offset, or 0 if there is no such group.
+  OCTILE_PORTABLE Span next(int end_offset, int limit, int alignment) {
+    const int end = greater(Lanes::running_max(clamp(end_offset, 0, limit)), passed_);
+    const int begin = round_up(Lanes::from_previous(end, passed_), alignment);
+    passed_ = Lanes::from_last(end);
+    return {begin, greater(begin, end)};
+  }
+
+ private:
+  int passed_ = 0;
+};
+
+/// Lays spans out one after another, each padded to whole blocks.
+template <class Lanes>
+class BlockPacker {
+ public:
+  /// Returns the span's blocks.
+  OCTILE_PORTABLE Span next(Span span) {
+    const int blocks = ceil_div(span.end - span.begin, kBlock);
+    const int end = passed_ + Lanes::running_sum(blocks);
+    passed_ = Lanes::from_last(end);
+    return {end - blocks, end};
+  }
+
+ private:
+  int passed_ = 0;
+};
+
+/// Reads the groups in order, one per lane at a time.
+template <class Lanes>
+class GroupReader {
+ public:
+  OCTILE_PORTABLE explicit GroupReader(const Groups& groups)
+      : groups_(groups),
+        count_(groups.grouping == Grouping::kRuns ? *RowRuns::at(groups.routing).count
+                                                  : groups.count) {}
+
+  [[nodiscard]] OCTILE_PORTABLE bool done() const { return first_ >= count_; }
+
+  /// Lanes past the last group get one without rows.
+  OCTILE_PORTABLE Group next() {
+    const int position = first_ + Lanes::index();
+    const bool exists = position < count_;
+    first_ += Lanes::kCount;
+
+    Group group{.index = position, .extent = groups_.extent};
+    const int rows = groups_.extent.rows;
+    if (groups_.grouping == Grouping::kOffsets) {
+      const int end = exists ? groups_.value(position) : 0;
+      take_rows(group, offsets_.next(end, rows, groups_.alignment), rows);
+    } else if (groups_.grouping == Grouping::kKOffsets) {
+      take_k_blocks(group, exists ? groups_.value(position) : 0);
+    } else if (!exists) {
+      return {};
+    } else if (groups_.grouping == Grouping::kCounts) {
+      take_rows(group, {0, clamp(groups_.value(position), 0, rows)}, rows);
+    } else if (groups_.grouping == Grouping::kRuns) {
+      const RowRun* run = RowRuns::at(groups_.routing).runs + position;
+      group.index = run->group;
+      take_rows(group, {run->begin, run->end}, position + 1 < count_ ? run[1].begin : rows);
+    } else if (groups_.grouping == Grouping::kList) {
+      group.extent = static_cast<const Extent*>(groups_.routing)[position];
+    }
+    return exists ? group : Group{};
+  }
+
+ private:
+  OCTILE_PORTABLE void take_rows(Group& group, Span rows, int padding_limit) const {
+    group.first_row = rows.begin;
+    group.extent.rows = rows.end - rows.begin;
+    if (groups_.zero_padding) {
+      group.padding_rows = lesser(round_up(rows.end, groups_.alignment), padding_limit) - rows.end;
+    }
+  }
+
+  OCTILE_PORTABLE void take_k_blocks(Group& group, int end_offset) {
+    const int limit = groups_.extent.k_blocks;
+    const Span blocks = packer_.next(offsets_.next(end_offset, limit * kBlock, 1));
+    group.first_k_block = lesser(blocks.begin, limit);
+    group.extent.k_blocks = lesser(blocks.end, limit) - group.first_k_block;
+  }
+
+  const Groups& groups_;
+  int count_;
+  int first_ = 0;
+  OffsetReader<Lanes> offsets_;
+  BlockPacker<Lanes> packer_;
+};
+
+}  // namespace octile::detail

@@ -1,0 +1,97 @@
+// The GEMM kernels that are compiled. To add one, add a line to kKernels.
+#pragma once
+
+#include <array>
+
+#include "core/numeric.h"
+#include "core/tile.h"
+
+namespace octile::detail {
+
+/// A wgmma multiplies a slab of 64 rows of its left operand by a run of rows of its right one.
+inline constexpr int kSlabRows = 64;
+inline constexpr int kWarpsPerGroup = 4;
+inline constexpr int kWarpRows = kSlabRows / kWarpsPerGroup;
+
+enum class Layout : int {
+  kPerBlock,  // tokens on the left; 128 weight rows share a scale
+  kPerRow,    // tokens on the left; each weight row has its own scale
+  kSwapped,   // weights on the left, so that few tokens waste little; any scales
+};
+
+struct KernelShape {
+  Layout layout;
+  int math_groups;  // warpgroups that multiply
+  int slabs;        // of the left operand, for each warpgroup
+  int width;        // rows of the right operand
+  int ctas_per_sm = 1;
+  bool is_list = false;
+  DType operands = DType::kFloat8E4M3;
+
+  [[nodiscard]] constexpr bool swapped() const { return layout == Layout::kSwapped; }
+  [[nodiscard]] constexpr int math_warps() const { return math_groups * kWarpsPerGroup; }
+  [[nodiscard]] constexpr int threads() const { return (math_warps() + kWarpsPerGroup) * kWarpSize; }
+  [[nodiscard]] constexpr int height() const { return math_groups * slabs * kSlabRows; }
+
+  [[nodiscard]] constexpr TileShape tile() const {
+    return swapped() ? TileShape{width, height(), width} : TileShape{height(), width, kSlabRows};
+  }
+
+  /// The sums and one wgmma's result must both fit in registers, so the widest tile takes two.
+  [[nodiscard]] constexpr int mma_width() const { return width > 192 ? width / 2 : width; }
+
+  /// How many rows of the right operand are sure to share a scale, wherever the tile starts.
+  [[nodiscard]] constexpr int rows_per_right_scale() const {
+    return layout == Layout::kPerBlock ? lesser(width & -width, kBlock) : 1;
+  }
+
+  [[nodiscard]] constexpr int sums_per_thread() const { return slabs * width / 2; }
+
+  /// TMA stores boxes that are 128 bytes wide, and the tile must be as wide as one.
+  [[nodiscard]] constexpr bool can_store_by_tma(DType output) const {
+    return !swapped() && width * element_bytes(output) >= 128;
+  }
+
+  /// Larger tiles would spend more on exchanging their sums than a split saves.
+  [[nodiscard]] constexpr bool can_split_k() const { return !is_list && slabs * width <= 192; }
+};
+
+inline constexpr std::array kKernels = std::to_array<KernelShape>({
+    {Layout::kSwapped, 1, 1, 16, 4},
+    {Layout::kSwapped, 1, 1, 32, 4},
+    {Layout::kSwapped, 1, 1, 64, 3},
+    {Layout::kSwapped, 2, 1, 16, 2},
+    {Layout::kSwapped, 2, 1, 32, 2},
+    {Layout::kSwapped, 2, 1, 64, 2},
+    {Layout::kPerBlock, 1, 1, 32, 4},
+    {Layout::kPerBlock, 1, 1, 64, 3},
+    {Layout::kPerBlock, 1, 1, 96, 2},
+    {Layout::kPerBlock, 1, 1, 128, 2},
+    {Layout::kPerBlock, 2, 1, 32, 2},
+    {Layout::kPerBlock, 2, 1, 64, 2},
+    {Layout::kPerBlock, 2, 1, 80},
+    {Layout::kPerBlock, 2, 1, 96},
+    {Layout::kPerBlock, 2, 1, 112},
+    {Layout::kPerBlock, 2, 1, 128},
+    {Layout::kPerBlock, 2, 1, 144},
+    {Layout::kPerBlock, 2, 1, 160},
+    {Layout::kPerBlock, 2, 1, 192},
+    {Layout::kPerBlock, 2, 1, 256},
+    {Layout::kPerBlock, 2, 2, 96},
+    {Layout::kPerBlock, 2, 2, 112},
+    {Layout::kPerBlock, 2, 2, 128},
+    {Layout::kPerBlock, 3, 1, 128},
+    {Layout::kPerRow, 2, 1, 128},
+    {Layout::kPerRow, 2, 1, 160},
+    {Layout::kPerRow, 2, 2, 96},
+    {Layout::kPerRow, 3, 1, 96},
+    {Layout::kPerRow, 3, 1, 128},
+    {Layout::kSwapped, 2, 1, 64, 1, true},
+    {Layout::kPerBlock, 2, 2, 128, 1, true},
+    {Layout::kPerBlock, 2, 2, 128, 1, true, DType::kBFloat16},
+    {Layout::kPerBlock, 2, 2, 128, 1, true, DType::kFloat16},
+});
+
+inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
+
+}  // namespace octile::detail

@@ -1,0 +1,30 @@
+// The planner's answer: which kernel runs a problem, and how.
+#pragma once
+
+#include "core/shared_memory.h"
+
+namespace octile::detail {
+
+struct Plan {
+  int kernel = 0;  // an index into kKernels
+  ClusterShape cluster;
+  int clusters = 1;  // in the grid
+  int stages = 2;
+  int output_slots = 1;
+  int band = 1;
+  /// K blocks of weights to ask L2 for while the stream's previous kernel is finishing.
+  int prefetch_blocks = 0;
+  /// The next kernel may start once a CTA has this few K blocks left to ask for.
+  int handover_blocks = 0;
+  /// The weights are read once, so they should be the first to leave L2.
+  int stream_weights = 0;
+
+  [[nodiscard]] const KernelShape& shape() const { return kKernels[kernel]; }
+  [[nodiscard]] Tiling tiling() const { return {shape().tile(), cluster, band}; }
+  [[nodiscard]] SharedLayout shared() const {
+    return shared_layout(kernel, stages, output_slots, cluster.k_splits);
+  }
+  friend bool operator==(const Plan&, const Plan&) = default;
+};
+
+}  // namespace octile::detail

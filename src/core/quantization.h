@@ -1,0 +1,100 @@
+// A validated quantization, and the arithmetic that both back ends share.
+#pragma once
+
+#include <cfloat>
+
+#include "core/groups.h"
+#include "core/matrix.h"
+
+namespace octile::detail {
+
+/// Magnitudes are compared as integers, which puts NaN above infinity, so that neither is lost.
+OCTILE_PORTABLE uint32_t magnitude_bits(float value) {
+  return bit_cast<uint32_t>(value) & 0x7FFFFFFFU;
+}
+
+struct ScaleRule {
+  float amax_floor = 0.0F;
+  bool power_of_two = false;
+
+  [[nodiscard]] OCTILE_PORTABLE float scale_for(uint32_t amax_bits) const {
+    constexpr uint32_t kMantissa = 0x007FFFFF;
+    const auto amax = bit_cast<float>(greater(amax_bits, magnitude_bits(amax_floor)));
+    if (!(amax <= FLT_MAX)) return amax;
+    // A subnormal scale has no finite reciprocal, and would turn zeros into NaN.
+    const float scale = greater(amax / kE4M3Max, FLT_MIN);
+    if (!power_of_two) return scale;
+    return bit_cast<float>((bit_cast<uint32_t>(scale) + kMantissa) & ~kMantissa);
+  }
+};
+
+/// One orientation of a quantizer's output. It is not wanted if `data` has no address.
+struct QuantizedMatrix {
+  Matrix data;
+  Scales scales;
+
+  [[nodiscard]] OCTILE_PORTABLE bool wanted() const { return data.data != nullptr; }
+  [[nodiscard]] OCTILE_PORTABLE bool per_block() const { return scales.row_shift != 0; }
+};
+
+/// Up to 128 consecutive rows of the input, which become one block along K of the transpose.
+struct RowBlock {
+  int first_row = 0;
+  int rows = 0;
+};
+
+struct Quantization {
+  Matrix input;
+  /// kUniform, kCounts or kKOffsets. Its extent holds the input's rows and columns.
+  Groups groups;
+  int matrices = 1;
+  int transposed_cols = 0;  // the input's rows, plus any padding between groups
+  QuantizedMatrix direct;
+  QuantizedMatrix transposed;
+  ScaleRule rule;
+
+  [[nodiscard]] OCTILE_PORTABLE int row_blocks() const { return ceil_div(transposed_cols, kBlock); }
+  [[nodiscard]] OCTILE_PORTABLE int col_blocks() const {
+    return ceil_div(groups.extent.cols, kBlock);
+  }
+
+  /// The input rows behind block `block` of matrix `matrix`. All lanes call this together.
+  template <class Lanes>
+  [[nodiscard]] OCTILE_PORTABLE RowBlock row_block(int matrix, int block) const {
+    int rows = groups.extent.rows;
+    if (groups.grouping == Grouping::kKOffsets) return grouped_row_block<Lanes>(block);
+    if (groups.grouping == Grouping::kCounts) rows = clamp(groups.value(matrix), 0, rows);
+    return {block * kBlock, clamp(rows - block * kBlock, 0, kBlock)};
+  }
+
+ private:
+  template <class Lanes>
+  [[nodiscard]] OCTILE_PORTABLE RowBlock grouped_row_block(int block) const {
+    OffsetReader<Lanes> offsets;
+    BlockPacker<Lanes> packer;
+    RowBlock found;
+    for (int first = 0; first < groups.count; first += Lanes::kCount) {
+      const int group = first + Lanes::index();
+      const int end = group < groups.count ? groups.value(group) : 0;
+      const Span rows = offsets.next(end, groups.extent.rows, 1);
+      const Span blocks = packer.next(rows);
+      if (blocks.begin <= block && block < blocks.end) {
+        found.first_row = rows.begin + (block - blocks.begin) * kBlock;
+        found.rows = lesser(rows.end - found.first_row, kBlock);
+      }
+      if (block < Lanes::from_last(blocks.end)) break;
+    }
+    return {Lanes::from_last(Lanes::running_max(found.first_row)),
+            Lanes::from_last(Lanes::running_max(found.rows))};
+  }
+};
+
+struct Dequantization {
+  int matrices = 1;
+  int rows = 0;
+  int cols = 0;
+  QuantizedMatrix input;
+  Matrix output;
+};
+
+}  // namespace octile::detail

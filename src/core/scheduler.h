@@ -1,0 +1,58 @@
+// Deals the jobs of all groups out to the clusters, like cards.
+#pragma once
+
+#include "core/groups.h"
+#include "core/tile.h"
+
+namespace octile::detail {
+
+/// A CTA's place in the grid.
+struct Seat {
+  int cluster;
+  int clusters;
+  int rank;
+};
+
+/// Yields one CTA's tiles. All lanes call it together; each watches one group of the window.
+template <class Lanes>
+class Scheduler {
+ public:
+  OCTILE_PORTABLE Scheduler(const Groups& groups, const Tiling& tiling, Seat seat)
+      : reader_(groups), tiling_(tiling), seat_(seat), job_(seat.cluster - seat.clusters) {}
+
+  /// Moves on to the next tile. Returns false when there is none.
+  OCTILE_PORTABLE bool advance() {
+    job_ += seat_.clusters;
+    while (job_ >= window_end_) {
+      if (reader_.done()) return false;
+      group_ = reader_.next();
+      const int jobs = tiling_.jobs(group_.extent);
+      group_jobs_.end = window_end_ + Lanes::running_sum(jobs);
+      group_jobs_.begin = group_jobs_.end - jobs;
+      window_end_ = Lanes::from_last(group_jobs_.end);
+    }
+    return true;
+  }
+
+  /// True on exactly one lane: the one that may call `tile`.
+  [[nodiscard]] OCTILE_PORTABLE bool holds_tile() const {
+    return group_jobs_.begin <= job_ && job_ < group_jobs_.end;
+  }
+
+  [[nodiscard]] OCTILE_PORTABLE Tile tile() const {
+    Tile tile = tiling_.tile_of(group_, job_ - group_jobs_.begin, seat_.rank);
+    tile.is_last = reader_.done() && job_ + seat_.clusters >= window_end_;
+    return tile;
+  }
+
+ private:
+  GroupReader<Lanes> reader_;
+  Tiling tiling_;
+  Seat seat_;
+  int job_;
+  int window_end_ = 0;
+  Group group_;
+  Span group_jobs_{0, 0};
+};
+
+}  // namespace octile::detail

@@ -1,0 +1,93 @@
+#include "cpu/quantize.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/lanes.h"
+#include "cpu/parallel.h"
+
+namespace octile::detail::cpu {
+namespace {
+
+/// A conversion costs about as much as this many of a product's multiply-adds.
+constexpr double kOperationsPerElement = 200;
+
+/// Where a block of values goes in one orientation. A line is a row of that output.
+struct Destination {
+  int matrix;
+  int first_line;
+  int lines;
+  int k_block;
+  int length;
+};
+
+/// `value(line, i)` reads the block.
+template <class Value>
+void write_block(const QuantizedMatrix& output, const ScaleRule& rule, const Destination& to,
+                 Value value) {
+  const int lines_per_scale = 1 << output.scales.row_shift;
+  for (int first = 0; first < to.lines; first += lines_per_scale) {
+    const int end = std::min(first + lines_per_scale, to.lines);
+    uint32_t amax = 0;
+    for (int line = first; line < end; ++line) {
+      for (int i = 0; i < to.length; ++i) amax = std::max(amax, magnitude_bits(value(line, i)));
+    }
+    const float scale = rule.scale_for(amax);
+    const float inverse = 1.0F / scale;
+    output.scales.values.store(to.matrix, (to.first_line + first) / lines_per_scale, to.k_block,
+                               scale);
+    for (int line = first; line < end; ++line) {
+      for (int i = 0; i < to.length; ++i) {
+        output.data.store(to.matrix, to.first_line + line, to.k_block * kBlock + i,
+                          value(line, i) * inverse);
+      }
+    }
+  }
+}
+
+void quantize_block(const Quantization& job, int matrix, int row_block, int col_block) {
+  const RowBlock source = job.row_block<SingleLane>(matrix, row_block);
+  const int first_col = col_block * kBlock;
+  const int cols = std::min(job.groups.extent.cols - first_col, kBlock);
+  std::array<std::array<float, kBlock>, kBlock> values;
+  for (int row = 0; row < source.rows; ++row) {
+    for (int col = 0; col < cols; ++col) {
+      values[row][col] = job.input.load(matrix, source.first_row + row, first_col + col);
+    }
+  }
+  if (job.direct.wanted()) {
+    write_block(job.direct, job.rule, {matrix, source.first_row, source.rows, col_block, cols},
+                [&](int row, int col) { return values[row][col]; });
+  }
+  if (job.transposed.wanted()) {
+    const int padded_rows = std::min(job.transposed_cols - row_block * kBlock, kBlock);
+    write_block(job.transposed, job.rule, {matrix, first_col, cols, row_block, padded_rows},
+                [&](int col, int row) { return row < source.rows ? values[row][col] : 0.0F; });
+  }
+}
+
+}  // namespace
+
+void quantize(const Quantization& job) {
+  const int64_t blocks = int64_t{job.matrices} * job.row_blocks() * job.col_blocks();
+  const double elements = 1.0 * job.matrices * job.transposed_cols * job.groups.extent.cols;
+  parallel_for(blocks, elements * kOperationsPerElement, [&](int64_t block) {
+    const int band = static_cast<int>(block / job.col_blocks());
+    quantize_block(job, band / job.row_blocks(), band % job.row_blocks(),
+                   static_cast<int>(block % job.col_blocks()));
+  });
+}
+
+void dequantize(const Dequantization& job) {
+  const int lines = job.matrices * job.rows;
+  parallel_for(lines, kOperationsPerElement * lines * job.cols, [&](int64_t line) {
+    const int matrix = static_cast<int>(line / job.rows);
+    const int row = static_cast<int>(line % job.rows);
+    for (int col = 0; col < job.cols; ++col) {
+      const float scale = job.input.scales.at(matrix, row, col / kBlock);
+      job.output.store(matrix, row, col, job.input.data.load(matrix, row, col) * scale);
+    }
+  });
+}
+
+}  // namespace octile::detail::cpu

@@ -1,0 +1,30 @@
+// The opt-in check of routing values.
+#include "host/checker.h"
+#include "octile/gemm.h"
+
+namespace octile {
+
+void check_routing(const Routing& routing, int groups, int64_t rows) {
+  using Kind = Routing::Kind;
+  detail::Checker check("check_routing");
+  const TensorView& values = routing.values;
+  const char* name = routing.kind == Kind::kOffsets   ? "offsets"
+                     : routing.kind == Kind::kIndices ? "indices"
+                                                      : "counts";
+  const bool per_row = routing.kind == Kind::kIndices;
+  check.routing(name, values, per_row ? rows : groups,
+                per_row ? "one for each row" : "one for each group");
+  if (values.device.is_cuda()) check.fail(name, " is on ", values.device, "; copy it to the cpu");
+
+  int64_t least = per_row ? -1 : 0;
+  const int64_t most = per_row ? groups - 1 : rows;
+  for (int64_t i = 0; i < values.size(0); ++i) {
+    const int value = static_cast<const int*>(values.data)[i * values.stride(0)];
+    if (value < least || value > most) {
+      check.fail(name, "[", i, "] is ", value, "; it must be ", least, " to ", most);
+    }
+    if (routing.kind == Kind::kOffsets) least = value;
+  }
+}
+
+}  // namespace octile

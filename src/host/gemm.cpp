@@ -1,0 +1,141 @@
+// gemm, grouped_gemm and grouped_wgrad: validate, plan, and hand over to a back end.
+#include "octile/gemm.h"
+
+#include <algorithm>
+
+#include "cpu/gemm.h"
+#include "host/bind.h"
+#include "host/planner.h"
+#include "host/validate.h"
+
+namespace octile {
+namespace detail {
+namespace {
+
+PlanRequest product_request(const Product& product, const Hardware& hardware,
+                        const ExecutionOptions& options) {
+  const Groups& groups = product.groups;
+  PlanRequest request = request_for(product.problem, hardware, options);
+  request.grouping = groups.grouping;
+  request.groups = groups.count;
+  if (groups.grouping == Grouping::kKOffsets) {
+    request.k_blocks = ceil_div(request.k_blocks, groups.count);
+  } else if (groups.grouping == Grouping::kOffsets || groups.grouping == Grouping::kRuns) {
+    request.groups = std::min(groups.count, request.rows);
+    request.rows = ceil_div(request.rows, request.groups);
+  }
+  if (product.expected_rows > 0) {
+    // Packed groups cannot be larger on average than their share of the rows.
+    request.rows = std::min(request.rows, product.expected_rows);
+  }
+  return request;
+}
+
+/// What has to be written to scratch memory before a product's kernel can run.
+struct Preparations {
+  Repacks repacks;
+  std::optional<RowRunsParams> row_runs;
+
+  /// Points `product` at the results.
+  Preparations(Product& product, Scratch& scratch)
+      : repacks(product.problem, product.groups.count, scratch) {
+    if (product.groups.grouping != Grouping::kRuns) return;
+    void* memory = scratch.take(RowRuns::bytes(product.problem.m));
+    row_runs = {product.row_ids(), RowRuns::at(memory)};
+    product.groups.routing = memory;
+  }
+
+  void launch(const Gpu& gpu, const ExecutionOptions& options) const {
+    repacks.launch(gpu, options);
+    if (!row_runs) return;
+    int ctas = std::min(ceil_div(row_runs->ids.rows, 2 * RowRunsParams::kThreads),
+                        RowRunsParams::kMaxCtas);
+    if (options.num_sms > 0) ctas = std::min(ctas, options.num_sms);
+    gpu.launch(row_runs_entry(), {ctas, RowRunsParams::kThreads, ctas}, &*row_runs, options);
+  }
+};
+
+size_t scratch_bytes(Product product) {
+  if (!product.device.is_cuda() || product.is_empty()) return 0;
+  Scratch sizer;
+  const Preparations preparations(product, sizer);
+  return sizer.used();
+}
+
+size_t scratch_bytes(const DenseProduct& dense) {
+  size_t most = 0;
+  for (int64_t i = 0; i < dense.count(); ++i) most = std::max(most, scratch_bytes(dense[i]));
+  return most;
+}
+
+void run_on_cpu(Product product, const ExecutionOptions& options) {
+  const Plan plan = choose_plan(product_request(product, kNominalHardware, options));
+  std::vector<RowRun> runs;
+  if (product.groups.grouping == Grouping::kRuns) {
+    runs = cpu::find_row_runs(product.row_ids());
+    product.groups.routing = runs.data();
+  }
+  cpu::gemm({&product.problem, 1}, product.groups, plan);
+}
+
+void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& options) {
+  const Gpu gpu(product.device.index);
+  GemmParams params{};
+  params.plan = choose_plan(product_request(product, gpu.hardware(), options));
+  const Preparations preparations(product, scratch);
+  note_alignment(product.problem.output);
+  const Grouping grouping = product.groups.grouping;
+  bind(params.binding, gpu, product.problem, product.groups.count, params.plan,
+       grouping == Grouping::kUniform || grouping == Grouping::kKOffsets);
+  params.groups = product.groups;
+  params.constant_weights = options.constant_weights && !preparations.repacks.weights;
+  preparations.launch(gpu, options);
+  launch_gemm(gpu, params, options);
+}
+
+void run(const Product& product, const Scratch& scratch, const ExecutionOptions& options) {
+  if (product.is_empty()) return;
+  product.device.is_cuda() ? run_on_gpu(product, scratch, options) : run_on_cpu(product, options);
+}
+
+void run(std::string_view call, const Product& product, const ExecutionOptions& options) {
+  run(product, Scratch(Checker(call), options.scratch, scratch_bytes(product)), options);
+}
+
+}  // namespace
+}  // namespace detail
+
+void gemm(const Operand& a, const Operand& b, const TensorView& out, const GemmOptions& options) {
+  using namespace detail;
+  const DenseProduct dense = validate_gemm(a, b, out, options);
+  const Scratch scratch(Checker("gemm"), options.scratch, scratch_bytes(dense));
+  for (int64_t i = 0; i < dense.count(); ++i) run(dense[i], scratch, options);
+}
+
+size_t gemm_scratch_bytes(const Operand& a, const Operand& b, const TensorView& out,
+                          const GemmOptions& options) {
+  return detail::scratch_bytes(detail::validate_gemm(a, b, out, options));
+}
+
+void grouped_gemm(const Operand& a, const Operand& b, const Routing& routing, const TensorView& out,
+                  const GemmOptions& options) {
+  detail::run("grouped_gemm", detail::validate_grouped_gemm(a, b, routing, out, options), options);
+}
+
+size_t grouped_gemm_scratch_bytes(const Operand& a, const Operand& b, const Routing& routing,
+                                  const TensorView& out, const GemmOptions& options) {
+  return detail::scratch_bytes(detail::validate_grouped_gemm(a, b, routing, out, options));
+}
+
+void grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
+                   const TensorView& out, const GemmOptions& options) {
+  detail::run("grouped_wgrad", detail::validate_grouped_wgrad(a, b, offsets, out, options),
+              options);
+}
+
+size_t grouped_wgrad_scratch_bytes(const Operand& a, const Operand& b, const TensorView& offsets,
+                                   const TensorView& out, const GemmOptions& options) {
+  return detail::scratch_bytes(detail::validate_grouped_wgrad(a, b, offsets, out, options));
+}
+
+}  // namespace octile

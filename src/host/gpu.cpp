@@ -1,0 +1,237 @@
+#include "host/gpu.h"
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <string>
+
+#include "kernels/entries.h"
+#include "octile/error.h"
+#include "octile/info.h"
+
+namespace octile {
+namespace detail {
+namespace {
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call starts clean
+  throw Error(std::string("CUDA failed to ") + action + ": " + cudaGetErrorString(status));
+}
+
+void check(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  throw Error(std::string("CUDA failed to ") + action + ": driver error " + std::to_string(status));
+}
+
+template <class Function>
+Function* driver_function(const char* name) {
+  constexpr unsigned kApiVersion = 12000;
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault),
+        "load the driver");
+  return reinterpret_cast<Function*>(address);
+}
+
+/// Looked up at run time, so that the library loads where there is no driver.
+struct Driver {
+  decltype(&cuCtxGetCurrent) get_context =
+      driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(&cuCtxSetCurrent) set_context =
+      driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  decltype(&cuTensorMapEncodeTiled) encode_map =
+      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+};
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "query the device");
+  return value;
+}
+
+bool is_hopper(int major, int minor) { return major == 9 && minor == 0; }
+
+class LaunchConfig {
+ public:
+  LaunchConfig(const Grid& grid, const LaunchOptions& options, bool always_cluster = false)
+      : config_{dim3(grid.ctas), dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
+                options.stream,  attributes_.data(), 0} {
+    if (grid.cluster_size > 1 || always_cluster) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {
+          static_cast<unsigned>(grid.cluster_size), 1, 1};
+    }
+    if (options.pdl) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+    }
+  }
+  LaunchConfig(const LaunchConfig&) = delete;
+  LaunchConfig& operator=(const LaunchConfig&) = delete;
+
+  [[nodiscard]] const cudaLaunchConfig_t* get() const { return &config_; }
+
+ private:
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    cudaLaunchAttribute& added = attributes_[config_.numAttrs++];
+    added.id = id;
+    return added.val;
+  }
+
+  std::array<cudaLaunchAttribute, 2> attributes_{};
+  cudaLaunchConfig_t config_;
+};
+
+template <int... kShard>
+const void* shard_entry(int kernel, std::integer_sequence<int, kShard...> /*shards*/) {
+  return std::array{&gemm_shard_entry<kShard>...}[kernel % kGemmShards](kernel / kGemmShards);
+}
+
+void load_kernels() {
+  for (int kernel = 0; kernel < kKernelCount; ++kernel) {
+    check(cudaFuncSetAttribute(gemm_entry(kernel), cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               Hardware::shared_bytes_per_cta(1)),
+          "load a kernel");
+  }
+  for (const void* entry :
+       {quantize_entry(DType::kBFloat16), quantize_entry(DType::kFloat16),
+        quantize_entry(DType::kFloat32), dequantize_entry(), repack_entry(), row_runs_entry(),
+        list_setup_entry<kShortListCapacity>(), list_setup_entry<kLongListCapacity>()}) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, entry), "load a kernel");
+  }
+}
+
+Hardware set_up(int device) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+  const int minor = attribute(cudaDevAttrComputeCapabilityMinor, device);
+  require_hopper(device, major, minor);
+  load_kernels();
+
+  Hardware hardware{.sms = attribute(cudaDevAttrMultiProcessorCount, device)};
+  for (int size = 1; size <= kMaxKSplits; ++size) {
+    const LaunchConfig config(
+        {size, kKernels[0].threads(), size, Hardware::shared_bytes_per_cta(1)}, {.pdl = false},
+        /*always_cluster=*/true);
+    check(cudaOccupancyMaxActiveClusters(&hardware.clusters[size], gemm_entry(0), config.get()),
+          "query the device");
+  }
+  return hardware;
+}
+
+/// The device must be current.
+const Hardware& hardware_of(int device) {
+  struct Slot {
+    std::atomic<bool> ready;
+    Hardware hardware;
+  };
+  static std::array<Slot, 256> slots;
+  static std::mutex mutex;
+
+  Slot& slot = slots.at(device);
+  if (!slot.ready.load(std::memory_order_acquire)) {
+    const std::scoped_lock lock(mutex);
+    if (!slot.ready) slot.hardware = set_up(device);
+    slot.ready = true;
+  }
+  return slot.hardware;
+}
+
+CUtensorMapDataType map_type(DType dtype) {
+  // Only TMA's additions, which are in FP32, look at more than the size.
+  if (dtype == DType::kFloat32) return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  return element_bytes(dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+}
+
+}  // namespace
+
+void require_hopper(int device, int major, int minor) {
+  if (is_hopper(major, minor)) return;
+  throw Error("cuda:" + std::to_string(device) + " has compute capability " +
+              std::to_string(major) + "." + std::to_string(minor) +
+              ", but Octile needs a Hopper GPU (9.0, such as an H100 or H200); use one, or move "
+              "the tensors to the cpu");
+}
+
+const void* gemm_entry(int kernel) {
+  return shard_entry(kernel, std::make_integer_sequence<int, kGemmShards>{});
+}
+
+Gpu::Gpu(int index) {
+  // A new thread has no context, and the runtime would report device 0 for it.
+  check(driver().get_context(&context_.previous), "find the current context");
+  int current = -1;
+  if (context_.previous != nullptr) check(cudaGetDevice(&current), "find the current device");
+  if (current != index) {
+    context_.replaced = true;
+    check(cudaSetDevice(index), "select the tensors' device");
+  }
+  hardware_ = &hardware_of(index);
+}
+
+Gpu::ContextRestorer::~ContextRestorer() {
+  if (replaced) driver().set_context(previous);
+}
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current
+void Gpu::launch(const void* entry, const Grid& grid, const void* params,
+                 const LaunchOptions& options) const {
+  void* argument = const_cast<void*>(params);
+  check(cudaLaunchKernelExC(LaunchConfig(grid, options).get(), entry, &argument),
+        "launch a kernel");
+}
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current
+void Gpu::encode(CUtensorMap& map, const MapGeometry& geometry, DType dtype, int box_rows) const {
+  std::array<cuuint64_t, 4> sizes{};
+  std::array<cuuint64_t, 3> strides{};
+  std::ranges::copy(geometry.sizes, sizes.begin());
+  std::ranges::copy(geometry.stride_bytes, strides.begin());
+  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(k_per_stage(dtype)),
+                                      static_cast<cuuint32_t>(box_rows), 1, 1};
+  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  check(driver().encode_map(&map, map_type(dtype), geometry.rank,
+                            const_cast<void*>(geometry.address), sizes.data(), strides.data(),
+                            box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describe a tensor to TMA");
+}
+
+}  // namespace detail
+
+BuildInfo build_info() {
+#ifdef OCTILE_WATCHDOG
+  constexpr bool kWatchdog = true;
+#else
+  constexpr bool kWatchdog = false;
+#endif
+  return {OCTILE_VERSION,
+          std::to_string(CUDART_VERSION / 1000) + "." + std::to_string(CUDART_VERSION % 1000 / 10),
+          detail::kKernelCount, kWatchdog};
+}
+
+std::vector<GpuInfo> gpus() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess) {
+    cudaGetLastError();
+    return {};
+  }
+  std::vector<GpuInfo> found;
+  for (int device = 0; device < count; ++device) {
+    cudaDeviceProp properties{};
+    detail::check(cudaGetDeviceProperties(&properties, device), "query the device");
+    found.push_back({properties.name, properties.major, properties.minor,
+                     properties.multiProcessorCount,
+                     detail::is_hopper(properties.major, properties.minor)});
+  }
+  return found;
+}
+
+}  // namespace octile

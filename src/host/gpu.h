@@ -1,0 +1,54 @@
+// The CUDA runtime and driver, as far as the host code needs them. Nothing here runs before the
+// first operation on a GPU tensor.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/map_geometry.h"
+#include "host/hardware.h"
+#include "octile/launch.h"
+
+namespace octile::detail {
+
+struct Grid {
+  int64_t ctas;
+  int threads;
+  int cluster_size = 1;
+  int shared_bytes = 0;
+};
+
+/// Makes a GPU current until the end of the scope. Its first use checks that it is a Hopper, and
+/// loads every kernel, so that no later call has to.
+class Gpu {
+ public:
+  explicit Gpu(int index);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+
+  [[nodiscard]] const Hardware& hardware() const { return *hardware_; }
+
+  /// `params` points to the kernel's one argument.
+  void launch(const void* entry, const Grid& grid, const void* params,
+              const LaunchOptions& options) const;
+
+  /// A map with 128-byte swizzled boxes of `box_rows` rows.
+  void encode(CUtensorMap& map, const MapGeometry& geometry, DType dtype, int box_rows) const;
+
+ private:
+  /// Puts the caller's context back, if it was replaced.
+  struct ContextRestorer {
+    CUcontext previous = nullptr;
+    bool replaced = false;
+    ~ContextRestorer();
+  };
+
+  ContextRestorer context_;
+  const Hardware* hardware_;
+};
+
+/// Throws unless the compute capability is the one that the kernels are built for.
+void require_hopper(int device, int major, int minor);
+
+const void* gemm_entry(int kernel);
+
+}  // namespace octile::detail

@@ -1,0 +1,29 @@
+// What the planner knows about a GPU.
+#pragma once
+
+#include <array>
+
+#include "core/shared_memory.h"
+
+namespace octile::detail {
+
+struct Hardware {
+  /// Each resident CTA also takes 1 KB that the system reserves.
+  static constexpr int kSharedBytesPerSm = 228 * 1024;
+  static constexpr int kReservedSharedBytes = 1024;
+
+  int sms = 0;
+  /// By cluster size: how many clusters run at once, at one CTA to an SM. A cluster must fit in one
+  /// GPC, so large ones leave SMs unused.
+  std::array<int, kMaxKSplits + 1> clusters{};
+
+  static constexpr int shared_bytes_per_cta(int ctas_per_sm) {
+    return kSharedBytesPerSm / ctas_per_sm - kReservedSharedBytes;
+  }
+  friend bool operator==(const Hardware&, const Hardware&) = default;
+};
+
+/// The CPU back end plans for an H100 SXM, so that it runs the same plans.
+inline constexpr Hardware kNominalHardware{132, {0, 132, 66, 40, 32, 22, 17, 16, 15}};
+
+}  // namespace octile::detail

@@ -1,0 +1,183 @@
+#include "host/planner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+
+#include "host/cost_model.h"
+#include "octile/error.h"
+
+namespace octile::detail {
+namespace {
+
+int total_jobs(const Plan& plan, const PlanRequest& request) {
+  return request.groups * plan.tiling().jobs(request.extent());
+}
+
+bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
+  return shape.is_list == (request.grouping == Grouping::kList) &&
+         shape.operands == request.operands &&
+         !(shape.layout == Layout::kPerBlock && request.per_row_weight_scales);
+}
+
+/// How many clusters run at once when each SM holds `ctas_per_sm` of their CTAs.
+int cluster_capacity(const PlanRequest& request, int cluster_size, int ctas_per_sm) {
+  const int capacity = request.hardware.clusters[cluster_size] * ctas_per_sm;
+  return request.limits_sms() ? std::min(capacity, request.num_sms / cluster_size) : capacity;
+}
+
+int choose_clusters(const Plan& plan, const PlanRequest& request, int capacity) {
+  if (request.grouping != Grouping::kUniform) return capacity;
+  // The fewest clusters that finish in as few rounds.
+  const int jobs = total_jobs(plan, request);
+  return ceil_div(jobs, ceil_div(jobs, capacity));
+}
+
+/// Shares a CTA's memory between stages and output slots.
+void fill_shared_memory(Plan& plan, const PlanRequest& request, int budget_bytes) {
+  const KernelShape& shape = plan.shape();
+  const auto fits = [&] { return plan.shared().total_bytes <= budget_bytes; };
+  const int rounds = ceil_div(total_jobs(plan, request), plan.clusters);
+  const int64_t blocks = int64_t{rounds} * ceil_div(request.k_blocks, plan.cluster.k_splits);
+  const bool is_exact = request.grouping == Grouping::kUniform;
+  const int useful_stages =
+      is_exact ? static_cast<int>(std::clamp<int64_t>(blocks, 2, kMaxStages)) : kMaxStages;
+  const int tile_slots =
+      shape.swapped() ? 1 : shape.slabs * ceil_div(shape.width * 2, OutputSlot::kRowBytes);
+
+  // With a short K the output is most of the traffic, and a whole tile must be able to drain while
+  // the next is computed. With a long K, another stage is worth more.
+  constexpr int kShortK = 8;
+  plan.output_slots = request.k_blocks <= kShortK && rounds > 1 ? tile_slots : 1;
+  plan.stages = 2;
+  while (plan.stages < useful_stages && fits()) ++plan.stages;
+  if (!fits() && plan.stages > 2) --plan.stages;
+  while (plan.output_slots < tile_slots && fits()) ++plan.output_slots;
+  while (plan.output_slots > 1 && !fits()) --plan.output_slots;
+}
+
+/// The band that makes the jobs in flight cover a square, which reads the least from memory.
+int choose_band(const Plan& plan, const PlanRequest& request) {
+  const TileShape tile = plan.shape().tile();
+  const double aspect = 1.0 * tile.cols * plan.cluster.cols / (tile.rows * plan.cluster.rows);
+  const int ideal = std::max(1, static_cast<int>(std::lround(std::sqrt(plan.clusters * aspect))));
+  const int job_rows = plan.tiling().job_rows(request.extent());
+  return job_rows <= ideal ? ideal : ceil_div(job_rows, ceil_div(job_rows, ideal + ideal / 4));
+}
+
+void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
+  constexpr int kPrefetchBytes = 6 << 20;
+  const int grid_block_bytes =
+      plan.clusters * plan.cluster.size() * plan.shape().tile().cols * kStageRowBytes;
+  plan.band = choose_band(plan, request);
+  plan.stream_weights = plan.tiling().job_rows(request.extent()) == 1 ? 1 : 0;
+  plan.prefetch_blocks = std::clamp(kPrefetchBytes / grid_block_bytes, 1, 16);
+  plan.handover_blocks = 0;
+}
+
+void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, int kernel,
+                    ClusterShape cluster) {
+  // An SM is divided into `shares`. Taking only some leaves room for the next kernel to start.
+  for (int shares = 1; shares <= kKernels[kernel].ctas_per_sm; ++shares) {
+    for (const int taken : {shares, shares / 2}) {
+      const int capacity = cluster_capacity(request, cluster.size(), taken);
+      if (capacity == 0) continue;
+      Plan plan{.kernel = kernel, .cluster = cluster};
+      plan.clusters = choose_clusters(plan, request, capacity);
+      fill_shared_memory(plan, request, Hardware::shared_bytes_per_cta(shares));
+      tune_memory_traffic(plan, request);
+      const bool fits = plan.shared().total_bytes <= Hardware::shared_bytes_per_cta(shares);
+      if (fits && is_legal(plan, request) && (plans.empty() || plans.back().plan != plan)) {
+        plans.push_back({plan, estimate_us(plan, request)});
+      }
+    }
+  }
+}
+
+struct RequestHash {
+  size_t operator()(const PlanRequest& request) const {
+    size_t hash = 0;
+    for (const int part :
+         {request.groups, request.rows, request.cols, request.k_blocks, request.num_sms}) {
+      hash = hash * 1000003 + part;
+    }
+    return hash;
+  }
+};
+
+}  // namespace
+
+PlanRequest request_for(const Problem& problem, const Hardware& hardware,
+                        const ExecutionOptions& options) {
+  const Output& output = problem.output;
+  return {.hardware = hardware,
+          .rows = problem.m,
+          .cols = problem.n,
+          .k_blocks = problem.extent().k_blocks,
+          .operands = problem.tokens.dtype,
+          .output_bytes = element_bytes(output.values.dtype) * (output.accumulate ? 2 : 1),
+          .per_row_weight_scales = problem.weight_scales.differ_within_block(),
+          .batch_invariant = options.batch_invariant,
+          .num_sms = options.num_sms};
+}
+
+std::vector<Candidate> candidate_plans(const PlanRequest& request) {
+  std::vector<Candidate> plans;
+  for (int kernel = 0; kernel < kKernelCount; ++kernel) {
+    if (!kernel_serves(kKernels[kernel], request)) continue;
+    const TileShape tile = kKernels[kernel].tile();
+    add_candidates(plans, request, kernel, {});
+    if (request.rows > tile.rows) add_candidates(plans, request, kernel, {.rows = 2});
+    if (request.cols > tile.cols) add_candidates(plans, request, kernel, {.cols = 2});
+    for (int splits = 2; splits <= std::min(kMaxKSplits, request.k_blocks); ++splits) {
+      add_candidates(plans, request, kernel, {.k_splits = splits});
+    }
+  }
+  std::ranges::stable_sort(plans, {}, &Candidate::estimated_us);
+  return plans;
+}
+
+bool is_legal(const Plan& plan, const PlanRequest& request) {
+  const auto within = [](int value, int low, int high) { return low <= value && value <= high; };
+  const ClusterShape& cluster = plan.cluster;
+  const bool well_formed =
+      within(plan.kernel, 0, kKernelCount - 1) && within(cluster.rows, 1, 2) &&
+      within(cluster.cols, 1, 2) && within(cluster.k_splits, 1, kMaxKSplits) &&
+      cluster.size() == std::max({cluster.rows, cluster.cols, cluster.k_splits}) &&
+      within(plan.clusters, 1, 1 << 16) && within(plan.stages, 2, kMaxStages) &&
+      within(plan.output_slots, 1, 8) && plan.band >= 1 && plan.prefetch_blocks >= 0 &&
+      plan.handover_blocks >= 0;
+  if (!well_formed || !kernel_serves(plan.shape(), request)) return false;
+  if (plan.shared().total_bytes > Hardware::shared_bytes_per_cta(1)) return false;
+  if (request.limits_sms() && plan.clusters * cluster.size() > request.num_sms) return false;
+  return cluster.k_splits == 1 ||
+         (plan.shape().can_split_k() && !request.batch_invariant &&
+          request.grouping == Grouping::kUniform && plan.clusters == total_jobs(plan, request));
+}
+
+Plan choose_plan(const PlanRequest& request) {
+  PlanProbe& probe = plan_probe();
+  probe.last_request = request;
+  if (probe.forced) {
+    if (!is_legal(*probe.forced, request)) {
+      throw InvalidArgument("the forced plan is not legal for this problem");
+    }
+    return probe.last_plan = *probe.forced;
+  }
+
+  constexpr size_t kCacheCapacity = 16384;
+  thread_local std::unordered_map<PlanRequest, Plan, RequestHash> cache;
+  auto found = cache.find(request);
+  if (found == cache.end()) {
+    if (cache.size() == kCacheCapacity) cache.clear();
+    found = cache.emplace(request, candidate_plans(request).front().plan).first;
+  }
+  return probe.last_plan = found->second;
+}
+
+PlanProbe& plan_probe() {
+  thread_local PlanProbe probe;
+  return probe;
+}
+
+}  // namespace octile::detail

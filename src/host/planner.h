@@ -1,0 +1,57 @@
+// Lists the legal plans for a problem, scores them, and remembers the winner.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/plan.h"
+#include "host/hardware.h"
+#include "octile/gemm.h"
+
+namespace octile::detail {
+
+/// Everything that a plan depends on.
+struct PlanRequest {
+  Hardware hardware;
+  Grouping grouping = Grouping::kUniform;
+  int groups = 1;
+  /// A group's extent. Where it is not known on the host, a typical group's.
+  int rows = 0;
+  int cols = 0;
+  int k_blocks = 0;
+  DType operands = DType::kFloat8E4M3;
+  int output_bytes = 2;  // moved for each element
+  bool per_row_weight_scales = false;
+  bool batch_invariant = false;
+  int num_sms = 0;
+
+  [[nodiscard]] Extent extent() const { return {rows, cols, k_blocks}; }
+  [[nodiscard]] bool limits_sms() const { return num_sms > 0 && num_sms < hardware.sms; }
+  friend bool operator==(const PlanRequest&, const PlanRequest&) = default;
+};
+
+/// The request for a problem that is a single group.
+PlanRequest request_for(const Problem& problem, const Hardware& hardware,
+                        const ExecutionOptions& options);
+
+struct Candidate {
+  Plan plan;
+  double estimated_us;
+};
+
+/// The plans worth considering, fastest first by their estimates.
+std::vector<Candidate> candidate_plans(const PlanRequest& request);
+bool is_legal(const Plan& plan, const PlanRequest& request);
+
+/// The first candidate. Each thread caches its recent answers.
+Plan choose_plan(const PlanRequest& request);
+
+/// Lets tests and tuning look into this thread's planning, and overrule it.
+struct PlanProbe {
+  std::optional<Plan> forced;
+  PlanRequest last_request;
+  Plan last_plan;
+};
+PlanProbe& plan_probe();
+
+}  // namespace octile::detail

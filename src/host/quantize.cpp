@@ -1,0 +1,181 @@
+// The quantizers: validate, and hand over to a back end.
+#include "octile/quantize.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "cpu/quantize.h"
+#include "host/gpu.h"
+#include "host/views.h"
+#include "kernels/entries.h"
+
+namespace octile {
+namespace detail {
+namespace {
+
+constexpr DTypes kPlainTypes = {DType::kBFloat16, DType::kFloat16, DType::kFloat32};
+
+struct OutputNames {
+  std::string_view data;
+  std::string_view scales;
+};
+constexpr OutputNames kOut{"out", "out's scales"};
+constexpr OutputNames kTransposed{"transposed", "transposed's scales"};
+
+Quantization check_input(Checker& check, const TensorView& x, const QuantizeOptions& options) {
+  check.tensor("x", x, kPlainTypes);
+  check.rank("x", x, 1, kMaxRank, "[..., rows, K]");
+  if (!(options.amax_floor >= 0) || std::isinf(options.amax_floor)) {
+    check.fail("amax_floor is ", options.amax_floor, "; it must be finite and not negative");
+  }
+  const int rows = x.rank > 1 ? static_cast<int>(x.size(-2)) : 1;
+  return {.input = as_matrix(x),
+          .groups = {.extent = {rows, static_cast<int>(x.size(-1))}},
+          .matrices = x.rank > 2 ? static_cast<int>(x.size(-3)) : 1,
+          .transposed_cols = rows,
+          .rule = {options.amax_floor, options.power_of_two}};
+}
+
+/// Unlike an input's, an output's scales cannot be broadcast.
+QuantizedMatrix check_output(Checker& check, OutputNames names, const Operand& out,
+                             const TensorView& shape, const TensorView& x) {
+  check.tensor(names.data, out.data, {DType::kFloat8E4M3});
+  check.shape(names.data, out.data, shape);
+  if (!out.scales) check.fail(names.data, " has no scales; give it a tensor for them");
+  const TensorView& scales = *out.scales;
+  check.tensor(names.scales, scales, {DType::kFloat32});
+
+  const auto [per_row, per_block] = ScaleShapes(shape);
+  if (!same_shape(scales, per_row) && !same_shape(scales, per_block)) {
+    check.fail(names.scales, " has shape ", ShapeOf{scales}, "; it must be ", ShapeOf{per_row},
+               " (1x128) or ", ShapeOf{per_block}, " (128x128)");
+  }
+  check.writable(names.data, out.data);
+  check.writable(names.scales, scales);
+  check.apart(names.data, out.data, "x", x);
+  check.apart(names.scales, scales, "x", x);
+  check.apart(names.scales, scales, names.data, out.data);
+  return {as_matrix(out.data), {as_matrix(scales), same_shape(scales, per_row) ? 0 : kBlockShift}};
+}
+
+void check_apart(const Checker& check, OutputNames names, const Operand& out,
+                 std::string_view other_name, const TensorView& other) {
+  check.apart(names.data, out.data, other_name, other);
+  check.apart(names.scales, *out.scales, other_name, other);
+}
+
+/// The kernel reads along rows. A column-major input is the transpose of one that suits it.
+Quantization read_along_memory(Quantization job) {
+  if (job.groups.is_routed() || job.input.col_stride == 1 || job.input.row_stride != 1) return job;
+  job.input = job.input.transposed();
+  std::swap(job.groups.extent.rows, job.groups.extent.cols);
+  std::swap(job.direct, job.transposed);
+  job.transposed_cols = job.groups.extent.rows;
+  return job;
+}
+
+void run(const Checker& check, const Quantization& original, const LaunchOptions& options) {
+  const Quantization job = read_along_memory(original);
+  const int64_t blocks = int64_t{job.matrices} * job.row_blocks() * job.col_blocks();
+  if (blocks > kMaxExtent) {
+    check.fail("x has ", blocks, " blocks of 128 x 128, and at most ", kMaxExtent,
+               " are supported; split the call");
+  }
+  if (blocks == 0) return;
+  if (!check.device().is_cuda()) return cpu::quantize(job);
+  Gpu(check.device().index)
+      .launch(quantize_entry(job.input.dtype), {blocks, kQuantizeThreads}, &job, options);
+}
+
+void run(Device device, const Dequantization& job, const LaunchOptions& options) {
+  if (!device.is_cuda()) return cpu::dequantize(job);
+  constexpr int64_t kMostCtas = 1 << 20;
+  const int64_t octets = int64_t{job.matrices} * job.rows * ceil_div(job.cols, kOctet);
+  const int64_t ctas = std::min(ceil_div(octets, kDequantizeThreads), kMostCtas);
+  Gpu(device.index).launch(dequantize_entry(), {ctas, kDequantizeThreads}, &job, options);
+}
+
+}  // namespace
+}  // namespace detail
+
+void quantize(const TensorView& x, const Operand& out, const QuantizeOptions& options) {
+  using namespace detail;
+  Checker check("quantize");
+  Quantization job = check_input(check, x, options);
+  job.direct = check_output(check, kOut, out, x, x);
+  if (options.offsets) check.fail("offsets lay out a transpose; use quantize_with_transpose");
+  if (options.counts) {
+    check.rank("x", x, 3, 3, "[G, max_m, K] with counts");
+    check.routing("counts", *options.counts, x.size(0), "the rows in use in each group");
+    check_apart(check, kOut, out, "counts", *options.counts);
+    take_routing(job.groups, Grouping::kCounts, *options.counts);
+    return run(check, job, options);
+  }
+  if (is_empty(x)) return;
+
+  const LeadingAxes axes({&x, &out.data, &*out.scales}, job.direct.per_block());
+  job.matrices = axes.groups();
+  job.groups.extent.rows = job.transposed_cols = axes.rows();
+  for (int64_t i = 0; i < axes.launches(); ++i) {
+    axes.select(i, {&job.input, &job.direct.data, &job.direct.scales.values});
+    run(check, job, options);
+  }
+}
+
+void quantize_with_transpose(const TensorView& x, const std::optional<Operand>& out,
+                             const Operand& transposed, const QuantizeOptions& options) {
+  using namespace detail;
+  Checker check("quantize_with_transpose");
+  Quantization job = check_input(check, x, options);
+  check.rank("x", x, 2, 3, "[rows, K] or [G, rows, K]");
+  if (options.counts) check.fail("counts are not supported here; use quantize, or offsets");
+  TensorView shape = x;
+  std::swap(shape.shape[x.rank - 1], shape.shape[x.rank - 2]);
+  if (options.offsets) {
+    const TensorView& offsets = *options.offsets;
+    check.rank("x", x, 2, 2, "[M, K] with offsets");
+    check.rank("offsets", offsets, 1, 1, "[G]");
+    check.routing("offsets", offsets, offsets.size(0), "the end row of each group");
+    job.groups.count = check.group_count("offsets", offsets.size(0));
+    take_routing(job.groups, Grouping::kKOffsets, offsets);
+    shape.shape[1] = grouped_capacity(x.size(0), offsets.size(0));
+  }
+  job.transposed = check_output(check, kTransposed, transposed, shape, x);
+  job.transposed_cols = static_cast<int>(shape.size(-1));
+  if (out) {
+    job.direct = check_output(check, kOut, *out, x, x);
+    check_apart(check, kOut, *out, kTransposed.data, transposed.data);
+    check_apart(check, kOut, *out, kTransposed.scales, *transposed.scales);
+  }
+  if (options.offsets) {
+    check_apart(check, kTransposed, transposed, "offsets", *options.offsets);
+    if (out) check_apart(check, kOut, *out, "offsets", *options.offsets);
+    if (job.direct.per_block()) check.fail("out has 128x128 scales; with offsets they are 1x128");
+  }
+  run(check, job, options);
+}
+
+void dequantize(const Operand& x, const TensorView& out, const LaunchOptions& options) {
+  using namespace detail;
+  Checker check("dequantize");
+  check.tensor("x", x.data, {DType::kFloat8E4M3});
+  check.rank("x", x.data, 1, kMaxRank, "[..., rows, K]");
+  const ScalesView scales = check_scales(check, "x", "x's scales", x);
+  check.tensor("out", out, kPlainTypes);
+  check.shape("out", out, x.data);
+  check.writable("out", out);
+  check.apart("out", out, "x", x.data);
+  if (x.scales) check.apart("out", out, "x's scales", *x.scales);
+  if (is_empty(out)) return;
+
+  const LeadingAxes axes({&x.data, &out, &scales.values}, scales.row_shift != 0);
+  Dequantization job{axes.groups(), axes.rows(), static_cast<int>(out.size(-1)),
+                     QuantizedMatrix{as_matrix(x.data), scales.scales()}, as_matrix(out)};
+  for (int64_t i = 0; i < axes.launches(); ++i) {
+    axes.select(i, {&job.input.data, &job.output, &job.input.scales.values});
+    run(check.device(), job, options);
+  }
+}
+
+}  // namespace octile

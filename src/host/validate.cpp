@@ -1,0 +1,254 @@
+#include "host/validate.h"
+
+#include <cmath>
+
+namespace octile::detail {
+namespace {
+
+constexpr DTypes kOutputTypes = {DType::kBFloat16, DType::kFloat16, DType::kFloat32,
+                                 DType::kFloat8E4M3};
+
+/// What every product has in common. Each call first checks the ranks, which differ.
+class ProblemBuilder {
+ public:
+  ProblemBuilder(Checker& check, const Operand& a, const Operand& b, const TensorView& out,
+                 const OutputOptions& options, DTypes data_types = {DType::kFloat8E4M3})
+      : check_(check), a_(a), b_(b), out_(out), options_(options) {
+    check.tensor("a", a.data, data_types);
+    check.tensor("b", b.data, {a.data.dtype});
+    check.tensor("out", out, kOutputTypes);
+  }
+
+  /// `out_shape` is the output's shape in all but its last dimension.
+  Problem build(TensorView out_shape) {
+    const TensorView& a = a_.data;
+    const TensorView& b = b_.data;
+    if (b.size(-1) != a.size(-1)) {
+      check_.fail("b has K = ", b.size(-1), " but a has K = ", a.size(-1), "; b must be ",
+                  b.rank == 3 ? "[G, N, K]" : "[N, K]",
+                  b.size(-2) == a.size(-1) ? " (is it transposed?)" : "");
+    }
+    token_scales_ = check_scales(check_, "a", "a's scales", a_);
+    const ScalesView weight_scales = check_scales(check_, "b", "b's scales", b_);
+
+    Problem problem{.m = a.rank > 1 ? static_cast<int>(a.size(-2)) : 1,
+                    .n = static_cast<int>(b.size(-2)),
+                    .k = static_cast<int>(a.size(-1)),
+                    .tokens = as_matrix(a),
+                    .weights = as_matrix(b),
+                    .token_scales = token_scales_.scales()};
+    if (weight_scales.one_per_row) {
+      problem.output.column_scales = weight_scales.scales().values.transposed();
+    } else {
+      problem.weight_scales = weight_scales.scales();
+    }
+    out_shape.shape[out_shape.rank - 1] = take_head_splits(problem);
+    check_.shape("out", out_, out_shape);
+    check_.writable("out", out_);
+    problem.output.values = as_matrix(out_);
+    problem.output.accumulate = options_.accumulate;
+    take_bias(problem);
+    take_out_scale(problem.output);
+    return problem;
+  }
+
+  void check_out_apart_from_inputs() const {
+    for_each_input(a_, b_, options_, [&](std::string_view name, const TensorView& input) {
+      check_.apart("out", out_, name, input);
+    });
+  }
+
+  [[nodiscard]] const ScalesView& token_scales() const { return token_scales_; }
+
+ private:
+  /// Returns the output's width.
+  int64_t take_head_splits(Problem& problem) const {
+    if (!options_.head_splits) return problem.n;
+    const auto [left, gap, right] = *options_.head_splits;
+    const int64_t head_cols = int64_t{left} + right;
+    if (left < 0 || gap < 0 || right < 0 || head_cols == 0 || head_cols >= kMaxExtent ||
+        problem.n % head_cols != 0) {
+      check_.fail("head_splits is (", left, ", ", gap, ", ", right, ") but N = ", problem.n,
+                  "; none may be negative, and left + right must divide N");
+    }
+    problem.output.head_cols = static_cast<int>(head_cols);
+    problem.output.head_left = left;
+    problem.output.head_gap = gap;
+    return problem.n + problem.n / head_cols * gap;
+  }
+
+  void take_bias(Problem& problem) {
+    if (!options_.bias) return;
+    const TensorView& bias = *options_.bias;
+    const TensorView& b = b_.data;
+    check_.tensor("bias", bias, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+    const bool per_group = bias.rank == 2 && b.rank == 3 && bias.size(0) == b.size(0);
+    if ((bias.rank != 1 && !per_group) || bias.size(-1) != problem.n) {
+      check_.fail("bias has shape ", ShapeOf{bias}, " but b has shape ", ShapeOf{b},
+                  "; bias must be [N]", b.rank == 3 ? " or [G, N]" : "");
+    }
+    Matrix& matrix = problem.output.bias = as_matrix(bias);
+    std::swap(matrix.group_stride, matrix.row_stride);
+  }
+
+  void take_out_scale(Output& output) {
+    if (const auto* number = std::get_if<float>(&options_.out_scale)) {
+      output.scale = *number;
+      return;
+    }
+    const auto& scale = std::get<TensorView>(options_.out_scale);
+    check_.tensor("out_scale", scale, {DType::kFloat32});
+    if (!has_one_element(scale)) {
+      check_.fail("out_scale has shape ", ShapeOf{scale}, "; it must have one element");
+    }
+    output.scale_address = static_cast<const float*>(scale.data);
+  }
+
+  Checker& check_;
+  const Operand& a_;
+  const Operand& b_;
+  const TensorView& out_;
+  const OutputOptions& options_;
+  ScalesView token_scales_;
+};
+
+void check_batches_match(const Checker& check, const TensorView& a, const TensorView& b) {
+  if (a.rank != 3 || a.size(0) != b.size(0)) {
+    check.fail("a has shape ", ShapeOf{a}, " but b has shape ", ShapeOf{b}, "; a must be [",
+               b.size(0), ", M, K], a matrix for each of b's");
+  }
+}
+
+}  // namespace
+
+double most_tiles(double rows, double cols) { return std::ceil(rows / 16) * std::ceil(cols / 32); }
+
+void validate_tile_count(const Checker& check, double tiles) {
+  if (tiles > kMaxExtent) {
+    check.fail("the output could need ", tiles, " tiles of 16 x 32, and at most ", kMaxExtent,
+               " are supported; split the call");
+  }
+}
+
+void validate_execution(const Checker& check, const ExecutionOptions& options) {
+  if (options.num_sms < 0) {
+    check.fail("num_sms is ", options.num_sms, "; it must be positive, or left out to use all");
+  }
+}
+
+Product DenseProduct::operator[](int64_t index) const {
+  Product product = first;
+  Problem& problem = product.problem;
+  if (axes) {
+    axes->select(index, {&problem.output.values, &problem.tokens, &problem.token_scales.values});
+  }
+  return product;
+}
+
+DenseProduct validate_gemm(const Operand& a, const Operand& b, const TensorView& out,
+                           const GemmOptions& options) {
+  Checker check("gemm");
+  validate_execution(check, options);
+  ProblemBuilder builder(check, a, b, out, options);
+  check.rank("a", a.data, 1, kMaxRank, "[..., M, K]");
+  check.rank("b", b.data, 2, 3, "[N, K] or [B, N, K]");
+  if (b.data.rank == 3) check_batches_match(check, a.data, b.data);
+
+  DenseProduct dense{{.problem = builder.build(a.data), .device = check.device()}};
+  builder.check_out_apart_from_inputs();
+  Product& product = dense.first;
+  if (is_empty(out)) {
+    product.groups.count = 0;
+  } else if (b.data.rank == 3) {
+    product.groups.count = static_cast<int>(b.data.size(0));
+  } else if (a.data.rank > 2) {
+    const ScalesView& scales = builder.token_scales();
+    dense.axes.emplace(LeadingAxes::Tensors{&out, &a.data, &scales.values}, scales.row_shift != 0);
+    product.problem.m = dense.axes->rows();
+    product.groups.count = dense.axes->groups();
+  }
+  product.groups.extent = product.problem.extent();
+  validate_tile_count(check,
+                      product.groups.count * most_tiles(product.problem.m, product.problem.n));
+  return dense;
+}
+
+Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing& routing,
+                              const TensorView& out, const GemmOptions& options) {
+  Checker check("grouped_gemm");
+  validate_execution(check, options);
+  ProblemBuilder builder(check, a, b, out, options);
+  check.rank("b", b.data, 3, 3, "[G, N, K]");
+  Groups groups{.count = check.group_count("b", b.data.size(0)),
+                .alignment = routing.alignment,
+                .zero_padding = routing.zero_padding};
+
+  double row_tiles = 0;
+  if (routing.kind == Routing::Kind::kCounts) {
+    check_batches_match(check, a.data, b.data);
+    check.routing("counts", routing.values, groups.count, "the rows in use in each group");
+    take_routing(groups, Grouping::kCounts, routing.values);
+    row_tiles = groups.count * most_tiles(static_cast<double>(a.data.size(1)), 1);
+  } else if (routing.kind == Routing::Kind::kOffsets) {
+    check.rank("a", a.data, 2, 2, "[M, K] with offsets");
+    check.routing("offsets", routing.values, groups.count, "the end row of each group");
+    take_routing(groups, Grouping::kOffsets, routing.values);
+    row_tiles = groups.count + most_tiles(static_cast<double>(a.data.size(0)), 1);
+  } else {
+    check.rank("a", a.data, 2, 2, "[M, K] with indices");
+    check.routing("indices", routing.values, a.data.size(0), "an expert id for each row");
+    take_routing(groups, Grouping::kRuns, routing.values);
+    row_tiles = static_cast<double>(a.data.size(0));  // if no two neighbours have the same id
+  }
+  constexpr int kMaxAlignment = 1 << 16;
+  if (routing.alignment < 1 || routing.alignment > kMaxAlignment) {
+    check.fail("alignment is ", routing.alignment, "; it must be 1 to ", kMaxAlignment);
+  }
+  if (routing.expected_rows < 0) {
+    check.fail("expected_rows is ", routing.expected_rows, "; it must not be negative");
+  }
+  if (routing.zero_padding && options.accumulate) {
+    check.fail("zero_padding would erase rows that accumulate keeps; leave one of them out");
+  }
+
+  const Problem problem = builder.build(a.data);
+  builder.check_out_apart_from_inputs();
+  check.apart("out", out, "the routing", routing.values);
+  validate_tile_count(check, row_tiles * most_tiles(1, problem.n));
+  groups.extent = problem.extent();
+  return {problem, groups, check.device(), routing.expected_rows};
+}
+
+Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
+                               const TensorView& out, const GemmOptions& options) {
+  Checker check("grouped_wgrad");
+  validate_execution(check, options);
+  ProblemBuilder builder(check, a, b, out, options);
+  check.rank("a", a.data, 2, 2, "[M, K]");
+  check.rank("b", b.data, 2, 2, "[N, K]");
+  check.rank("offsets", offsets, 1, 1, "[G]");
+  check.routing("offsets", offsets, offsets.size(0), "the end of each group");
+  Groups groups{.count = check.group_count("offsets", offsets.size(0))};
+  take_routing(groups, Grouping::kKOffsets, offsets);
+
+  const Problem problem = builder.build({.rank = 3, .shape = {groups.count, a.data.size(0)}});
+  builder.check_out_apart_from_inputs();
+  check.apart("out", out, "offsets", offsets);
+  validate_tile_count(check, groups.count * most_tiles(problem.m, problem.n));
+  groups.extent = problem.extent();
+  return {problem, groups, check.device()};
+}
+
+Problem validate_list_problem(Checker& check, const Operand& a, const Operand& b,
+                              const TensorView& out, const OutputOptions& options) {
+  ProblemBuilder builder(check, a, b, out, options,
+                         {DType::kFloat8E4M3, DType::kBFloat16, DType::kFloat16});
+  check.rank("a", a.data, 2, 2, "[M, K]");
+  check.rank("b", b.data, 2, 2, "[N, K]");
+  if (a.data.dtype != DType::kFloat8E4M3 && (a.scales || b.scales)) {
+    check.fail("the data are ", a.data.dtype, " and have scales; only float8_e4m3fn data may");
+  }
+  return builder.build(a.data);
+}
+
+}  // namespace octile::detail

@@ -1,0 +1,69 @@
+// From the caller's tensors of any rank to the back ends' batches of matrices.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "core/groups.h"
+#include "core/matrix.h"
+#include "host/checker.h"
+
+namespace octile::detail {
+
+/// The last three dimensions. One that is missing, or of size 1, gets a stride that says so: 0,
+/// or 1 for the columns. An empty tensor gets no address.
+Matrix as_matrix(const TensorView& tensor);
+
+/// Makes `groups` read its routing from the vector `values`.
+void take_routing(Groups& groups, Grouping grouping, const TensorView& values);
+
+/// The shapes that scales for `data` can have.
+struct ScaleShapes {
+  TensorView per_row;
+  TensorView per_block;
+
+  explicit ScaleShapes(const TensorView& data);
+};
+
+/// An operand's scales, seen with as many dimensions as its data.
+struct ScalesView {
+  TensorView values;
+  int row_shift = 0;
+  bool one_per_row = false;  // the shape is [..., rows, 1]
+
+  [[nodiscard]] Scales scales() const;
+};
+
+/// Checks an operand's scales against its data, which must have been checked.
+ScalesView check_scales(Checker& check, std::string_view name, std::string_view scales_name,
+                        const Operand& operand);
+
+/// The leading dimensions that three tensors share, merged as far as their strides allow. One
+/// launch covers `rows` and `groups`. Only unusual views leave further dimensions to loop over.
+class LeadingAxes {
+ public:
+  static constexpr int kTensors = 3;
+  using Tensors = std::array<const TensorView*, kTensors>;
+  using Matrices = std::array<Matrix*, kTensors>;
+
+  /// The first tensor gives the sizes. With `keep_rows`, its rows stay the rows, unmerged.
+  LeadingAxes(const Tensors& tensors, bool keep_rows);
+
+  [[nodiscard]] int rows() const { return static_cast<int>(axes_[0].size); }
+  [[nodiscard]] int groups() const { return static_cast<int>(axes_[1].size); }
+  [[nodiscard]] int64_t launches() const;
+
+  /// Sets the addresses, and the strides of rows and groups, for one of the launches.
+  void select(int64_t launch, const Matrices& matrices) const;
+
+ private:
+  struct Axis {
+    int64_t size = 1;
+    std::array<int64_t, kTensors> strides{};
+  };
+
+  std::array<void*, kTensors> data_{};
+  std::array<Axis, kMaxRank> axes_;
+};
+
+}  // namespace octile::detail

@@ -1,0 +1,67 @@
+// A line of the kernel table, as the compile-time constants that the kernel's parts share.
+#pragma once
+
+#include "kernels/params.h"
+#include "sm90/warp.cuh"
+
+namespace octile::detail {
+
+template <int kKernel>
+struct Config {
+  static constexpr KernelShape kShape = kKernels[kKernel];
+  using Stage = detail::Stage<kKernel>;
+
+  static constexpr bool kSwapped = kShape.swapped();
+  static constexpr bool kScalePerColumn = kShape.layout != Layout::kPerBlock;
+  static constexpr bool kIsList = kShape.is_list;
+  static constexpr bool kCanSplitK = kShape.can_split_k();
+  template <DType kOutput>
+  static constexpr bool kCanStoreByTma = kShape.can_store_by_tma(kOutput);
+  static constexpr DType kOperands = kShape.operands;
+
+  static constexpr int kMathGroups = kShape.math_groups;
+  static constexpr int kMathWarps = kShape.math_warps();
+  static constexpr int kThreads = kShape.threads();
+  static constexpr int kCtasPerSm = kShape.ctas_per_sm;
+
+  static constexpr int kSlabs = kShape.slabs;
+  static constexpr int kWidth = kShape.width;
+  static constexpr int kMmaWidth = kShape.mma_width();
+  static constexpr int kRowsPerRightScale = kShape.rows_per_right_scale();
+  static constexpr int kTileRows = kShape.tile().rows;
+  static constexpr int kTileCols = kShape.tile().cols;
+  static constexpr int kRowUnit = kShape.tile().row_unit;
+
+  // Every thread starts with an equal share of the SM's registers. The producer warpgroup then
+  // gives most of its share to the math warpgroups.
+  static constexpr int kLaunchRegisters = 65536 / kCtasPerSm / kThreads / 8 * 8;
+  static constexpr int kProducerRegisters = kMathGroups == 3 ? 32 : 40;
+  static constexpr int kMathRegisters =
+      lesser(232, (kLaunchRegisters * (kMathGroups + 1) - kProducerRegisters) / kMathGroups / 8 * 8);
+
+  /// One math thread's share of a tile, in wgmma's layout (see sm90/wgmma.cuh).
+  using SlabSums = float[kWidth / 2];
+  using Sums = SlabSums[kSlabs];
+
+  OCTILE_DEVICE static const Binding& binding(const GemmParams& params, const Tile& tile) {
+    if constexpr (kIsList) {
+      return params.list[tile.group];
+    } else {
+      return params.binding;
+    }
+  }
+
+  /// Where a math warp's rows of its `slab`-th slab start in the left operand. Slabs go to the
+  /// warpgroups in turn, so that a part-filled tile still keeps them all busy.
+  OCTILE_DEVICE static int first_left_row(int warp, int slab) {
+    return slab * kMathGroups * kSlabRows + warp * kWarpRows;
+  }
+
+  /// How many rows of the left operand have outputs to compute.
+  OCTILE_DEVICE static int left_rows(const Tile& tile) {
+    if (tile.rows == 0 || tile.cols == 0) return 0;
+    return kSwapped ? tile.cols : tile.rows;
+  }
+};
+
+}  // namespace octile::detail

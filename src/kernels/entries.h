@@ -1,0 +1,74 @@
+// Every kernel's entry point and parameters, for the host to launch. Each takes a single struct.
+#pragma once
+
+#include "core/quantization.h"
+#include "kernels/params.h"
+#include "octile/gemm_list.h"
+
+namespace octile::detail {
+
+/// The kernel table is compiled in shards, which the build makes in parallel. Shard s has lines s,
+/// s + kGemmShards, and so on. Its kernels take GemmParams.
+inline constexpr int kGemmShards = OCTILE_SHARDS;
+template <int kShard>
+const void* gemm_shard_entry(int position);
+
+/// A CTA for each 128x128 block of the input. It takes Quantization.
+const void* quantize_entry(DType input);
+inline constexpr int kQuantizeThreads = 256;
+
+/// Any grid. It takes Dequantization.
+const void* dequantize_entry();
+inline constexpr int kDequantizeThreads = 256;
+
+/// Copies an operand in any strides into aligned, K-major rows. Any grid.
+struct RepackParams {
+  static constexpr int kThreads = 256;
+  static constexpr int kTile = 64;
+
+  Matrix from;
+  Matrix to;
+  int matrices;
+  int rows;
+  int cols;
+};
+const void* repack_entry();
+
+/// Turns an expert id per row into RowRuns. The grid is one cluster.
+struct RowRunsParams {
+  static constexpr int kThreads = 1024;
+  static constexpr int kMaxCtas = 8;
+
+  RowIds ids;
+  RowRuns runs;
+};
+const void* row_runs_entry();
+
+/// Writes the bindings and extents of some of a list's problems, a warp for each.
+struct ListSetupHeader {
+  Binding blank;  // has maps with the right boxes and types
+  ListAddresses addresses;
+  Binding* bindings;
+  Extent* extents;
+  int first;
+};
+
+struct ListItem {
+  Problem problem;
+  bool has_output_map;
+};
+
+/// The problems travel as kernel parameters, which a CUDA graph keeps a copy of.
+template <int kCapacity>
+struct ListSetupParams {
+  ListSetupHeader header;
+  ListItem items[kCapacity];
+};
+
+inline constexpr int kShortListCapacity = 16;
+inline constexpr int kLongListCapacity = 88;  // as many as 32 KB of parameters hold
+
+template <int kCapacity>
+const void* list_setup_entry();
+
+}  // namespace octile::detail

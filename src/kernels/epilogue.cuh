@@ -1,0 +1,202 @@
+// From a math warp's sums to global memory. Warps never wait for each other here.
+//
+// There are two ways out. Where TMA can address the output, a warp converts chunks into its ring of
+// slots and moves on while they drain. Everything else goes through a slot as floats, and is then
+// stored by the warp itself, a row's worth of lanes at a time.
+#pragma once
+
+#include "kernels/output_slot.cuh"
+#include "kernels/pipeline.cuh"
+#include "sm90/tma.cuh"
+
+namespace octile::detail {
+
+template <class Config>
+class Epilogue {
+ public:
+  using SlabSums = typename Config::SlabSums;
+
+  OCTILE_DEVICE Epilogue(const GemmParams& params, int warp)
+      : params_(params),
+        warp_(warp),
+        slots_(reinterpret_cast<OutputSlot*>(shared_base() + params.shared.stages_end) +
+               warp * params.shared.output_slots) {}
+
+  [[nodiscard]] OCTILE_DEVICE bool has_rows(const Tile& tile) const {
+    return Config::first_left_row(warp_, 0) < Config::left_rows(tile);
+  }
+
+  OCTILE_DEVICE void store(const Tile& tile, typename Config::Sums& sums) {
+    const Binding& binding = Config::binding(params_, tile);
+    const Output& output = binding.output;
+    if (output.changes_sums()) finish(output, tile, sums);
+
+    if (!Config::kSwapped && binding.has_output_map) {
+      if (Config::kIsList) acquire_map(binding.output_map);
+      const DType dtype = output.values.dtype;
+      if (dtype == DType::kBFloat16) return store_by_tma<DType::kBFloat16>(binding, tile, sums);
+      if (dtype == DType::kFloat16) return store_by_tma<DType::kFloat16>(binding, tile, sums);
+      if (dtype == DType::kFloat32) return store_by_tma<DType::kFloat32>(binding, tile, sums);
+      return store_by_tma<DType::kFloat8E4M3>(binding, tile, sums);
+    }
+    if (Config::kIsList) drain();  // the last problem may have had a map
+    store_by_lanes(output, tile, sums);
+  }
+
+  /// Shared memory must outlive TMA's reads of it.
+  OCTILE_DEVICE void drain() const { wait_for_box_reads(0); }
+
+ private:
+  static constexpr int kWidth = Config::kWidth;
+
+  /// The part of the output that one of this warp's slabs covers.
+  struct Patch {
+    int first_row;
+    int rows;
+    int first_col;
+    int cols;
+  };
+
+  [[nodiscard]] OCTILE_DEVICE Patch patch(const Tile& tile, int slab) const {
+    const int first = Config::first_left_row(warp_, slab);
+    const int count = lesser(Config::left_rows(tile) - first, int{kWarpRows});
+    if (Config::kSwapped) return {tile.first_row, tile.rows, tile.first_col + first, count};
+    return {tile.first_row + first, count, tile.first_col, tile.cols};
+  }
+
+  /// Applies the column scales, the bias and the output scale. Each lane fetches one column's
+  /// values, and hands them to the lanes that hold that column.
+  OCTILE_DEVICE void finish(const Output& output, const Tile& tile,
+                            typename Config::Sums& sums) const {
+    static_assert(!Config::kSwapped || Config::kSlabs == 1);
+    constexpr int kCols = Config::kSwapped ? kWarpRows : kWidth;
+    const int lane = lane_index();
+    const Patch area = patch(tile, 0);
+    const float out_scale = output.load_scale();
+#pragma unroll
+    for (int first = 0; first < kCols; first += kWarpSize) {
+      const int col = area.first_col + lesser(first + lane, area.cols - 1);
+      const float scales = output.column_scales.load_or(1.0F, tile.group, 0, col);
+      const float biases = output.bias.load_or(0.0F, tile.group, 0, col);
+      const int end = Config::kSwapped ? kWidth : lesser(first + kWarpSize, int{kWidth});
+#pragma unroll
+      for (int i = first / 2; i < end / 2; ++i) {
+        const int source = Config::kSwapped ? lane / 4 + i / 2 % 2 * 8
+                                            : i / 4 * 8 - first + lane % 4 * 2 + i % 2;
+        const float scale = __shfl_sync(kAllLanes, scales, source);
+        const float bias = __shfl_sync(kAllLanes, biases, source);
+#pragma unroll
+        for (SlabSums& slab : sums) slab[i] = finish_sum(slab[i], scale, bias, out_scale);
+      }
+    }
+  }
+
+  /// The host makes no map for a type that the kernel cannot store this way.
+  template <DType kType>
+  requires(!Config::template kCanStoreByTma<kType>)
+  OCTILE_DEVICE void store_by_tma(const Binding&, const Tile&, const typename Config::Sums&) {
+    __trap();
+  }
+
+  template <DType kType>
+  requires(Config::template kCanStoreByTma<kType>)
+  OCTILE_DEVICE void store_by_tma(const Binding& binding, const Tile& tile,
+                                  const typename Config::Sums& sums) {
+    constexpr int kChunkCols = OutputSlot::kRowBytes / element_bytes(kType);
+    const int slot_count = params_.shared.output_slots;
+#pragma unroll
+    for (int slab = 0; slab < Config::kSlabs; ++slab) {
+      const Patch area = patch(tile, slab);
+      if (area.rows <= 0) return;
+#pragma unroll
+      for (int chunk = 0; chunk < kWidth; chunk += kChunkCols) {
+        if (chunk >= area.cols) break;
+        // A last, narrower chunk steps back, and stores some columns a second time.
+        const int col = lesser(chunk, kWidth - kChunkCols);
+        OutputSlot& slot = slots_[next_slot_];
+        next_slot_ = next_slot_ + 1 == slot_count ? 0 : next_slot_ + 1;
+        wait_for_box_reads(slot_count - 1);
+        __syncwarp();
+        fill_slot<kType, kChunkCols>(slot, sums[slab] + col / 2);
+        fence_shared_for_tma();
+        __syncwarp();
+        const int origin[] = {binding.output.column(area.first_col + col), kWarpRows - area.rows,
+                              area.first_row + area.rows, tile.group * binding.output_group_step};
+        if (elect_one()) {
+          const bool add = kType == DType::kFloat32 && binding.output.accumulate;
+          add ? add_box(binding.output_map, origin, &slot)
+              : store_box(binding.output_map, origin, &slot);
+        }
+      }
+    }
+  }
+
+  OCTILE_DEVICE void store_by_lanes(const Output& output, const Tile& tile,
+                                    const typename Config::Sums& sums) const {
+    constexpr int kChunks = ceil_div(kWidth, kSlotFloatCols);
+    // Not unrolled, so that the code to store a slot exists once.
+#pragma unroll 1
+    for (int index = 0; index < Config::kSlabs * kChunks; ++index) {
+      Patch area = patch(tile, index / kChunks);
+      const int chunk = index % kChunks * kSlotFloatCols;
+      (Config::kSwapped ? area.first_row : area.first_col) += chunk;
+      (Config::kSwapped ? area.rows : area.cols) -= chunk;
+      if (area.rows <= 0 || area.cols <= 0) continue;
+      __syncwarp();
+      fill_chunk(index, sums);
+      __syncwarp();
+      store_slot(output, tile.group, area);
+    }
+  }
+
+  /// Registers cannot be indexed, so this finds the chunk among all of them.
+  template <int kIndex = 0>
+  OCTILE_DEVICE void fill_chunk(int index, const typename Config::Sums& sums) const {
+    constexpr int kChunks = ceil_div(kWidth, kSlotFloatCols);
+    if constexpr (kIndex < Config::kSlabs * kChunks) {
+      constexpr int kFirst = kIndex % kChunks * kSlotFloatCols;
+      constexpr int kCols = lesser(kWidth - kFirst, kSlotFloatCols);
+      if (index != kIndex) return fill_chunk<kIndex + 1>(index, sums);
+      const float* chunk = sums[kIndex / kChunks] + kFirst / 2;
+      Config::kSwapped ? fill_slot_transposed<kCols>(*slots_, chunk)
+                       : fill_slot<DType::kFloat32, kCols>(*slots_, chunk);
+    }
+  }
+
+  OCTILE_DEVICE void store_slot(const Output& output, int group, const Patch& area) const {
+    constexpr int kCols = Config::kSwapped ? kWarpRows : kSlotFloatCols;
+    constexpr int kFloats = kWarpRows * (Config::kSwapped ? lesser(kWidth, 32) : kSlotFloatCols);
+    const Matrix& matrix = output.values;
+#pragma unroll 1
+    for (int index = lane_index() * kOctet; index < kFloats; index += kWarpSize * kOctet) {
+      const int row = area.first_row + index / kCols;
+      const int col = area.first_col + index % kCols;
+      const int count = index / kCols < area.rows ? area.cols - index % kCols : 0;
+      if (output.vectorized && count >= kOctet) {
+        Octet values;
+        unpack_quads(reinterpret_cast<float4&>(slot_float(*slots_, index)),
+                     reinterpret_cast<float4&>(slot_float(*slots_, index + 4)), values);
+        const int64_t offset = matrix.offset(group, row, 0) + output.column(col);
+        if (output.accumulate) {
+          Octet old;
+          load_octet(matrix.data, offset, matrix.dtype, old);
+#pragma unroll
+          for (int i = 0; i < kOctet; ++i) values[i] += old[i];
+        }
+        store_octet(matrix.data, offset, matrix.dtype, values);
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < lesser(count, int{kOctet}); ++i) {
+          output.store(group, row, col + i, slot_float(*slots_, index + i));
+        }
+      }
+    }
+  }
+
+  const GemmParams& params_;
+  int warp_;
+  OutputSlot* slots_;
+  int next_slot_ = 0;
+};
+
+}  // namespace octile::detail

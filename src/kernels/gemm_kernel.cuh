@@ -1,0 +1,64 @@
+// The GEMM kernel. It gives each warp a role, and the roles meet only in the rings of pipeline.cuh:
+//
+//     tile feeder --tiles--> operand loader, scale loader --stages--> math warps --> output
+#pragma once
+
+#include "kernels/epilogue.cuh"
+#include "kernels/mainloop.cuh"
+#include "kernels/operand_loader.cuh"
+#include "kernels/padding_writer.cuh"
+#include "kernels/scale_loader.cuh"
+#include "kernels/split_k.cuh"
+#include "kernels/tile_feeder.cuh"
+
+namespace octile::detail {
+
+template <class Config>
+OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
+  Mainloop<Config> mainloop(params, warp);
+  const SplitK<Config> split_k(params, warp);
+  Epilogue<Config> epilogue(params, warp);
+  wait_for_previous_kernel();
+
+  for (TileCursor tiles;; tiles.pop_as_warp()) {
+    const Tile& tile = tiles.front();
+    if (!uniform(tile.exists())) break;
+    typename Config::Sums sums = {};
+    mainloop.run(tile, sums);
+    if (epilogue.has_rows(tile) && split_k.reduce(sums)) epilogue.store(Tile(tile), sums);
+  }
+  epilogue.drain();
+}
+
+/// The warps after the math warps.
+enum class Producer : int { kOperands, kScales, kTiles, kPadding };
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
+    gemm_kernel(const __grid_constant__ GemmParams params) {
+  const int warp = warp_index();
+  const auto producer = static_cast<Producer>(warp - Config::kMathWarps);
+
+  if (warp == 0) init_barriers<Config>(params);
+  if (warp == 1 && !Config::kIsList) prefetch_maps(params.binding);
+  cluster_arrive();
+  cluster_wait();
+
+  if (warp < Config::kMathWarps) {
+    grow_warpgroup_registers<Config::kMathRegisters>();
+    compute_tiles<Config>(params, warp);
+  } else {
+    shrink_warpgroup_registers<Config::kProducerRegisters>();
+    if (producer == Producer::kOperands) {
+      if (elect_one()) load_operands<Config>(params);
+    } else if (producer == Producer::kScales) {
+      load_scales<Config>(params);
+    } else if (producer == Producer::kTiles) {
+      feed_tiles<Config>(params);
+    } else if (!Config::kIsList && params.groups.zero_padding) {
+      zero_padding<Config>(params);
+    }
+  }
+}
+
+}  // namespace octile::detail

@@ -1,0 +1,108 @@
+// The two rings through which a CTA's roles talk: one of tiles, and one of stages.
+//
+// Each slot has a `full` and an `empty` barrier, and each role has its own cursor. A cursor's parity
+// flips on every lap. Readers wait on `full` with it; writers wait on `empty` with its opposite,
+// which on the first lap lets them straight through.
+#pragma once
+
+#include "kernels/config.cuh"
+#include "sm90/barrier.cuh"
+
+namespace octile::detail {
+
+OCTILE_DEVICE uint8_t* shared_base() {
+  extern __shared__ __align__(kSwizzleBytes) uint8_t shared_bytes[];
+  return shared_bytes;
+}
+
+OCTILE_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_base()); }
+
+template <class Stage>
+class StageCursor {
+ public:
+  OCTILE_DEVICE explicit StageCursor(const SharedLayout& layout) : end_(layout.stages_end) {}
+
+  OCTILE_DEVICE Stage* operator->() const {
+    return reinterpret_cast<Stage*>(shared_base() + offset_);
+  }
+  OCTILE_DEVICE Stage& operator*() const { return *operator->(); }
+  /// Bytes from `shared_base()`.
+  [[nodiscard]] OCTILE_DEVICE uint32_t offset() const { return offset_; }
+
+  OCTILE_DEVICE void advance() {
+    offset_ += sizeof(Stage);
+    if (offset_ == end_) {
+      offset_ = sizeof(Header);
+      parity_ ^= 1;
+    }
+  }
+
+  [[nodiscard]] OCTILE_DEVICE bool is_full() const { return has_passed((*this)->full, parity_); }
+  OCTILE_DEVICE void wait_until_full() const { wait((*this)->full, parity_); }
+  OCTILE_DEVICE void wait_until_empty() const { wait((*this)->empty, parity_ ^ 1); }
+
+ private:
+  uint32_t end_;
+  uint32_t offset_ = sizeof(Header);
+  uint32_t parity_ = 0;
+};
+
+/// The last tile that the scheduler sends is one that does not exist.
+class TileCursor {
+ public:
+  /// The tile stays valid until `pop`.
+  [[nodiscard]] OCTILE_DEVICE const Tile& front() const {
+    wait(slot().full, parity());
+    return slot().tile;
+  }
+
+  /// For a role that is a single thread.
+  OCTILE_DEVICE void pop() {
+    arrive(slot().empty);
+    ++position_;
+  }
+
+  /// For a role that is a whole warp.
+  OCTILE_DEVICE void pop_as_warp() {
+    __syncwarp();
+    if (lane_index() == 0) arrive(slot().empty);
+    ++position_;
+  }
+
+  OCTILE_DEVICE void write(const Tile& tile) const {
+    wait(slot().empty, parity() ^ 1);
+    slot().tile = tile;
+    arrive(slot().full);
+  }
+  OCTILE_DEVICE void skip() { ++position_; }
+
+ private:
+  [[nodiscard]] OCTILE_DEVICE TileSlot& slot() const {
+    return header().tiles[position_ % Header::kTileSlots];
+  }
+  [[nodiscard]] OCTILE_DEVICE uint32_t parity() const { return position_ / Header::kTileSlots % 2; }
+
+  uint32_t position_ = 0;
+};
+
+/// Called by one whole warp.
+template <class Config>
+OCTILE_DEVICE void init_barriers(const GemmParams& params) {
+  static_assert(kMaxStages <= kWarpSize);
+  const int lane = lane_index();
+  if (lane < params.shared.stages) {
+    auto& stage = reinterpret_cast<typename Config::Stage*>(&header() + 1)[lane];
+    init(stage.full, 1 + kWarpSize);  // the operand loader, and each lane of the scale loader
+    init(stage.empty, Config::kMathWarps * params.plan.cluster.sharers());
+  }
+  if (lane < Header::kTileSlots) {
+    const int producer_readers = params.groups.zero_padding ? 3 : 2;
+    init(header().tiles[lane].full, 1);
+    init(header().tiles[lane].empty, Config::kMathWarps + producer_readers);
+  }
+  if (lane < Config::kMathWarps) init(header().inbox_full[lane], 1);
+  fence_barrier_inits();
+  __syncwarp();
+}
+
+}  // namespace octile::detail

@@ -1,0 +1,214 @@
+// The quantizer. A CTA reads a 128x128 block once, keeps it in registers, and writes it as e4m3 in
+// either orientation or both, with a scale for each row of the output or one for the whole block.
+#include "kernels/entries.h"
+#include "kernels/octet.cuh"
+#include "sm90/grid.cuh"
+
+namespace octile::detail {
+namespace {
+
+/// Each thread holds an 8x8 patch, so a row or column of the block is spread over this many.
+constexpr int kPatchesPerSide = kBlock / kOctet;
+constexpr int kWarps = kQuantizeThreads / kWarpSize;
+static_assert(kPatchesPerSide * kPatchesPerSide == kQuantizeThreads);
+
+/// Eight inputs, as they lie in memory. 16-bit ones stay packed, to leave room for more CTAs.
+template <DType kType>
+class RawOctet {
+ public:
+  OCTILE_DEVICE void load_vector(const Matrix& matrix, int64_t offset) {
+    const auto* source =
+        reinterpret_cast<const uint4*>(static_cast<const Element*>(matrix.data) + offset);
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) reinterpret_cast<uint4&>(words_[i]) = source[i / 4];
+  }
+
+  OCTILE_DEVICE void load_elements(const Matrix& matrix, int64_t offset, int count) {
+    const Element* source = static_cast<const Element*>(matrix.data) + offset;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i, source += matrix.col_stride) {
+      if (i < count) words_[i / kPerWord] |= uint32_t{*source} << (i % kPerWord * 16);
+    }
+  }
+
+  OCTILE_DEVICE float operator[](int i) const {
+    if constexpr (kPerWord == 1) {
+      return __uint_as_float(words_[i]);
+    } else {
+      const float2 pair = unpack_pair<kType>(words_[i / 2]);
+      return i % 2 == 0 ? pair.x : pair.y;
+    }
+  }
+
+  /// Keeps, in each place, the larger of this magnitude and the other's.
+  OCTILE_DEVICE void raise_to(const RawOctet& other) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words_[i] = larger(words_[i], other.words_[i] & kMagnitude);
+  }
+
+  [[nodiscard]] OCTILE_DEVICE uint32_t amax_bits() const {
+    RawOctet all;
+#pragma unroll
+    for (const uint32_t word : words_) all.words_[0] = larger(all.words_[0], word & kMagnitude);
+    return greater(magnitude_bits(all[0]), magnitude_bits(all[kPerWord - 1]));
+  }
+
+ private:
+  static constexpr int kPerWord = 4 / element_bytes(kType);
+  static constexpr int kWords = kOctet / kPerWord;
+  static constexpr uint32_t kMagnitude = kPerWord == 1 ? 0x7FFFFFFF : 0x7FFF7FFF;
+  using Element = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
+
+  OCTILE_DEVICE static uint32_t larger(uint32_t a, uint32_t b) {
+    return kPerWord == 1 ? greater(a, b) : __vmaxu2(a, b);
+  }
+
+  alignas(16) uint32_t words_[kWords] = {};
+};
+
+/// One orientation of the block. A line is a row of that output, and has one scale.
+struct Lines {
+  uint32_t patch_amax[kPatchesPerSide][kBlock + 4];  // padded against bank conflicts
+  float inverse_scale[kBlock];
+};
+
+/// Where the block lands in one orientation's output.
+struct Destination {
+  const QuantizedMatrix& output;
+  int matrix;
+  int first_line;
+  int lines;
+  int k_block;
+  int length;  // of a line, within the block
+
+  OCTILE_DEVICE void finish_scale(Lines& shared, const uint32_t (&warp_amax)[kWarps], int line,
+                                  const ScaleRule& rule) const {
+    uint32_t amax = 0;
+    if (output.per_block()) {
+      for (const uint32_t bits : warp_amax) amax = greater(amax, bits);
+    } else {
+      for (const auto& patches : shared.patch_amax) amax = greater(amax, patches[line]);
+    }
+    const float scale = rule.scale_for(amax);
+    shared.inverse_scale[line] = 1.0F / scale;
+    if (line < (output.per_block() ? 1 : lines)) {
+      const Matrix& scales = output.scales.values;
+      const int row = (first_line + line) >> output.scales.row_shift;
+      static_cast<float*>(scales.data)[scales.offset(matrix, row, k_block)] = scale;
+    }
+  }
+
+  /// `value(i, j)` is element `start + j` of line `line + i`.
+  template <class Value>
+  OCTILE_DEVICE void store_patch(const Lines& shared, int line, int start, Value value) const {
+    const Matrix& data = output.data;
+    const bool whole = data.has_aligned_rows(kOctet) && start + kOctet <= length;
+    uint8_t* target = static_cast<uint8_t*>(data.data) +
+                      data.offset(matrix, first_line + line, k_block * kBlock + start);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i, target += data.row_stride) {
+      if (line + i >= lines) return;
+      Octet values;
+#pragma unroll
+      for (int j = 0; j < kOctet; ++j) values[j] = value(i, j) * shared.inverse_scale[line + i];
+      const uint2 packed = pack_e4m3(values);
+      if (whole) {
+        *reinterpret_cast<uint2*>(target) = packed;
+      } else {
+#pragma unroll 1
+        for (int j = 0; j < lesser(length - start, int{kOctet}); ++j) {
+          target[j * data.col_stride] = __byte_perm(packed.x, packed.y, j);
+        }
+      }
+    }
+  }
+};
+
+template <DType kType>
+OCTILE_DEVICE void load_patch(RawOctet<kType> (&patch)[kOctet], const Matrix& input, int64_t offset,
+                              int rows, int cols) {
+  if (input.has_aligned_octets() && cols >= kOctet) {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      if (i < rows) patch[i].load_vector(input, offset + i * input.row_stride);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      if (i < rows) patch[i].load_elements(input, offset + i * input.row_stride, cols);
+    }
+  }
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kFloat32 ? 2 : 4)
+    quantize_kernel(const __grid_constant__ Quantization job) {
+  __shared__ alignas(16) Lines row_lines;
+  __shared__ alignas(16) Lines col_lines;
+  __shared__ uint32_t warp_amax[kWarps];
+
+  const unsigned band = blockIdx.x / job.col_blocks();
+  const int col_block = static_cast<int>(blockIdx.x - band * job.col_blocks());
+  const int matrix = static_cast<int>(band / job.row_blocks());
+  const int row_block = static_cast<int>(band - matrix * job.row_blocks());
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  const auto [first_row, rows] = job.row_block<WarpLanes>(matrix, row_block);
+  if (rows == 0 && !job.transposed.wanted()) return;
+  const int first_col = col_block * kBlock;
+  const int cols = lesser(job.groups.extent.cols - first_col, int{kBlock});
+
+  // A warp is 4 patches high and 8 wide, so that it fills whole sectors in both orientations.
+  const int thread = static_cast<int>(threadIdx.x);
+  const int warp = thread / kWarpSize;
+  const int row = (warp / 2 * 4 + lane_index() / 8) * kOctet;
+  const int col = (warp % 2 * 8 + lane_index() % 8) * kOctet;
+  RawOctet<kType> patch[kOctet];
+  load_patch(patch, job.input, job.input.offset(matrix, first_row + row, first_col + col),
+             rows - row, cols - col);
+
+  RawOctet<kType> col_amax;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    col_amax.raise_to(patch[i]);
+    row_lines.patch_amax[col / kOctet][row + i] = patch[i].amax_bits();
+  }
+  if (job.transposed.wanted()) {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      col_lines.patch_amax[row / kOctet][col + i] = magnitude_bits(col_amax[i]);
+    }
+  }
+  const uint32_t amax = __reduce_max_sync(kAllLanes, col_amax.amax_bits());
+  if (lane_index() == 0) warp_amax[warp] = amax;
+  __syncthreads();
+
+  const int padded_rows = lesser(job.transposed_cols - row_block * kBlock, int{kBlock});
+  const Destination direct{job.direct, matrix, first_row, rows, col_block, cols};
+  const Destination transposed{job.transposed, matrix, first_col, cols, row_block, padded_rows};
+  if (thread < kBlock) {
+    if (job.direct.wanted()) direct.finish_scale(row_lines, warp_amax, thread, job.rule);
+  } else if (job.transposed.wanted()) {
+    transposed.finish_scale(col_lines, warp_amax, thread - kBlock, job.rule);
+  }
+  __syncthreads();
+
+  if (job.direct.wanted()) {
+    direct.store_patch(row_lines, row, col, [&](int i, int j) { return patch[i][j]; });
+  }
+  if (job.transposed.wanted()) {
+    transposed.store_patch(col_lines, col, row, [&](int i, int j) { return patch[j][i]; });
+  }
+}
+
+}  // namespace
+
+const void* quantize_entry(DType input) {
+  return reinterpret_cast<const void*>(input == DType::kBFloat16 ? quantize_kernel<DType::kBFloat16>
+                                       : input == DType::kFloat16
+                                           ? quantize_kernel<DType::kFloat16>
+                                           : quantize_kernel<DType::kFloat32>);
+}
+
+}  // namespace octile::detail

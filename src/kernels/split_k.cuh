@@ -1,0 +1,80 @@
+// Adds up the sums of a cluster whose CTAs each took a part of K.
+//
+// The rows of math warp w belong to CTA w % k_splits. The other CTAs send their sums from registers
+// straight into that CTA's inbox, and its warp adds them in order of rank, so the bits are the same
+// on every run. An inbox is used once: a grid that splits K has a cluster for every job.
+#pragma once
+
+#include "kernels/pipeline.cuh"
+
+namespace octile::detail {
+
+template <class Config>
+class SplitK {
+ public:
+  using Sums = typename Config::Sums;
+
+  OCTILE_DEVICE SplitK(const GemmParams& params, int warp)
+      : params_(params), splits_(params.plan.cluster.k_splits), warp_(warp) {}
+
+  /// Returns whether this warp now holds whole sums.
+  OCTILE_DEVICE bool reduce(Sums& sums) const {
+    if (!Config::kCanSplitK || splits_ == 1) return true;
+    int owner = warp_;
+    float4* inbox =
+        reinterpret_cast<float4*>(shared_base() + params_.shared.outputs_end) + lane_index();
+    for (; owner >= splits_; owner -= splits_) inbox += (splits_ - 1) * kMessageQuads;
+
+    const int rank = cluster_rank();
+    if (rank != owner) {
+      send(sums, inbox + (rank < owner ? rank : rank - 1) * kMessageQuads, owner);
+      return false;
+    }
+    receive(sums, inbox);
+    return true;
+  }
+
+ private:
+  static constexpr int kSlabQuads = Config::kWidth / 8;
+  static constexpr int kQuads = Config::kSlabs * kSlabQuads;
+  static constexpr int kMessageQuads = kQuads * kWarpSize;
+
+  OCTILE_DEVICE static float* quad(Sums& sums, int index) {
+    return &sums[index / kSlabQuads][index % kSlabQuads * 4];
+  }
+
+  OCTILE_DEVICE void send(Sums& sums, const float4* message, int owner) const {
+    const uint32_t address = address_in_cta(message, owner);
+    const uint32_t barrier = address_in_cta(&header().inbox_full[warp_], owner);
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      const float* sum = quad(sums, i);
+      store_remote(address + i * kWarpSize * sizeof(float4), {sum[0], sum[1], sum[2], sum[3]},
+                   barrier);
+    }
+  }
+
+  OCTILE_DEVICE void receive(Sums& sums, const float4* inbox) const {
+    Barrier& full = header().inbox_full[warp_];
+    if (lane_index() == 0) arrive_expecting(full, (splits_ - 1) * kMessageQuads * sizeof(float4));
+    wait_for_cluster(full, 0);
+#pragma unroll 1
+    for (int sender = 0; sender < splits_ - 1; ++sender, inbox += kMessageQuads) {
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) {
+        const float4 part = inbox[i * kWarpSize];
+        float* sum = quad(sums, i);
+        sum[0] += part.x;
+        sum[1] += part.y;
+        sum[2] += part.z;
+        sum[3] += part.w;
+      }
+    }
+  }
+
+  const GemmParams& params_;
+  int splits_;
+  int warp_;
+};
+
+}  // namespace octile::detail

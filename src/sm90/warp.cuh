@@ -1,0 +1,83 @@
+// Instructions that a warp or a warpgroup executes together.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/portable.h"
+
+#define OCTILE_DEVICE __device__ __forceinline__
+
+namespace octile::detail {
+
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+OCTILE_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+OCTILE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+/// Tells the compiler that all lanes hold this value, so it may use the uniform registers from
+/// which wgmma and TMA take their operands.
+template <class T>
+OCTILE_DEVICE T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+OCTILE_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
+
+/// True on one lane, the same one every time.
+OCTILE_DEVICE bool elect_one() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+template <int kRegisters>
+OCTILE_DEVICE void shrink_warpgroup_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+OCTILE_DEVICE void grow_warpgroup_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+/// Stores four 8x8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
+OCTILE_DEVICE void store_matrices(void* row, uint4 fragments) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(shared_address(row)), "r"(fragments.x), "r"(fragments.y), "r"(fragments.z),
+                 "r"(fragments.w)
+               : "memory");
+}
+
+/// The GPU's counterpart of SingleLane.
+struct WarpLanes {
+  static constexpr int kCount = kWarpSize;
+
+  OCTILE_DEVICE static int index() { return lane_index(); }
+  OCTILE_DEVICE static int running_sum(int value) {
+    for (int step = 1; step < kCount; step *= 2) {
+      const int earlier = __shfl_up_sync(kAllLanes, value, step);
+      if (index() >= step) value += earlier;
+    }
+    return value;
+  }
+  OCTILE_DEVICE static int running_max(int value) {
+    for (int step = 1; step < kCount; step *= 2) {
+      value = greater(value, __shfl_up_sync(kAllLanes, value, step));
+    }
+    return value;
+  }
+  OCTILE_DEVICE static int from_previous(int value, int first) {
+    const int previous = __shfl_up_sync(kAllLanes, value, 1);
+    return index() == 0 ? first : previous;
+  }
+  OCTILE_DEVICE static int from_last(int value) {
+    return __shfl_sync(kAllLanes, value, kCount - 1);
+  }
+};
+
+}  // namespace octile::detail

@@ -1,0 +1,67 @@
+// Asynchronous warpgroup matrix multiplication from shared memory.
+//
+// Of a 64 x W result, warp w of the group holds rows 16w to 16w + 15. Within those, lane l holds
+// for each j < W / 8:
+//
+//     d[4j], d[4j + 1]        row l / 4,      columns 8j + 2 (l % 4) and the next
+//     d[4j + 2], d[4j + 3]    row l / 4 + 8,  the same columns
+#pragma once
+
+#include "core/shared_memory.h"
+#include "sm90/wgmma_instruction.cuh"
+
+namespace octile::detail {
+
+/// Where a K-major matrix with 128-byte swizzled rows starts.
+class MatrixDescriptor {
+ public:
+  OCTILE_DEVICE explicit MatrixDescriptor(const void* matrix)
+      : start_(uniform((shared_address(matrix) & kAddressMask) / kUnitBytes)) {}
+
+  OCTILE_DEVICE MatrixDescriptor operator+(uint32_t bytes) const {
+    MatrixDescriptor moved = *this;
+    moved.start_ += bytes / kUnitBytes;
+    return moved;
+  }
+
+  [[nodiscard]] OCTILE_DEVICE uint64_t bits() const {
+    constexpr uint64_t kStrideOfEightRows = uint64_t{kSwizzleBytes / kUnitBytes} << 32;
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    return kSwizzle128 | kStrideOfEightRows | start_;
+  }
+
+ private:
+  static constexpr uint32_t kUnitBytes = 16;
+  static constexpr uint32_t kAddressMask = 0x3FFFF;  // drops the CTA's rank in its cluster
+
+  uint32_t start_;  // only this half ever changes, so moving is one 32-bit add
+};
+
+/// Stops the compiler from moving work on these registers across this point.
+template <int kCount>
+OCTILE_DEVICE void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+/// Starts `dots = left * right.T` over one stage's 128 bytes of K.
+template <DType kOperands, int kCount>
+OCTILE_DEVICE void start_dots(float (&dots)[kCount], MatrixDescriptor left,
+                              MatrixDescriptor right) {
+  constexpr int kBytesPerWgmma = 32;
+  pin(dots);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int k = 0; k < kStageRowBytes; k += kBytesPerWgmma) {
+    wgmma<2 * kCount, kOperands>(dots, (left + k).bits(), (right + k).bits(), /*add=*/k);
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kCount>
+OCTILE_DEVICE void wait_for_dots(float (&dots)[kCount]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(dots);
+}
+
+}  // namespace octile::detail

@@ -1,0 +1,57 @@
+"""The right answers, in FP64 and plain torch. Nothing here calls Octile."""
+
+import torch
+
+E4M3 = torch.float8_e4m3fn
+
+
+def blocks(size):
+    return -(-size // 128)
+
+
+def values(operand):
+    """The numbers that a (data, scales) pair stands for."""
+    data, scales = operand
+    if scales is None:
+        return data.double()
+    scales = scales.double()
+    if scales.numel() == 1:
+        return data.double() * scales.reshape(())
+    for axis in range(-min(2, data.ndim), 0):
+        if scales.shape[axis] not in (1, data.shape[axis]):
+            scales = scales.repeat_interleave(128, axis).narrow(axis, 0, data.shape[axis])
+    return data.double() * scales
+
+
+def product(a, b):
+    return values(a) @ values(b).mT
+
+
+def grouped_product(a, b, ids):
+    """Row i meets expert ids[i]. Rows with no such expert are NaN."""
+    rows, experts = values(a), values(b)
+    result = rows.new_full((len(rows), experts.shape[1]), torch.nan)
+    for expert in ids.unique().tolist():
+        if 0 <= expert < len(experts):
+            result[ids == expert] = rows[ids == expert] @ experts[expert].T
+    return result
+
+
+def rounded(exact, dtype):
+    """One rounding, provided that `exact` fits in FP32. e4m3 saturates."""
+    return (exact.clamp(-448, 448) if dtype == E4M3 else exact).float().to(dtype)
+
+
+def quantize(x, block_rows=1, floor=1e-4, power_of_two=False):
+    *leading, rows, k = x.shape
+    padded = torch.nn.functional.pad(x.float(), (0, -k % 128, 0, -rows % block_rows))
+    tiles = padded.reshape(*leading, padded.shape[-2] // block_rows, block_rows, blocks(k), 128)
+    amax = tiles.abs().amax((-3, -1), keepdim=True).clamp_min(floor)
+    # Dividing in FP64 and rounding gives the correctly rounded FP32 quotient.
+    scales = (amax.double() / 448).float().clamp_min(2.0**-126)
+    if power_of_two:
+        fraction, exponent = torch.frexp(scales)
+        exponent = exponent - (fraction == 0.5).int()
+        scales = ((exponent + 127) << 23).view(torch.float32)
+    data = rounded(tiles * (1 / scales.double()).float(), E4M3)
+    return data.reshape(padded.shape)[..., :rows, :k], scales[..., 0, :, 0]

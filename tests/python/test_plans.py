@@ -1,0 +1,129 @@
+"""Every compiled kernel, forced in turn, in every cluster shape."""
+
+import pytest
+import torch
+
+import octile
+from octile import _plans
+from oracle import grouped_product, product
+from support import (
+    OUTPUT_DTYPES,
+    Guarded,
+    assert_same,
+    int32,
+    integers,
+    one_plan_of_each_kind,
+    per_block,
+    per_row,
+    unsplit_plans,
+)
+
+DENSE_KERNELS = [
+    pytest.param(index, id=f"{kernel.layout}_{kernel.tile_rows}x{kernel.tile_cols}")
+    for index, kernel in enumerate(_plans.kernels())
+    if not kernel.is_list
+]
+
+
+def weights_for(kernel, *shape):
+    return (per_block if _plans.kernels()[kernel].layout == "per_block" else per_row)(*shape)
+
+
+def plans_of(kernel, run):
+    plans = [plan for plan in one_plan_of_each_kind(run) if plan.kernel == kernel]
+    assert plans
+    return plans
+
+
+@pytest.mark.parametrize("kernel", DENSE_KERNELS)
+def test_every_cluster_shape(device, kernel):
+    """Three ragged tiles each way, so that a pair of CTAs hangs over both edges."""
+    _, rows, cols, _, _ = _plans.kernels()[kernel]
+    a, b = per_row(2 * rows + 5, 1040), weights_for(kernel, 2 * cols + 24, 1040)
+    expected = product(a, b)
+    plans = plans_of(kernel, lambda: octile.gemm(a, b))
+    assert {(1, 1), (2, 1), (1, 2)} <= {(plan.cluster_rows, plan.cluster_cols) for plan in plans}
+    for plan in plans:
+        output = Guarded(*expected.shape, dtype=torch.float32)
+        with _plans.forced(plan):
+            octile.gemm(a, b, out=output.out, constant_weights=plan.k_splits % 2 == 0)
+        output.check(expected, repr(plan))
+
+
+@pytest.mark.parametrize("kernel", DENSE_KERNELS)
+def test_every_epilogue_on_one_cluster(device, kernel):
+    """With a single cluster and few stages, every ring wraps around many times."""
+    _, rows, cols, _, _ = _plans.kernels()[kernel]
+    m, n = 2 * rows + 37, 3 * cols + 16
+    a, b = per_row(m, 256), weights_for(kernel, n, 256)
+    bias, old = integers(n, dtype=torch.float16), integers(m, n, dtype=torch.float32)
+    exact = product(a, b)
+    plans = [plan for plan in plans_of(kernel, lambda: octile.gemm(a, b)) if plan.k_splits == 1]
+    for number, dtype in enumerate(OUTPUT_DTYPES):
+        plan = plans[number % len(plans)]._replace(clusters=1, stages=2, output_slots=number + 1)
+        for fused in (False, True):
+            output = Guarded(m, n, dtype=dtype)
+            options = {"bias": bias, "out_scale": 0.25, "accumulate": True} if fused else {}
+            if fused:
+                output.out.copy_(old)
+            with _plans.forced(plan):
+                octile.gemm(a, b, out=output.out, **options)
+            output.check((exact + bias) / 4 + old if fused else exact, f"{plan!r} {dtype} {fused}")
+
+
+@pytest.mark.parametrize("kernel", DENSE_KERNELS)
+def test_ragged_groups(device, kernel):
+    sizes = int32([3, 0, 70, 257, 1, 129, 190, 41, 460])
+    ids = torch.arange(len(sizes)).repeat_interleave(sizes)
+    a, b = per_row(len(ids), 256), weights_for(kernel, len(sizes), 328, 256)
+    ends = sizes.cumsum(0).int()
+    expected = grouped_product(a, b, ids)
+    for plan in plans_of(kernel, lambda: octile.grouped_gemm(a, b, offsets=ends, expected_rows=999)):
+        for cluster_rows in {1, 3 - plan.cluster_cols}:
+            output = Guarded(*expected.shape)
+            with _plans.forced(plan._replace(clusters=5, cluster_rows=cluster_rows)):
+                octile.grouped_gemm(a, b, out=output.out, offsets=ends)
+            output.check(expected, repr(plan))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.float16])
+def test_every_list_kernel(device, dtype):
+    shapes = [(300, 264, 400), (5, 640, 128), (700, 131, 64), (64, 128, 0), (513, 384, 256)]
+    a = [(integers(m, k, dtype=dtype), None) for m, _, k in shapes]
+    b = [(integers(n, k, dtype=dtype), None) for _, n, k in shapes]
+    plans = one_plan_of_each_kind(lambda: octile.gemm_list(a, b))
+    assert {plan.kernel for plan in plans} == {
+        index
+        for index, kernel in enumerate(_plans.kernels())
+        if kernel.is_list and f"torch.{kernel.operands}" == str(dtype)
+    }
+    for plan in plans:
+        outputs = [Guarded(m, n) for m, n, _ in shapes]
+        with _plans.forced(plan._replace(clusters=3)):
+            octile.gemm_list(a, b, out=[output.out for output in outputs])
+        for output, left, right in zip(outputs, a, b, strict=True):
+            output.check(product(left, right), repr(plan))
+
+
+@pytest.mark.parametrize("b_rows", [1, 128])
+def test_batch_invariant_plans_agree_to_the_bit(device, b_rows):
+    a = octile.quantize(torch.randn(300, 640))
+    b = octile.quantize(torch.randn(300, 640), (b_rows, 128))
+    bias = torch.randn(300)
+
+    def run():
+        return octile.gemm(a, b, bias, out_dtype=torch.float32, batch_invariant=True)
+
+    expected = run()
+    plans = one_plan_of_each_kind(run)
+    assert plans == unsplit_plans(run)
+    for plan in plans:
+        with _plans.forced(plan):
+            assert_same(run(), expected, repr(plan))
+
+
+def test_an_illegal_plan_is_refused(device):
+    a, b = per_row(4, 1024), per_block(64, 1024)
+    split = next(p for p in one_plan_of_each_kind(lambda: octile.gemm(a, b)) if p.k_splits > 1)
+    with _plans.forced(split), pytest.raises(ValueError, match="not legal"):
+        octile.gemm(a, b, batch_invariant=True)
