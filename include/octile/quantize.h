@@ -27,7 +27,8 @@ void quantize(const TensorView& x, const Operand& out, const QuantizeOptions& op
 /// Quantizes `x` into `out`, if given, and `x.T` into `transposed`, reading `x` once.
 ///
 /// With `options.offsets`, each group of rows starts a new block of `transposed` and is padded with
-/// zeros. `transposed` then has `grouped_capacity(M, G)` columns.
+/// zeros. `transposed` then has `grouped_capacity(M, G)` columns, and those past the last group
+/// are not written.
 void quantize_with_transpose(const TensorView& x, const std::optional<Operand>& out,
                              const Operand& transposed, const QuantizeOptions& options = {});
 

@@ -8,10 +8,14 @@ from typing import NamedTuple
 from octile._native import library, records
 
 
+ONE_SLOT, WHOLE_TILE, IN_STAGES = range(3)
+
+
 class Kernel(NamedTuple):
     layout: str
     tile_rows: int
     tile_cols: int
+    pipelined: bool
     is_list: bool
     operands: str
 
@@ -25,11 +29,12 @@ class Plan(NamedTuple):
     k_splits: int
     clusters: int
     stages: int
-    output_slots: int
+    output_buffer: int
     band: int
     prefetch_blocks: int
     handover_blocks: int
     stream_weights: int
+    fetch_ahead: int
 
     def __str__(self) -> str:
         kernel = kernels()[self.kernel]
@@ -44,8 +49,8 @@ class Plan(NamedTuple):
 @functools.cache
 def kernels() -> list[Kernel]:
     return [
-        Kernel(layout, int(rows), int(cols), is_list == "1", operands)
-        for layout, rows, cols, is_list, operands in records(library.kernels())
+        Kernel(layout, int(rows), int(cols), pipelined == "1", is_list == "1", operands)
+        for layout, rows, cols, pipelined, is_list, operands in records(library.kernels())
     ]
 
 

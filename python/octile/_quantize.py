@@ -107,7 +107,8 @@ def quantize_transposed(
     """Quantizes the transpose of `x` `[rows, K]` or `[G, rows, K]`, for a weight gradient.
 
     With `offsets`, int32 `[G]` end rows, each group starts a new block and is padded with zeros, as
-    `grouped_wgrad` expects. The result is then wide enough for any offsets.
+    `grouped_wgrad` expects. The result is then wide enough for any offsets, and its columns past
+    the last group are not written.
     """
     call = "quantize_transposed"
     transposed = _new_transposed(call, require_tensor(call, "x", x), block, offsets)

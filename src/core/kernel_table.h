@@ -19,18 +19,27 @@ enum class Layout : int {
   kSwapped,   // weights on the left, so that few tokens waste little; any scales
 };
 
+/// How a warpgroup works through a K block.
+enum class Pace : int {
+  kTurns,      // one wide wgmma at a time; it scales while another group multiplies
+  kPipelined,  // two narrow ones at a time, with the left operand in registers
+};
+
 struct KernelShape {
   Layout layout;
   int math_groups;  // warpgroups that multiply
   int slabs;        // of the left operand, for each warpgroup
   int width;        // rows of the right operand
   int ctas_per_sm = 1;
+  Pace pace = Pace::kTurns;
   bool is_list = false;
   DType operands = DType::kFloat8E4M3;
 
   [[nodiscard]] constexpr bool swapped() const { return layout == Layout::kSwapped; }
   [[nodiscard]] constexpr int math_warps() const { return math_groups * kWarpsPerGroup; }
-  [[nodiscard]] constexpr int threads() const { return (math_warps() + kWarpsPerGroup) * kWarpSize; }
+  [[nodiscard]] constexpr int threads() const {
+    return (math_warps() + kWarpsPerGroup) * kWarpSize;
+  }
   [[nodiscard]] constexpr int height() const { return math_groups * slabs * kSlabRows; }
 
   [[nodiscard]] constexpr TileShape tile() const {
@@ -38,7 +47,10 @@ struct KernelShape {
   }
 
   /// The sums and one wgmma's result must both fit in registers, so the widest tile takes two.
-  [[nodiscard]] constexpr int mma_width() const { return width > 192 ? width / 2 : width; }
+  [[nodiscard]] constexpr int mma_width() const {
+    if (pace == Pace::kPipelined) return 64;
+    return width > 192 ? width / 2 : width;
+  }
 
   /// How many rows of the right operand are sure to share a scale, wherever the tile starts.
   [[nodiscard]] constexpr int rows_per_right_scale() const {
@@ -46,6 +58,11 @@ struct KernelShape {
   }
 
   [[nodiscard]] constexpr int sums_per_thread() const { return slabs * width / 2; }
+
+  /// How many output slots hold a warp's share of a tile, in 16 bits.
+  [[nodiscard]] constexpr int slots_per_tile() const {
+    return swapped() ? 1 : slabs * ceil_div(width, 64);
+  }
 
   /// TMA stores boxes that are 128 bytes wide, and the tile must be as wide as one.
   [[nodiscard]] constexpr bool can_store_by_tma(DType output) const {
@@ -62,14 +79,11 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     {Layout::kSwapped, 1, 1, 64, 3},
     {Layout::kSwapped, 2, 1, 16, 2},
     {Layout::kSwapped, 2, 1, 32, 2},
-    {Layout::kSwapped, 2, 1, 64, 2},
     {Layout::kPerBlock, 1, 1, 32, 4},
     {Layout::kPerBlock, 1, 1, 64, 3},
     {Layout::kPerBlock, 1, 1, 96, 2},
     {Layout::kPerBlock, 1, 1, 128, 2},
-    {Layout::kPerBlock, 2, 1, 32, 2},
     {Layout::kPerBlock, 2, 1, 64, 2},
-    {Layout::kPerBlock, 2, 1, 80},
     {Layout::kPerBlock, 2, 1, 96},
     {Layout::kPerBlock, 2, 1, 112},
     {Layout::kPerBlock, 2, 1, 128},
@@ -77,19 +91,23 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     {Layout::kPerBlock, 2, 1, 160},
     {Layout::kPerBlock, 2, 1, 192},
     {Layout::kPerBlock, 2, 1, 256},
-    {Layout::kPerBlock, 2, 2, 96},
     {Layout::kPerBlock, 2, 2, 112},
     {Layout::kPerBlock, 2, 2, 128},
     {Layout::kPerBlock, 3, 1, 128},
     {Layout::kPerRow, 2, 1, 128},
     {Layout::kPerRow, 2, 1, 160},
-    {Layout::kPerRow, 2, 2, 96},
     {Layout::kPerRow, 3, 1, 96},
     {Layout::kPerRow, 3, 1, 128},
-    {Layout::kSwapped, 2, 1, 64, 1, true},
-    {Layout::kPerBlock, 2, 2, 128, 1, true},
-    {Layout::kPerBlock, 2, 2, 128, 1, true, DType::kBFloat16},
-    {Layout::kPerBlock, 2, 2, 128, 1, true, DType::kFloat16},
+    {Layout::kPerBlock, 2, 1, 128, 1, Pace::kPipelined},
+    {Layout::kPerBlock, 2, 1, 192, 1, Pace::kPipelined},
+    {Layout::kPerBlock, 2, 1, 256, 1, Pace::kPipelined},
+    {Layout::kPerBlock, 1, 1, 128, 2, Pace::kPipelined},
+    {Layout::kPerRow, 2, 1, 128, 1, Pace::kPipelined},
+    {Layout::kPerRow, 2, 1, 192, 1, Pace::kPipelined},
+    {Layout::kSwapped, 2, 1, 64, 1, Pace::kTurns, true},
+    {Layout::kPerBlock, 2, 1, 256, 1, Pace::kTurns, true},
+    {Layout::kPerBlock, 2, 1, 256, 1, Pace::kTurns, true, DType::kBFloat16},
+    {Layout::kPerBlock, 2, 1, 256, 1, Pace::kTurns, true, DType::kFloat16},
 });
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());

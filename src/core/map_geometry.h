@@ -37,8 +37,8 @@ OCTILE_PORTABLE MapGeometry operand_geometry(const Matrix& matrix, int groups, i
 
 /// (column, row in a box, end row, group), from an address one box before the output.
 ///
-/// Row i of a box at (c, 16 - r, e, g) is in bounds only if i < r, and is then output row e - r + i.
-/// So one map can cut a store off after any number of rows, wherever a group happens to end.
+/// Row i of a box at (c, 16 - r, e, g) is in bounds only if i < r, and is then output row e - r +
+/// i. So one map can cut a store off after any number of rows, wherever a group happens to end.
 OCTILE_PORTABLE MapGeometry output_geometry(const Problem& problem, int groups) {
   const Matrix& matrix = problem.output.values;
   const int cols = problem.output.column(greater(problem.n, 1) - 1) + 1;

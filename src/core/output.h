@@ -23,9 +23,11 @@ struct Output {
   int head_left = 0;
   int head_gap = 0;
 
+  [[nodiscard]] OCTILE_PORTABLE bool has_column_terms() const {
+    return column_scales.data != nullptr || bias.data != nullptr;
+  }
   [[nodiscard]] OCTILE_PORTABLE bool changes_sums() const {
-    return column_scales.data != nullptr || bias.data != nullptr || scale_address != nullptr ||
-           scale != 1.0F;
+    return has_column_terms() || scale_address != nullptr || scale != 1.0F;
   }
   [[nodiscard]] OCTILE_PORTABLE float load_scale() const {
     return scale_address != nullptr ? *scale_address : scale;

@@ -10,19 +10,21 @@ struct Plan {
   ClusterShape cluster;
   int clusters = 1;  // in the grid
   int stages = 2;
-  int output_slots = 1;
+  OutputBuffer output_buffer = OutputBuffer::kOneSlot;
   int band = 1;
   /// K blocks of weights to ask L2 for while the stream's previous kernel is finishing.
   int prefetch_blocks = 0;
   /// The next kernel may start once a CTA has this few K blocks left to ask for.
   int handover_blocks = 0;
   /// The weights are read once, so they should be the first to leave L2.
-  int stream_weights = 0;
+  bool stream_weights = false;
+  /// L2 fetches the next K block along with each one: better for DRAM, but it starts more slowly.
+  bool fetch_ahead = true;
 
   [[nodiscard]] const KernelShape& shape() const { return kKernels[kernel]; }
   [[nodiscard]] Tiling tiling() const { return {shape().tile(), cluster, band}; }
   [[nodiscard]] SharedLayout shared() const {
-    return shared_layout(kernel, stages, output_slots, cluster.k_splits);
+    return shared_layout(kernel, stages, output_buffer, cluster.k_splits);
   }
   friend bool operator==(const Plan&, const Plan&) = default;
 };

@@ -37,6 +37,29 @@ struct QuantizedMatrix {
   [[nodiscard]] OCTILE_PORTABLE bool per_block() const { return scales.row_shift != 0; }
 };
 
+/// Numbers the 128x128 blocks of a batch of matrices, along their rows.
+struct BlockGrid {
+  struct Position {
+    int matrix;
+    int row_block;
+    int col_block;
+  };
+
+  int matrices;
+  int row_blocks;
+  int col_blocks;
+
+  [[nodiscard]] constexpr int64_t count() const {
+    return int64_t{matrices} * row_blocks * col_blocks;
+  }
+  [[nodiscard]] OCTILE_PORTABLE Position locate(unsigned block) const {
+    const unsigned band = block / col_blocks;
+    const unsigned matrix = band / row_blocks;
+    return {static_cast<int>(matrix), static_cast<int>(band - matrix * row_blocks),
+            static_cast<int>(block - band * col_blocks)};
+  }
+};
+
 /// Up to 128 consecutive rows of the input, which become one block along K of the transpose.
 struct RowBlock {
   int first_row = 0;
@@ -53,9 +76,8 @@ struct Quantization {
   QuantizedMatrix transposed;
   ScaleRule rule;
 
-  [[nodiscard]] OCTILE_PORTABLE int row_blocks() const { return ceil_div(transposed_cols, kBlock); }
-  [[nodiscard]] OCTILE_PORTABLE int col_blocks() const {
-    return ceil_div(groups.extent.cols, kBlock);
+  [[nodiscard]] OCTILE_PORTABLE BlockGrid blocks() const {
+    return {matrices, ceil_div(transposed_cols, kBlock), ceil_div(groups.extent.cols, kBlock)};
   }
 
   /// The input rows behind block `block` of matrix `matrix`. All lanes call this together.
@@ -95,6 +117,14 @@ struct Dequantization {
   int cols = 0;
   QuantizedMatrix input;
   Matrix output;
+
+  [[nodiscard]] OCTILE_PORTABLE BlockGrid blocks() const {
+    return {matrices, ceil_div(rows, kBlock), ceil_div(cols, kBlock)};
+  }
+  OCTILE_PORTABLE void convert(int matrix, int row, int col) const {
+    const float scale = input.scales.at(matrix, row, col / kBlock);
+    output.store(matrix, row, col, input.data.load(matrix, row, col) * scale);
+  }
 };
 
 }  // namespace octile::detail

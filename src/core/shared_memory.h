@@ -1,6 +1,6 @@
 // What a GEMM kernel keeps in shared memory:
 //
-//     | Header | Stage ... Stage | output slots of each math warp | split-K inboxes |
+//     | Header | Stage ... Stage | split-K inboxes | output slots of each math warp |
 //
 // The planner budgets with the sizes of these same structs.
 #pragma once
@@ -19,7 +19,13 @@ struct Barrier {
 };
 
 /// The 128-byte swizzle repeats every 8 rows, and a matrix must start where it does.
-inline constexpr int kSwizzleBytes = 8 * kStageRowBytes;
+inline constexpr int kSwizzleRows = 8;
+inline constexpr int kSwizzleBytes = kSwizzleRows * kStageRowBytes;
+
+/// Where a byte of a row lies: the row's 16-byte units are permuted, to spread a column over banks.
+OCTILE_PORTABLE constexpr int swizzled(int row, int byte) {
+  return byte ^ (row % kSwizzleRows * 16);
+}
 
 inline constexpr int kMaxStages = 32;
 inline constexpr int kMaxMathWarps = 12;
@@ -51,6 +57,9 @@ struct alignas(kSwizzleBytes) Stage {
   float right_scales[kRightScales];
   Barrier full;   // both operands and their scales have landed
   Barrier empty;  // every math warp, in every CTA that shares the loads, has read them
+
+  static_assert(kKernels[kKernel].slots_per_tile() * kSlabRows <= kLeftRows + kRightRows,
+                "a warpgroup's output must fit in place of a stage's operands");
 };
 
 /// Per-row scales are stored so that rows r and r + 8, which one thread needs, are neighbours.
@@ -70,21 +79,37 @@ inline constexpr auto kStageBytes = []<int... kKernel>(std::integer_sequence<int
 }
 (std::make_integer_sequence<int, kKernelCount>{});
 
+/// Where a math warp's output waits for TMA.
+enum class OutputBuffer : int {
+  kOneSlot,    // takes the least memory; the warp waits for each chunk to drain
+  kWholeTile,  // the warp moves on at once, if the output has at most 16 bits
+  kInStages,   // as large, and free, but only for a CTA that has a single tile
+};
+
 struct SharedLayout {
   int stages;
-  int output_slots;  // for each math warp
-  int stages_end;    // offsets in bytes
-  int outputs_end;
+  // In bytes.
+  int stages_end;
+  int outputs_begin;
+  int group_output_stride;
+  int warp_output_stride;
   int total_bytes;
 };
 
-constexpr SharedLayout shared_layout(int kernel, int stages, int output_slots, int k_splits) {
+constexpr SharedLayout shared_layout(int kernel, int stages, OutputBuffer buffer, int k_splits) {
   const KernelShape& shape = kKernels[kernel];
   const int stages_end = int{sizeof(Header)} + stages * kStageBytes[kernel];
-  const int outputs_end = stages_end + shape.math_warps() * output_slots * int{sizeof(OutputSlot)};
   const int warp_sum_bytes = shape.sums_per_thread() * kWarpSize * int{sizeof(float)};
-  const int inbox_bytes = ceil_div(shape.math_warps(), k_splits) * (k_splits - 1) * warp_sum_bytes;
-  return {stages, output_slots, stages_end, outputs_end, outputs_end + inbox_bytes};
+  const int inboxes_end =
+      stages_end + ceil_div(shape.math_warps(), k_splits) * (k_splits - 1) * warp_sum_bytes;
+  const int slots = buffer == OutputBuffer::kOneSlot ? 1 : shape.slots_per_tile();
+  const int warp_bytes = slots * int{sizeof(OutputSlot)};
+  if (buffer == OutputBuffer::kInStages) {
+    return {stages, stages_end, int{sizeof(Header)}, kStageBytes[kernel], warp_bytes, inboxes_end};
+  }
+  return {stages,      stages_end,
+          inboxes_end, kWarpsPerGroup * warp_bytes,
+          warp_bytes,  inboxes_end + shape.math_warps() * warp_bytes};
 }
 
 }  // namespace octile::detail

@@ -67,6 +67,14 @@ struct Tiling {
     return job_rows(extent) * job_cols(extent);
   }
 
+  /// A group's rows are shared out evenly, so that no tile is left with a sliver.
+  [[nodiscard]] OCTILE_PORTABLE Span rows_of(const Extent& extent, int tile_row) const {
+    const Span units =
+        even_share(ceil_div(extent.rows, tile.row_unit), job_rows(extent) * cluster.rows, tile_row);
+    return {lesser(units.begin * tile.row_unit, extent.rows),
+            lesser(units.end * tile.row_unit, extent.rows)};
+  }
+
   /// The tile of one of a group's jobs that falls to the CTA of rank `rank`.
   [[nodiscard]] OCTILE_PORTABLE Tile tile_of(const Group& group, int job, int rank) const {
     const Extent& extent = group.extent;
@@ -74,11 +82,7 @@ struct Tiling {
     const int tile_row = position.row * cluster.rows + (cluster.rows > 1 ? rank : 0);
     const int tile_col = position.col * cluster.cols + (cluster.cols > 1 ? rank : 0);
 
-    // Rows are shared out evenly, so that no tile is left with a sliver.
-    const Span units = even_share(ceil_div(extent.rows, tile.row_unit),
-                                  job_rows(extent) * cluster.rows, tile_row);
-    const int first_row = lesser(units.begin * tile.row_unit, extent.rows);
-    const int end_row = lesser(units.end * tile.row_unit, extent.rows);
+    const auto [first_row, end_row] = rows_of(extent, tile_row);
     const bool ends_group = first_row < end_row && end_row == extent.rows;
     const Span k = cluster.k_splits > 1 ? even_share(extent.k_blocks, cluster.k_splits, rank)
                                         : Span{0, extent.k_blocks};

@@ -45,8 +45,10 @@ void write_block(const QuantizedMatrix& output, const ScaleRule& rule, const Des
   }
 }
 
-void quantize_block(const Quantization& job, int matrix, int row_block, int col_block) {
+void quantize_block(const Quantization& job, BlockGrid::Position position) {
+  const auto [matrix, row_block, col_block] = position;
   const RowBlock source = job.row_block<SingleLane>(matrix, row_block);
+  if (source.rows == 0) return;
   const int first_col = col_block * kBlock;
   const int cols = std::min(job.groups.extent.cols - first_col, kBlock);
   std::array<std::array<float, kBlock>, kBlock> values;
@@ -69,13 +71,10 @@ void quantize_block(const Quantization& job, int matrix, int row_block, int col_
 }  // namespace
 
 void quantize(const Quantization& job) {
-  const int64_t blocks = int64_t{job.matrices} * job.row_blocks() * job.col_blocks();
+  const BlockGrid grid = job.blocks();
   const double elements = 1.0 * job.matrices * job.transposed_cols * job.groups.extent.cols;
-  parallel_for(blocks, elements * kOperationsPerElement, [&](int64_t block) {
-    const int band = static_cast<int>(block / job.col_blocks());
-    quantize_block(job, band / job.row_blocks(), band % job.row_blocks(),
-                   static_cast<int>(block % job.col_blocks()));
-  });
+  parallel_for(grid.count(), elements * kOperationsPerElement,
+               [&](int64_t block) { quantize_block(job, grid.locate(block)); });
 }
 
 void dequantize(const Dequantization& job) {
@@ -83,10 +82,7 @@ void dequantize(const Dequantization& job) {
   parallel_for(lines, kOperationsPerElement * lines * job.cols, [&](int64_t line) {
     const int matrix = static_cast<int>(line / job.rows);
     const int row = static_cast<int>(line % job.rows);
-    for (int col = 0; col < job.cols; ++col) {
-      const float scale = job.input.scales.at(matrix, row, col / kBlock);
-      job.output.store(matrix, row, col, job.input.data.load(matrix, row, col) * scale);
-    }
+    for (int col = 0; col < job.cols; ++col) job.convert(matrix, row, col);
   });
 }
 

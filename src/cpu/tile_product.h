@@ -25,7 +25,7 @@ class TileProduct {
   void load_block(const Problem& problem, const Tile& tile, int k_block, int depth);
 
   size_t padded_rows_;
-  std::vector<float> tokens_;  // panels of [K][rows of a panel]
+  std::vector<float> tokens_;   // panels of [K][rows of a panel]
   std::vector<float> weights_;  // [col][K]
   std::vector<float> token_scales_;
   std::vector<float> weight_scales_;

@@ -21,18 +21,44 @@ bool heads_are_multiples_of(const Output& output, int cols) {
   return output.head_gap == 0 || (output.head_cols % cols == 0 && output.head_left % cols == 0);
 }
 
-/// Encodes the maps of an operand that a CTA loads in boxes of `box_rows` rows.
-void bind_operand(OperandMaps& maps, OperandBoxes& boxes, const Gpu& gpu,
-                  const MapGeometry& geometry, DType dtype, int box_rows, bool rows_are_known) {
-  const int tail_rows =
-      rows_are_known ? geometry.sizes[1] % box_rows : OperandMaps::kDefaultTailRows;
-  boxes.box_rows = box_rows;
-  boxes.tail_rows = tail_rows;
-  gpu.encode(maps.box, geometry, dtype, box_rows);
-  if (tail_rows > 0) {
-    gpu.encode(maps.tail, geometry, dtype, tail_rows);
-  } else {
-    maps.tail = maps.box;
+/// The rows that tiles can have of an operand, in ascending order.
+using Heights = std::array<int, Binding::kTokenRungs>;
+
+Heights token_heights(const Problem& problem, const Tiling& tiling, bool rows_are_known) {
+  const int full = tiling.tile.rows;
+  if (!rows_are_known) {
+    const auto part = [&](int sixteenths) {
+      return round_up(full * sixteenths / 16, kSwizzleRows);
+    };
+    return {part(1), part(2), part(4), part(8), part(12), full};
+  }
+  const Extent extent = problem.extent();
+  const int last = std::min(tiling.job_rows(extent) * tiling.cluster.rows,
+                            ceil_div(problem.m, tiling.tile.row_unit)) -
+                   1;
+  const auto height = [&](int tile_row) {
+    const Span rows = tiling.rows_of(extent, std::max(tile_row, 0));
+    return rows.end - rows.begin;
+  };
+  return {height(last), height(last - 1), height(0)};
+}
+
+Heights weight_heights(const Problem& problem, int full, bool cols_are_known) {
+  if (!cols_are_known) return {full / 2, full};
+  return {problem.n % full, std::min(problem.n, full)};
+}
+
+template <int kRungs>
+void bind_operand(CUtensorMap (&maps)[kRungs], BoxLadder<kRungs>& ladder, const Gpu& gpu,
+                  const MapGeometry& geometry, DType dtype, const Heights& heights, int sharers,
+                  bool fetch_ahead) {
+  int tallest = 0;
+  for (const int rows : heights) {
+    // The second half of a shared operand must start where the swizzle does.
+    const int box_rows = sharers > 1 ? round_up(ceil_div(rows, 2), kSwizzleRows) : rows;
+    if (box_rows <= tallest) continue;
+    gpu.encode(maps[ladder.rungs], geometry, dtype, box_rows, fetch_ahead);
+    ladder.box_rows[ladder.rungs++] = tallest = box_rows;
   }
 }
 
@@ -64,12 +90,11 @@ bool suits_tma_store(const Problem& problem, const KernelShape& shape) {
   if (!tma_can_address(output.values, problem.m) || problem.n * bytes % kTmaAlignment != 0) {
     return false;
   }
-  // A last chunk that steps back can neither be added nor be placed by the column map.
-  const bool whole_chunks = shape.width % chunk_cols == 0;
-  // TMA would round a 16-bit value before adding it, which makes two roundings.
-  if (output.accumulate && !(bytes == 4 && whole_chunks)) return false;
-  return output.head_gap == 0 || (whole_chunks && heads_are_multiples_of(output, chunk_cols) &&
-                                  output.head_gap * bytes % kTmaAlignment == 0);
+  // TMA would round a 16-bit value before adding it, and would add a stepped-back chunk twice.
+  if (output.accumulate && (bytes != 4 || shape.width % chunk_cols != 0)) return false;
+  // No gap may fall inside a tile.
+  return heads_are_multiples_of(output, shape.width) &&
+         output.head_gap * bytes % kTmaAlignment == 0;
 }
 
 void note_alignment(Output& output) {
@@ -79,26 +104,22 @@ void note_alignment(Output& output) {
 
 void bind(Binding& binding, const Gpu& gpu, const Problem& problem, int groups, const Plan& plan,
           bool rows_are_known) {
-  binding.describe(problem);
-  const TileShape tile = plan.shape().tile();
-  // CTAs that share an operand need a box each.
-  const int token_box = std::min(tile.row_unit, tile.rows / plan.cluster.cols);
-  const int weight_box = tile.cols / plan.cluster.rows;
+  binding.describe(problem, suits_tma_store(problem, plan.shape()));
+  const Tiling tiling = plan.tiling();
   if (problem.k > 0) {
     bind_operand(binding.token_maps, binding.token_boxes, gpu,
                  operand_geometry(problem.tokens, groups, problem.m, problem.k),
-                 problem.tokens.dtype, token_box, rows_are_known);
+                 problem.tokens.dtype, token_heights(problem, tiling, rows_are_known),
+                 plan.cluster.cols, plan.fetch_ahead);
     bind_operand(binding.weight_maps, binding.weight_boxes, gpu,
                  operand_geometry(problem.weights, groups, problem.n, problem.k),
-                 problem.weights.dtype, weight_box, !plan.shape().is_list);
-  } else {
-    binding.token_boxes = {token_box, OperandMaps::kDefaultTailRows, 0};
-    binding.weight_boxes = {weight_box, OperandMaps::kDefaultTailRows, 0};
+                 problem.weights.dtype,
+                 weight_heights(problem, tiling.tile.cols, !plan.shape().is_list),
+                 plan.cluster.rows, plan.fetch_ahead);
   }
-  binding.has_output_map = suits_tma_store(problem, plan.shape());
   if (binding.has_output_map) {
     gpu.encode(binding.output_map, output_geometry(problem, groups), problem.output.values.dtype,
-               kWarpRows);
+               kWarpRows, /*fetch_ahead=*/false);
   }
 }
 

@@ -115,8 +115,8 @@ void Checker::tensor(std::string_view name, const TensorView& tensor, DTypes dty
     const auto size = static_cast<double>(tensor.shape[axis]);
     if (axis < tensor.rank - 1) rows *= size;
     if (size < 0 || size > kMaxExtent || rows > kMaxExtent) {
-      fail(name, " has shape ", ShapeOf{tensor}, "; its rows and its columns must each number 0 to ",
-           kMaxExtent);
+      fail(name, " has shape ", ShapeOf{tensor},
+           "; its rows and its columns must each number 0 to ", kMaxExtent);
     }
     reach += (size - 1) * std::abs(static_cast<double>(tensor.strides[axis]));
   }

@@ -1,19 +1,18 @@
 // gemm, grouped_gemm and grouped_wgrad: validate, plan, and hand over to a back end.
-#include "octile/gemm.h"
+#include "host/gemm.h"
 
 #include <algorithm>
 
 #include "cpu/gemm.h"
 #include "host/bind.h"
 #include "host/planner.h"
-#include "host/validate.h"
 
 namespace octile {
 namespace detail {
 namespace {
 
 PlanRequest product_request(const Product& product, const Hardware& hardware,
-                        const ExecutionOptions& options) {
+                            const ExecutionOptions& options) {
   const Groups& groups = product.groups;
   PlanRequest request = request_for(product.problem, hardware, options);
   request.grouping = groups.grouping;
@@ -55,19 +54,6 @@ struct Preparations {
   }
 };
 
-size_t scratch_bytes(Product product) {
-  if (!product.device.is_cuda() || product.is_empty()) return 0;
-  Scratch sizer;
-  const Preparations preparations(product, sizer);
-  return sizer.used();
-}
-
-size_t scratch_bytes(const DenseProduct& dense) {
-  size_t most = 0;
-  for (int64_t i = 0; i < dense.count(); ++i) most = std::max(most, scratch_bytes(dense[i]));
-  return most;
-}
-
 void run_on_cpu(Product product, const ExecutionOptions& options) {
   const Plan plan = choose_plan(product_request(product, kNominalHardware, options));
   std::vector<RowRun> runs;
@@ -93,23 +79,42 @@ void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& option
   launch_gemm(gpu, params, options);
 }
 
-void run(const Product& product, const Scratch& scratch, const ExecutionOptions& options) {
+void run_one(const Product& product, const Scratch& scratch, const ExecutionOptions& options) {
   if (product.is_empty()) return;
   product.device.is_cuda() ? run_on_gpu(product, scratch, options) : run_on_cpu(product, options);
 }
 
-void run(std::string_view call, const Product& product, const ExecutionOptions& options) {
-  run(product, Scratch(Checker(call), options.scratch, scratch_bytes(product)), options);
+}  // namespace
+
+size_t scratch_bytes(const Product& product) {
+  if (!product.device.is_cuda() || product.is_empty()) return 0;
+  Product copy = product;
+  Scratch sizer;
+  const Preparations preparations(copy, sizer);
+  return sizer.used();
 }
 
-}  // namespace
+size_t scratch_bytes(const DenseProduct& dense) {
+  size_t most = 0;
+  for (int64_t i = 0; i < dense.count(); ++i) most = std::max(most, scratch_bytes(dense[i]));
+  return most;
+}
+
+void run(const Product& product, const ExecutionOptions& options) {
+  const bool is_wgrad = product.groups.grouping == Grouping::kKOffsets;
+  const Checker check(is_wgrad ? "grouped_wgrad" : "grouped_gemm");
+  run_one(product, Scratch(check, options.scratch, scratch_bytes(product)), options);
+}
+
+void run(const DenseProduct& dense, const ExecutionOptions& options) {
+  const Scratch scratch(Checker("gemm"), options.scratch, scratch_bytes(dense));
+  for (int64_t i = 0; i < dense.count(); ++i) run_one(dense[i], scratch, options);
+}
+
 }  // namespace detail
 
 void gemm(const Operand& a, const Operand& b, const TensorView& out, const GemmOptions& options) {
-  using namespace detail;
-  const DenseProduct dense = validate_gemm(a, b, out, options);
-  const Scratch scratch(Checker("gemm"), options.scratch, scratch_bytes(dense));
-  for (int64_t i = 0; i < dense.count(); ++i) run(dense[i], scratch, options);
+  detail::run(detail::validate_gemm(a, b, out, options), options);
 }
 
 size_t gemm_scratch_bytes(const Operand& a, const Operand& b, const TensorView& out,
@@ -119,7 +124,7 @@ size_t gemm_scratch_bytes(const Operand& a, const Operand& b, const TensorView& 
 
 void grouped_gemm(const Operand& a, const Operand& b, const Routing& routing, const TensorView& out,
                   const GemmOptions& options) {
-  detail::run("grouped_gemm", detail::validate_grouped_gemm(a, b, routing, out, options), options);
+  detail::run(detail::validate_grouped_gemm(a, b, routing, out, options), options);
 }
 
 size_t grouped_gemm_scratch_bytes(const Operand& a, const Operand& b, const Routing& routing,
@@ -129,8 +134,7 @@ size_t grouped_gemm_scratch_bytes(const Operand& a, const Operand& b, const Rout
 
 void grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
                    const TensorView& out, const GemmOptions& options) {
-  detail::run("grouped_wgrad", detail::validate_grouped_wgrad(a, b, offsets, out, options),
-              options);
+  detail::run(detail::validate_grouped_wgrad(a, b, offsets, out, options), options);
 }
 
 size_t grouped_wgrad_scratch_bytes(const Operand& a, const Operand& b, const TensorView& offsets,

@@ -64,7 +64,7 @@ PlanRequest list_request(const std::vector<Problem>& problems, const Hardware& h
 
 /// A binding whose maps have the plan's boxes, for the set-up kernel to fill in.
 Binding blank_binding(const Gpu& gpu, const Problem& sample, void* address, const Plan& plan) {
-  constexpr int kSide = 64;
+  constexpr int kSide = 256;  // the most that a box can have
   Problem blank{.m = kSide, .n = kSide, .k = kSide};
   blank.tokens = blank.weights = {address, 0, kSide, 1, sample.tokens.dtype};
   blank.output.values = {address, 0, kSide, 1, sample.output.values.dtype};

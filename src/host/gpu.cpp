@@ -188,7 +188,8 @@ void Gpu::launch(const void* entry, const Grid& grid, const void* params,
 }
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current
-void Gpu::encode(CUtensorMap& map, const MapGeometry& geometry, DType dtype, int box_rows) const {
+void Gpu::encode(CUtensorMap& map, const MapGeometry& geometry, DType dtype, int box_rows,
+                 bool fetch_ahead) const {
   std::array<cuuint64_t, 4> sizes{};
   std::array<cuuint64_t, 3> strides{};
   std::ranges::copy(geometry.sizes, sizes.begin());
@@ -196,11 +197,12 @@ void Gpu::encode(CUtensorMap& map, const MapGeometry& geometry, DType dtype, int
   const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(k_per_stage(dtype)),
                                       static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
-  check(driver().encode_map(&map, map_type(dtype), geometry.rank,
-                            const_cast<void*>(geometry.address), sizes.data(), strides.data(),
-                            box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  check(driver().encode_map(
+            &map, map_type(dtype), geometry.rank, const_cast<void*>(geometry.address), sizes.data(),
+            strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+            CU_TENSOR_MAP_SWIZZLE_128B,
+            fetch_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describe a tensor to TMA");
 }
 

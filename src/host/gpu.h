@@ -32,7 +32,8 @@ class Gpu {
               const LaunchOptions& options) const;
 
   /// A map with 128-byte swizzled boxes of `box_rows` rows.
-  void encode(CUtensorMap& map, const MapGeometry& geometry, DType dtype, int box_rows) const;
+  void encode(CUtensorMap& map, const MapGeometry& geometry, DType dtype, int box_rows,
+              bool fetch_ahead) const;
 
  private:
   /// Puts the caller's context back, if it was replaced.

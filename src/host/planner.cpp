@@ -33,27 +33,24 @@ int choose_clusters(const Plan& plan, const PlanRequest& request, int capacity) 
   return ceil_div(jobs, ceil_div(jobs, capacity));
 }
 
-/// Shares a CTA's memory between stages and output slots.
-void fill_shared_memory(Plan& plan, const PlanRequest& request, int budget_bytes) {
-  const KernelShape& shape = plan.shape();
-  const auto fits = [&] { return plan.shared().total_bytes <= budget_bytes; };
-  const int rounds = ceil_div(total_jobs(plan, request), plan.clusters);
-  const int64_t blocks = int64_t{rounds} * ceil_div(request.k_blocks, plan.cluster.k_splits);
-  const bool is_exact = request.grouping == Grouping::kUniform;
-  const int useful_stages =
-      is_exact ? static_cast<int>(std::clamp<int64_t>(blocks, 2, kMaxStages)) : kMaxStages;
-  const int tile_slots =
-      shape.swapped() ? 1 : shape.slabs * ceil_div(shape.width * 2, OutputSlot::kRowBytes);
+/// Whether it is certain that no CTA gets a second tile.
+bool has_one_round(const Plan& plan, const PlanRequest& request) {
+  return request.grouping == Grouping::kUniform && plan.clusters >= total_jobs(plan, request);
+}
 
-  // With a short K the output is most of the traffic, and a whole tile must be able to drain while
-  // the next is computed. With a long K, another stage is worth more.
-  constexpr int kShortK = 8;
-  plan.output_slots = request.k_blocks <= kShortK && rounds > 1 ? tile_slots : 1;
-  plan.stages = 2;
-  while (plan.stages < useful_stages && fits()) ++plan.stages;
-  if (!fits() && plan.stages > 2) --plan.stages;
-  while (plan.output_slots < tile_slots && fits()) ++plan.output_slots;
-  while (plan.output_slots > 1 && !fits()) --plan.output_slots;
+int least_stages(const Plan& plan) {
+  return plan.output_buffer == OutputBuffer::kInStages ? std::max(2, plan.shape().math_groups) : 2;
+}
+
+/// Gives the plan as many stages as it can use and `budget_bytes` hold, which may be too few.
+void fill_with_stages(Plan& plan, const PlanRequest& request, int budget_bytes) {
+  plan.stages = 0;
+  plan.stages =
+      std::min((budget_bytes - plan.shared().total_bytes) / kStageBytes[plan.kernel], kMaxStages);
+  if (has_one_round(plan, request)) {
+    const int k_blocks = ceil_div(request.k_blocks, plan.cluster.k_splits);
+    plan.stages = std::min(plan.stages, std::max(k_blocks, least_stages(plan)));
+  }
 }
 
 /// The band that makes the jobs in flight cover a square, which reads the least from memory.
@@ -66,13 +63,24 @@ int choose_band(const Plan& plan, const PlanRequest& request) {
 }
 
 void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
-  constexpr int kPrefetchBytes = 6 << 20;
+  constexpr int kPrefetchBytes = 4 << 20;
   const int grid_block_bytes =
       plan.clusters * plan.cluster.size() * plan.shape().tile().cols * kStageRowBytes;
   plan.band = choose_band(plan, request);
-  plan.stream_weights = plan.tiling().job_rows(request.extent()) == 1 ? 1 : 0;
-  plan.prefetch_blocks = std::clamp(kPrefetchBytes / grid_block_bytes, 1, 16);
-  plan.handover_blocks = 0;
+  plan.stream_weights = plan.tiling().job_rows(request.extent()) == 1;
+  const int64_t weight_bytes =
+      int64_t{request.groups} * request.cols * request.k_blocks * kStageRowBytes;
+  plan.fetch_ahead = weight_bytes > (24 << 20) || request.rows > 256;
+  const bool is_dense = request.grouping == Grouping::kUniform;
+  plan.prefetch_blocks = is_dense ? std::clamp(kPrefetchBytes / grid_block_bytes, 1, 8) : 0;
+  plan.handover_blocks = 4;
+}
+
+std::span<const OutputBuffer> output_buffers(const Plan& plan, const PlanRequest& request) {
+  static constexpr std::array kBuffers{OutputBuffer::kInStages, OutputBuffer::kOneSlot,
+                                       OutputBuffer::kWholeTile};
+  if (has_one_round(plan, request)) return std::span(kBuffers).first(1);
+  return std::span(kBuffers).subspan(1, plan.shape().slots_per_tile() > 1 ? 2 : 1);
 }
 
 void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, int kernel,
@@ -84,11 +92,13 @@ void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, i
       if (capacity == 0) continue;
       Plan plan{.kernel = kernel, .cluster = cluster};
       plan.clusters = choose_clusters(plan, request, capacity);
-      fill_shared_memory(plan, request, Hardware::shared_bytes_per_cta(shares));
       tune_memory_traffic(plan, request);
-      const bool fits = plan.shared().total_bytes <= Hardware::shared_bytes_per_cta(shares);
-      if (fits && is_legal(plan, request) && (plans.empty() || plans.back().plan != plan)) {
-        plans.push_back({plan, estimate_us(plan, request)});
+      for (const OutputBuffer buffer : output_buffers(plan, request)) {
+        plan.output_buffer = buffer;
+        fill_with_stages(plan, request, Hardware::shared_bytes_per_cta(shares));
+        if (is_legal(plan, request) && (plans.empty() || plans.back().plan != plan)) {
+          plans.push_back({plan, estimate_us(plan, request)});
+        }
       }
     }
   }
@@ -144,15 +154,15 @@ bool is_legal(const Plan& plan, const PlanRequest& request) {
       within(plan.kernel, 0, kKernelCount - 1) && within(cluster.rows, 1, 2) &&
       within(cluster.cols, 1, 2) && within(cluster.k_splits, 1, kMaxKSplits) &&
       cluster.size() == std::max({cluster.rows, cluster.cols, cluster.k_splits}) &&
-      within(plan.clusters, 1, 1 << 16) && within(plan.stages, 2, kMaxStages) &&
-      within(plan.output_slots, 1, 8) && plan.band >= 1 && plan.prefetch_blocks >= 0 &&
+      within(plan.clusters, 1, 1 << 16) && plan.band >= 1 && plan.prefetch_blocks >= 0 &&
       plan.handover_blocks >= 0;
   if (!well_formed || !kernel_serves(plan.shape(), request)) return false;
+  if (!within(plan.stages, least_stages(plan), kMaxStages)) return false;
+  if (plan.output_buffer == OutputBuffer::kInStages && !has_one_round(plan, request)) return false;
   if (plan.shared().total_bytes > Hardware::shared_bytes_per_cta(1)) return false;
   if (request.limits_sms() && plan.clusters * cluster.size() > request.num_sms) return false;
   return cluster.k_splits == 1 ||
-         (plan.shape().can_split_k() && !request.batch_invariant &&
-          request.grouping == Grouping::kUniform && plan.clusters == total_jobs(plan, request));
+         (plan.shape().can_split_k() && !request.batch_invariant && has_one_round(plan, request));
 }
 
 Plan choose_plan(const PlanRequest& request) {

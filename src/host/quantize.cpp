@@ -75,25 +75,26 @@ Quantization read_along_memory(Quantization job) {
   return job;
 }
 
-void run(const Checker& check, const Quantization& original, const LaunchOptions& options) {
-  const Quantization job = read_along_memory(original);
-  const int64_t blocks = int64_t{job.matrices} * job.row_blocks() * job.col_blocks();
-  if (blocks > kMaxExtent) {
-    check.fail("x has ", blocks, " blocks of 128 x 128, and at most ", kMaxExtent,
+Grid grid_for(const Checker& check, const BlockGrid& blocks) {
+  if (blocks.count() > kMaxExtent) {
+    check.fail("x has ", blocks.count(), " blocks of 128 x 128, and at most ", kMaxExtent,
                " are supported; split the call");
   }
-  if (blocks == 0) return;
-  if (!check.device().is_cuda()) return cpu::quantize(job);
-  Gpu(check.device().index)
-      .launch(quantize_entry(job.input.dtype), {blocks, kQuantizeThreads}, &job, options);
+  return {blocks.count(), kQuantizeThreads};
 }
 
-void run(Device device, const Dequantization& job, const LaunchOptions& options) {
-  if (!device.is_cuda()) return cpu::dequantize(job);
-  constexpr int64_t kMostCtas = 1 << 20;
-  const int64_t octets = int64_t{job.matrices} * job.rows * ceil_div(job.cols, kOctet);
-  const int64_t ctas = std::min(ceil_div(octets, kDequantizeThreads), kMostCtas);
-  Gpu(device.index).launch(dequantize_entry(), {ctas, kDequantizeThreads}, &job, options);
+void run(const Checker& check, const Quantization& original, const LaunchOptions& options) {
+  const Quantization job = read_along_memory(original);
+  const Grid grid = grid_for(check, job.blocks());
+  if (grid.ctas == 0) return;
+  if (!check.device().is_cuda()) return cpu::quantize(job);
+  Gpu(check.device().index).launch(quantize_entry(job.input.dtype), grid, &job, options);
+}
+
+void run(const Checker& check, const Dequantization& job, const LaunchOptions& options) {
+  const Grid grid = grid_for(check, job.blocks());
+  if (!check.device().is_cuda()) return cpu::dequantize(job);
+  Gpu(check.device().index).launch(dequantize_entry(), grid, &job, options);
 }
 
 }  // namespace
@@ -174,7 +175,7 @@ void dequantize(const Operand& x, const TensorView& out, const LaunchOptions& op
                      QuantizedMatrix{as_matrix(x.data), scales.scales()}, as_matrix(out)};
   for (int64_t i = 0; i < axes.launches(); ++i) {
     axes.select(i, {&job.input.data, &job.output, &job.input.scales.values});
-    run(check.device(), job, options);
+    run(check, job, options);
   }
 }
 

@@ -15,7 +15,8 @@ struct Product {
   int expected_rows = 0;  // in a group; 0 if not known
   /// With kRuns, `groups.routing` holds an id per row until the back end has made runs of them.
   [[nodiscard]] RowIds row_ids() const {
-    return {static_cast<const int*>(groups.routing), groups.routing_stride, problem.m, groups.count};
+    return {static_cast<const int*>(groups.routing), groups.routing_stride, problem.m,
+            groups.count};
   }
   [[nodiscard]] bool is_empty() const {
     return problem.m == 0 || problem.n == 0 || groups.count == 0;

@@ -13,6 +13,7 @@ struct Config {
 
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr bool kScalePerColumn = kShape.layout != Layout::kPerBlock;
+  static constexpr bool kPipelined = kShape.pace == Pace::kPipelined;
   static constexpr bool kIsList = kShape.is_list;
   static constexpr bool kCanSplitK = kShape.can_split_k();
   template <DType kOutput>
@@ -28,6 +29,7 @@ struct Config {
   static constexpr int kWidth = kShape.width;
   static constexpr int kMmaWidth = kShape.mma_width();
   static constexpr int kRowsPerRightScale = kShape.rows_per_right_scale();
+  static constexpr int kSlotsPerTile = kShape.slots_per_tile();
   static constexpr int kTileRows = kShape.tile().rows;
   static constexpr int kTileCols = kShape.tile().cols;
   static constexpr int kRowUnit = kShape.tile().row_unit;
@@ -36,8 +38,12 @@ struct Config {
   // gives most of its share to the math warpgroups.
   static constexpr int kLaunchRegisters = 65536 / kCtasPerSm / kThreads / 8 * 8;
   static constexpr int kProducerRegisters = kMathGroups == 3 ? 32 : 40;
-  static constexpr int kMathRegisters =
-      lesser(232, (kLaunchRegisters * (kMathGroups + 1) - kProducerRegisters) / kMathGroups / 8 * 8);
+  static constexpr int kMathRegisters = lesser(
+      232, (kLaunchRegisters * (kMathGroups + 1) - kProducerRegisters) / kMathGroups / 8 * 8);
+
+  /// What sums, dot products and operand fragments take of a math thread's registers.
+  static constexpr int kMatrixRegisters =
+      kSlabs * kWidth / 2 + (kPipelined ? kMmaWidth + 16 : kMmaWidth / 2);
 
   /// One math thread's share of a tile, in wgmma's layout (see sm90/wgmma.cuh).
   using SlabSums = float[kWidth / 2];

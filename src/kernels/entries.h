@@ -15,11 +15,9 @@ const void* gemm_shard_entry(int position);
 
 /// A CTA for each 128x128 block of the input. It takes Quantization.
 const void* quantize_entry(DType input);
-inline constexpr int kQuantizeThreads = 256;
-
-/// Any grid. It takes Dequantization.
+/// Likewise, with Dequantization.
 const void* dequantize_entry();
-inline constexpr int kDequantizeThreads = 256;
+inline constexpr int kQuantizeThreads = 256;
 
 /// Copies an operand in any strides into aligned, K-major rows. Any grid.
 struct RepackParams {

@@ -1,6 +1,6 @@
-// From a math warp's sums to global memory. Warps never wait for each other here.
+// From a math warp's sums to global memory.
 //
-// There are two ways out. Where TMA can address the output, a warp converts chunks into its ring of
+// There are two ways out. Where TMA can address the output, a warp converts chunks into its
 // slots and moves on while they drain. Everything else goes through a slot as floats, and is then
 // stored by the warp itself, a row's worth of lanes at a time.
 #pragma once
@@ -19,32 +19,38 @@ class Epilogue {
   OCTILE_DEVICE Epilogue(const GemmParams& params, int warp)
       : params_(params),
         warp_(warp),
-        slots_(reinterpret_cast<OutputSlot*>(shared_base() + params.shared.stages_end) +
-               warp * params.shared.output_slots) {}
+        slots_(reinterpret_cast<OutputSlot*>(
+            shared_base() + params.shared.outputs_begin +
+            warp / kWarpsPerGroup * params.shared.group_output_stride +
+            warp % kWarpsPerGroup * params.shared.warp_output_stride)) {}
+
+  /// Until the slots are free: of the last tile's output, or of operands that others still read.
+  OCTILE_DEVICE void wait_for_buffer() const {
+    if (params_.plan.output_buffer == OutputBuffer::kInStages) {
+      sync_first_threads<Config::kMathWarps * kWarpSize>();
+    }
+    wait_for_slots();
+  }
 
   [[nodiscard]] OCTILE_DEVICE bool has_rows(const Tile& tile) const {
     return Config::first_left_row(warp_, 0) < Config::left_rows(tile);
   }
 
-  OCTILE_DEVICE void store(const Tile& tile, typename Config::Sums& sums) {
+  OCTILE_DEVICE void store(const Tile& tile, typename Config::Sums& sums) const {
     const Binding& binding = Config::binding(params_, tile);
     const Output& output = binding.output;
-    if (output.changes_sums()) finish(output, tile, sums);
-
-    if (!Config::kSwapped && binding.has_output_map) {
-      if (Config::kIsList) acquire_map(binding.output_map);
-      const DType dtype = output.values.dtype;
-      if (dtype == DType::kBFloat16) return store_by_tma<DType::kBFloat16>(binding, tile, sums);
-      if (dtype == DType::kFloat16) return store_by_tma<DType::kFloat16>(binding, tile, sums);
-      if (dtype == DType::kFloat32) return store_by_tma<DType::kFloat32>(binding, tile, sums);
-      return store_by_tma<DType::kFloat8E4M3>(binding, tile, sums);
+    if constexpr (Config::template kCanStoreByTma<DType::kBFloat16>) {
+      if (binding.is_plain_bf16) return store_by_tma<DType::kBFloat16>(binding, tile, sums);
     }
-    if (Config::kIsList) drain();  // the last problem may have had a map
-    store_by_lanes(output, tile, sums);
-  }
+    output.has_column_terms() ? finish(output, tile, sums) : scale(output.load_scale(), sums);
+    if (Config::kSwapped || !binding.has_output_map) return store_by_lanes(output, tile, sums);
 
-  /// Shared memory must outlive TMA's reads of it.
-  OCTILE_DEVICE void drain() const { wait_for_box_reads(0); }
+    const DType dtype = output.values.dtype;
+    if (dtype == DType::kBFloat16) return store_by_tma<DType::kBFloat16>(binding, tile, sums);
+    if (dtype == DType::kFloat16) return store_by_tma<DType::kFloat16>(binding, tile, sums);
+    if (dtype == DType::kFloat32) return store_by_tma<DType::kFloat32>(binding, tile, sums);
+    store_by_tma<DType::kFloat8E4M3>(binding, tile, sums);
+  }
 
  private:
   static constexpr int kWidth = Config::kWidth;
@@ -57,11 +63,33 @@ class Epilogue {
     int cols;
   };
 
+  /// How a warp's share of a tile is cut into slots of kType.
+  template <DType kType>
+  struct ChunksOf {
+    static constexpr int kCols = OutputSlot::kRowBytes / element_bytes(kType);
+    static constexpr int kPerSlab = ceil_div(kWidth, kCols);
+    static constexpr int kCount = Config::kSlabs * kPerSlab;
+
+    OCTILE_DEVICE static int slab(int chunk) { return chunk / kPerSlab; }
+    /// A last, narrower chunk steps back, and stores some columns a second time.
+    OCTILE_DEVICE static int first_col(int chunk) {
+      return lesser(chunk % kPerSlab * kCols, kWidth - kCols);
+    }
+  };
+
   [[nodiscard]] OCTILE_DEVICE Patch patch(const Tile& tile, int slab) const {
     const int first = Config::first_left_row(warp_, slab);
     const int count = lesser(Config::left_rows(tile) - first, int{kWarpRows});
     if (Config::kSwapped) return {tile.first_row, tile.rows, tile.first_col + first, count};
     return {tile.first_row + first, count, tile.first_col, tile.cols};
+  }
+
+  OCTILE_DEVICE static void scale(float out_scale, typename Config::Sums& sums) {
+#pragma unroll
+    for (SlabSums& slab : sums) {
+#pragma unroll
+      for (float& sum : slab) sum *= out_scale;
+    }
   }
 
   /// Applies the column scales, the bias and the output scale. Each lane fetches one column's
@@ -81,8 +109,8 @@ class Epilogue {
       const int end = Config::kSwapped ? kWidth : lesser(first + kWarpSize, int{kWidth});
 #pragma unroll
       for (int i = first / 2; i < end / 2; ++i) {
-        const int source = Config::kSwapped ? lane / 4 + i / 2 % 2 * 8
-                                            : i / 4 * 8 - first + lane % 4 * 2 + i % 2;
+        const int source =
+            Config::kSwapped ? lane / 4 + i / 2 % 2 * 8 : i / 4 * 8 - first + lane % 4 * 2 + i % 2;
         const float scale = __shfl_sync(kAllLanes, scales, source);
         const float bias = __shfl_sync(kAllLanes, biases, source);
 #pragma unroll
@@ -91,44 +119,55 @@ class Epilogue {
     }
   }
 
-  /// The host makes no map for a type that the kernel cannot store this way.
+  /// Fills the slots, and hands them to TMA whenever all are full. That takes a slow fence.
   template <DType kType>
-  requires(!Config::template kCanStoreByTma<kType>)
-  OCTILE_DEVICE void store_by_tma(const Binding&, const Tile&, const typename Config::Sums&) {
-    __trap();
-  }
-
-  template <DType kType>
-  requires(Config::template kCanStoreByTma<kType>)
   OCTILE_DEVICE void store_by_tma(const Binding& binding, const Tile& tile,
-                                  const typename Config::Sums& sums) {
-    constexpr int kChunkCols = OutputSlot::kRowBytes / element_bytes(kType);
-    const int slot_count = params_.shared.output_slots;
+                                  const typename Config::Sums& sums) const {
+    if constexpr (Config::template kCanStoreByTma<kType>) {
+      using Chunks = ChunksOf<kType>;
+      constexpr int kSlots = Config::kSlotsPerTile;
+      const bool has_one_slot = params_.plan.output_buffer == OutputBuffer::kOneSlot;
+      const int out_col = binding.output.column(tile.first_col);
+      if (Config::kIsList) acquire_map(binding.output_map);
 #pragma unroll
-    for (int slab = 0; slab < Config::kSlabs; ++slab) {
-      const Patch area = patch(tile, slab);
-      if (area.rows <= 0) return;
-#pragma unroll
-      for (int chunk = 0; chunk < kWidth; chunk += kChunkCols) {
-        if (chunk >= area.cols) break;
-        // A last, narrower chunk steps back, and stores some columns a second time.
-        const int col = lesser(chunk, kWidth - kChunkCols);
-        OutputSlot& slot = slots_[next_slot_];
-        next_slot_ = next_slot_ + 1 == slot_count ? 0 : next_slot_ + 1;
-        wait_for_box_reads(slot_count - 1);
-        __syncwarp();
-        fill_slot<kType, kChunkCols>(slot, sums[slab] + col / 2);
-        fence_shared_for_tma();
-        __syncwarp();
-        const int origin[] = {binding.output.column(area.first_col + col), kWarpRows - area.rows,
-                              area.first_row + area.rows, tile.group * binding.output_group_step};
-        if (elect_one()) {
-          const bool add = kType == DType::kFloat32 && binding.output.accumulate;
-          add ? add_box(binding.output_map, origin, &slot)
-              : store_box(binding.output_map, origin, &slot);
+      for (int chunk = 0; chunk < Chunks::kCount; ++chunk) {
+        const int slot = chunk % kSlots;
+        if (chunk > 0 && (has_one_slot || slot == 0)) wait_for_slots();
+        fill_slot<kType, Chunks::kCols>(slots_[has_one_slot ? 0 : slot],
+                                        sums[Chunks::slab(chunk)] + Chunks::first_col(chunk) / 2);
+        if (has_one_slot) {
+          hand_over<kType>(binding, tile, out_col, chunk, 1);
+        } else if (slot == kSlots - 1 || chunk == Chunks::kCount - 1) {
+          hand_over<kType>(binding, tile, out_col, chunk - slot, slot + 1);
         }
       }
     }
+  }
+
+  template <DType kType>
+  OCTILE_DEVICE void hand_over(const Binding& binding, const Tile& tile, int out_col,
+                               int first_chunk, int chunks) const {
+    using Chunks = ChunksOf<kType>;
+    const bool adds = kType == DType::kFloat32 && binding.output.accumulate;
+    fence_shared_for_tma();
+    __syncwarp();
+    if (!elect_one()) return;
+#pragma unroll
+    for (int slot = 0; slot < chunks; ++slot) {
+      const int slab = Chunks::slab(first_chunk + slot);
+      const Patch area = patch(tile, slab);
+      if (slab > 0 && area.rows <= 0) break;
+      const int origin[] = {out_col + Chunks::first_col(first_chunk + slot), kWarpRows - area.rows,
+                            area.first_row + area.rows, tile.group * binding.output_group_step};
+      adds ? add_box(binding.output_map, origin, &slots_[slot])
+           : store_box(binding.output_map, origin, &slots_[slot]);
+    }
+    commit_stores();
+  }
+
+  OCTILE_DEVICE static void wait_for_slots() {
+    wait_for_box_reads();
+    __syncwarp();
   }
 
   OCTILE_DEVICE void store_by_lanes(const Output& output, const Tile& tile,
@@ -196,7 +235,6 @@ class Epilogue {
   const GemmParams& params_;
   int warp_;
   OutputSlot* slots_;
-  int next_slot_ = 0;
 };
 
 }  // namespace octile::detail

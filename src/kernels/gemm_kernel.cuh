@@ -17,17 +17,18 @@ template <class Config>
 OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
   Mainloop<Config> mainloop(params, warp);
   const SplitK<Config> split_k(params, warp);
-  Epilogue<Config> epilogue(params, warp);
+  const Epilogue<Config> epilogue(params, warp);
   wait_for_previous_kernel();
 
   for (TileCursor tiles;; tiles.pop_as_warp()) {
     const Tile& tile = tiles.front();
     if (!uniform(tile.exists())) break;
-    typename Config::Sums sums = {};
+    typename Config::Sums sums;
     mainloop.run(tile, sums);
+    epilogue.wait_for_buffer();
     if (epilogue.has_rows(tile) && split_k.reduce(sums)) epilogue.store(Tile(tile), sums);
   }
-  epilogue.drain();
+  wait_for_box_reads();  // shared memory must outlive TMA's reads of it
 }
 
 /// The warps after the math warps.

@@ -35,9 +35,10 @@ OCTILE_DEVICE void set_geometry(CUtensorMap& map, const MapGeometry& geometry) {
   editor.set_stride<2>(geometry.stride_bytes[1]);
 }
 
-OCTILE_DEVICE void set_geometry(OperandMaps& maps, const MapGeometry& geometry) {
-  set_geometry(maps.box, geometry);
-  set_geometry(maps.tail, geometry);
+template <int kRungs>
+OCTILE_DEVICE void set_geometry(CUtensorMap (&maps)[kRungs], const MapGeometry& geometry) {
+#pragma unroll 1
+  for (CUtensorMap& map : maps) set_geometry(map, geometry);
 }
 
 OCTILE_DEVICE void copy_as_warp(Binding& to, const Binding& from) {
@@ -61,8 +62,7 @@ __global__ void __launch_bounds__(kWarpSize)
   if (lane_index() == 0) {
     auto [problem, has_output_map] = params.items[blockIdx.x];
     resolve(problem, header.addresses, index);
-    draft.describe(problem);
-    draft.has_output_map = has_output_map;
+    draft.describe(problem, has_output_map);
     set_geometry(draft.token_maps, operand_geometry(problem.tokens, 1, problem.m, problem.k));
     set_geometry(draft.weight_maps, operand_geometry(problem.weights, 1, problem.n, problem.k));
     if (has_output_map) set_geometry(draft.output_map, output_geometry(problem, 1));

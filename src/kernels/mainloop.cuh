@@ -9,84 +9,11 @@
 
 #include <cuda/std/type_traits>
 
+#include "kernels/factors.cuh"
 #include "kernels/pipeline.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace octile::detail {
-
-/// The scales of one stage that a thread keeps in registers.
-template <class Config>
-struct ThreadScales {
-  static constexpr int kColumnRuns = Config::kScalePerColumn ? 1 : Config::Stage::kRightScales;
-
-  float2 rows[Config::kSlabs];  // of the thread's two rows in each slab
-  float column_runs[kColumnRuns];
-};
-
-/// What one wgmma's dot products are multiplied by, when runs of columns share a scale.
-template <class Config>
-class BlockFactors {
- public:
-  static constexpr bool kReadsStageLate = false;
-
-  OCTILE_DEVICE BlockFactors(const typename Config::Stage& /*stage*/,
-                             const ThreadScales<Config>& scales, int slab, int first_col) {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const float col_scale = scales.column_runs[first_col / kRunCols + run];
-      factors_[2 * run] = scales.rows[slab].x * col_scale;
-      factors_[2 * run + 1] = scales.rows[slab].y * col_scale;
-    }
-    pin(factors_);
-  }
-
-  /// The factor for `dots[i]`.
-  OCTILE_DEVICE float operator[](int i) const {
-    return factors_[2 * (i / 4 * 8 / kRunCols) + i / 2 % 2];
-  }
-
- private:
-  static constexpr int kRunCols = Config::kRowsPerRightScale;
-  static constexpr int kRuns = Config::kMmaWidth / kRunCols;
-
-  float factors_[2 * kRuns];
-};
-
-/// The same, when every column has its own scale. A thread needs four for each 16 columns. As many
-/// as registers allow are read while the wgmmas run, and the rest when their turn comes.
-template <class Config>
-class ColumnFactors {
-  static constexpr int kQuads = Config::kMmaWidth / 16;
-  static constexpr int kSpareRegisters =
-      Config::kMathRegisters - (Config::kSlabs * Config::kWidth + Config::kMmaWidth) / 2 - 24;
-  static constexpr int kEarlyQuads = clamp(kSpareRegisters / 4, 1, kQuads);
-
- public:
-  static constexpr bool kReadsStageLate = kEarlyQuads < kQuads;
-
-  OCTILE_DEVICE ColumnFactors(const typename Config::Stage& stage,
-                              const ThreadScales<Config>& scales, int slab, int first_col)
-      : row_scales_(scales.rows[slab]),
-        col_scales_(reinterpret_cast<const float4*>(stage.right_scales + first_col) +
-                    lane_index() % 4) {
-#pragma unroll
-    for (int quad = 0; quad < kEarlyQuads; ++quad) early_[quad] = col_scales_[4 * quad];
-  }
-
-  OCTILE_DEVICE float operator[](int i) const {
-    const int quad = i / 8;
-    const float4 scales = quad < kEarlyQuads ? early_[quad] : col_scales_[4 * quad];
-    // By scale_position, a quad holds columns c, c + 8, c + 1 and c + 9.
-    const float col_scale = i % 8 < 4 ? (i % 2 == 0 ? scales.x : scales.z)  //
-                                      : (i % 2 == 0 ? scales.y : scales.w);
-    return (i / 2 % 2 == 0 ? row_scales_.x : row_scales_.y) * col_scale;
-  }
-
- private:
-  float2 row_scales_;
-  const float4* col_scales_;
-  float4 early_[kEarlyQuads];
-};
 
 template <class Config>
 class Mainloop {
@@ -96,22 +23,24 @@ class Mainloop {
 
   OCTILE_DEVICE Mainloop(const GemmParams& params, int warp)
       : stage_(params.shared),
+        first_row_(Config::first_left_row(warp, 0)),
         first_slab_row_(warp / kWarpsPerGroup * kSlabRows),
         left_(shared_base() + offsetof(Stage, left) + first_slab_row_ * kStageRowBytes),
         right_(shared_base() + offsetof(Stage, right)),
-        row_scale_index_(Config::first_left_row(warp, 0) / 2 + lane_index() / 4),
         empty_barrier_(empty_barrier_for_lane(params.plan.cluster.sharers())) {}
 
-  /// Adds the tile's product to `sums`. Slabs that hold no rows cost nothing.
+  /// Sets `sums` to the tile's product. Slabs that hold no rows cost nothing, and are not set.
   OCTILE_DEVICE void run(const Tile& tile, Sums& sums) {
     const int k_blocks = uniform(tile.k_blocks);
     const int rows = uniform(Config::left_rows(tile)) - first_slab_row_;
-    if (Config::kSlabs > 1 && rows > Config::first_left_row(0, 1)) {
-      multiply<Config::kSlabs>(k_blocks, sums);
-    } else if (rows > 0) {
-      multiply<1>(k_blocks, sums);
-    } else {
+    if (k_blocks == 0) {
+      clear(sums);
+    } else if (rows <= 0) {
       pass_stages_on(k_blocks);
+    } else if (Config::kSlabs > 1 && rows > Config::first_left_row(0, 1)) {
+      multiply<Config::kSlabs>(k_blocks, sums);
+    } else {
+      multiply<1>(k_blocks, sums);
     }
   }
 
@@ -120,61 +49,102 @@ class Mainloop {
                                            BlockFactors<Config>>;
   static constexpr int kDots = Config::kMmaWidth / 2;
   static constexpr int kPieces = Config::kWidth / Config::kMmaWidth;
+  static constexpr int kInFlight = Config::kPipelined ? 2 : 1;
 
   template <int kSlabs>
   OCTILE_DEVICE void multiply(int k_blocks, Sums& sums) {
-    while (k_blocks > 0) {
-      stage_.wait_until_full();
-#if VARIANT != 1
-      read_scales<kSlabs>();
-#endif
-      // While the loads keep ahead, a block costs a single branch.
-      bool next_is_full = false;
+    wait_for_stage<kSlabs>();
+    // The first block overwrites the sums, which saves clearing them.
+    bool next_is_full = multiply_stage<kSlabs, /*kIsFirst=*/true>(sums);
+    for (--k_blocks; k_blocks > 0;) {
+      if (!next_is_full) wait_for_stage<kSlabs>();
+        // While the loads keep ahead, a block costs a single branch.
 #pragma unroll 1
       do {
-        next_is_full = multiply_stage<kSlabs>(sums);
+        next_is_full = multiply_stage<kSlabs, /*kIsFirst=*/false>(sums);
       } while ((--k_blocks > 0) & next_is_full);
     }
   }
 
-  /// Uses up a full stage. Returns whether the next one was seen to be full.
-  template <int kSlabs>
+  /// Uses up a full stage, in steps of one wgmma's width. Returns whether the next was seen to be
+  /// full, in which case what belongs in registers has been read from it.
+  template <int kSlabs, bool kIsFirst>
   OCTILE_DEVICE bool multiply_stage(Sums& sums) {
-    float dots[kDots];
+    constexpr int kSteps = kSlabs * kPieces;
     const Stage& stage = *stage_;
     const uint32_t offset = stage_.offset();
+    float buffers[kInFlight][kDots];
     bool next_is_full = false;
-#pragma unroll
-    for (int step = 0; step < kSlabs * kPieces; ++step) {
-      const int slab = step / kPieces;
-      const int row = Config::first_left_row(0, slab);
-      const int col = step % kPieces * Config::kMmaWidth;
-      const bool is_last = step == kSlabs * kPieces - 1;
 
-#if VARIANT == 1
-      if (step == 0) read_scales<kSlabs>();
-#endif
-      start_dots<Config::kOperands>(dots, left_ + offset + row * kStageRowBytes,
-                                    right_ + offset + col * kStageRowBytes);
-      const Factors factors(stage, scales_, slab, col);
+#pragma unroll
+    for (int step = 0; step < kInFlight; ++step) start(step, offset, buffers[step]);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      float(&dots)[kDots] = buffers[step % kInFlight];
+      const bool is_last = step == kSteps - 1;
       if (is_last) {
         stage_.advance();
         next_is_full = stage_.is_full();
-#if VARIANT != 1
-        if (next_is_full) read_scales<kSlabs>();
-#endif
       }
-      wait_for_dots(dots);
-
-      if (is_last && !Factors::kReadsStageLate) release(offset);
+      // After the poll, which ptxas cannot move reads across. It would put them between the wgmmas.
+      const Factors factors(stage, scales_, slab_of(step), col_of(step));
+      if (is_last) {
+        if (next_is_full) read_scales<kSlabs>();
+        wait_for_dots<0>(dots);
+        if (!Factors::kReadsStageLate) release(offset);
+        if (next_is_full) read_fragments();
+      } else {
+        wait_for_dots<kInFlight - 1>(dots);
+      }
 #pragma unroll
       for (int i = 0; i < kDots; ++i) {
-        float& sum = sums[slab][col / 2 + i];
-        sum = add_block(sum, dots[i], factors[i]);
+        float& sum = sums[slab_of(step)][col_of(step) / 2 + i];
+        sum = add_block(kIsFirst ? 0.0F : sum, dots[i], factors[i]);
       }
-      if (is_last && Factors::kReadsStageLate) release(offset);
+      if (step + kInFlight < kSteps) start(step + kInFlight, offset, dots);
     }
+    if (Factors::kReadsStageLate) release(offset);
     return next_is_full;
+  }
+
+  OCTILE_DEVICE static int slab_of(int step) { return step / kPieces; }
+  OCTILE_DEVICE static int col_of(int step) { return step % kPieces * Config::kMmaWidth; }
+
+  OCTILE_DEVICE void start(int step, uint32_t stage_offset, float (&dots)[kDots]) const {
+    const MatrixDescriptor right = right_ + stage_offset + col_of(step) * kStageRowBytes;
+    if constexpr (Config::kPipelined) {
+      start_dots<Config::kOperands>(dots, fragments_, right);
+    } else {
+      const int row = Config::first_left_row(0, slab_of(step));
+      start_dots<Config::kOperands>(dots, left_ + stage_offset + row * kStageRowBytes, right);
+    }
+  }
+
+  template <int kSlabs>
+  OCTILE_DEVICE void wait_for_stage() {
+    stage_.wait_until_full();
+    read_fragments();
+    read_scales<kSlabs>();
+  }
+
+  template <int kSlabs>
+  OCTILE_DEVICE void read_scales() {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const float* rows = stage_->left_scales + first_row_ + Config::first_left_row(0, slab);
+      scales_.rows[slab] = reinterpret_cast<const float2*>(rows)[lane_index() / 4];
+    }
+    if constexpr (!Config::kScalePerColumn) {
+#pragma unroll
+      for (int run = 0; run < Stage::kRightScales; ++run) {
+        scales_.column_runs[run] = stage_->right_scales[run];
+      }
+    }
+  }
+
+  OCTILE_DEVICE void read_fragments() {
+    static_assert(!Config::kPipelined || Config::kSlabs == 1);
+    if constexpr (Config::kPipelined) fragments_.load(stage_->left + first_row_);
   }
 
   OCTILE_DEVICE void pass_stages_on(int k_blocks) {
@@ -185,19 +155,12 @@ class Mainloop {
     }
   }
 
-  /// Only for a stage that is known to be full.
-  template <int kSlabs>
-  OCTILE_DEVICE void read_scales() {
+  OCTILE_DEVICE static void clear(Sums& sums) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const float* slab_scales = stage_->left_scales + Config::first_left_row(0, slab);
-      scales_.rows[slab] = reinterpret_cast<const float2*>(slab_scales)[row_scale_index_];
-    }
-    if constexpr (!Config::kScalePerColumn) {
+    for (auto& slab : sums) {
 #pragma unroll
-      for (int run = 0; run < Stage::kRightScales; ++run) {
-        scales_.column_runs[run] = stage_->right_scales[run];
-      }
+      for (float& sum : slab) sum = 0.0F;
+      pin(slab);  // or the zeroing is hoisted into every tile's path
     }
   }
 
@@ -215,13 +178,15 @@ class Mainloop {
   }
 
   StageCursor<Stage> stage_;
-  int first_slab_row_;
+  int first_row_;       // this warp's, in the left operand
+  int first_slab_row_;  // its warpgroup's
   // These three addresses lack the stage's offset.
   MatrixDescriptor left_;
   MatrixDescriptor right_;
-  int row_scale_index_;
   uint32_t empty_barrier_;
+  // Read from the current stage.
   ThreadScales<Config> scales_;
+  LeftFragments fragments_;
 };
 
 }  // namespace octile::detail

@@ -1,4 +1,8 @@
 // The thread that fills stages with tokens and weights, through TMA.
+//
+// A lone thread takes a dozen cycles over each dependent instruction, and a small tile uses up a K
+// block in a few hundred. So everything is decided once for a tile, and a block costs one wait and
+// one box for each operand.
 #pragma once
 
 #include "kernels/pipeline.cuh"
@@ -6,169 +10,173 @@
 
 namespace octile::detail {
 
-/// The boxes that cover one operand's rows of a tile. A pair of CTAs that share the operand issue
-/// every other box each, for both.
-class BoxList {
+/// This CTA's box of one operand. A pair that shares the operand loads a half each, for both.
+template <bool kShared>
+class OperandBox {
  public:
-  OCTILE_DEVICE BoxList(const OperandMaps& maps, const OperandBoxes& boxes, int group,
-                        int first_row, int rows, bool shared)
-      : maps_(maps),
-        boxes_(boxes),
-        group_(group * boxes.group_step),
-        first_row_(first_row),
-        shared_(shared) {
-    const int tail_limit = lesser(OperandMaps::kMaxTailBoxes * boxes.tail_rows, boxes.box_rows - 1);
-    while (rows - box_end_ > tail_limit) box_end_ += boxes.box_rows;
-    for (end_ = box_end_; end_ < rows;) end_ += boxes.tail_rows;
+  template <int kRungs>
+  OCTILE_DEVICE OperandBox(const CUtensorMap (&maps)[kRungs], const BoxLadder<kRungs>& ladder,
+                           int group, int first_row, int rows)
+      : group_(group * ladder.group_step) {
+    const int rung = ladder.rung_for(kShared ? ceil_div(rows, 2) : rows);
+    const int box_rows = ladder.box_rows[rung];
+    map_ = &maps[rung];
+    stage_row_ = kShared ? cluster_rank() * box_rows : 0;
+    // A tile without rows loads a few all the same, which is cheaper than asking every time.
+    row_ = rows > 0 ? first_row + stage_row_ : 0;
+    bytes_ = (kShared ? 2 : 1) * box_rows * kStageRowBytes;
   }
 
   /// What arrives in each stage, whoever asks for it.
-  [[nodiscard]] OCTILE_DEVICE int bytes() const { return end_ * kStageRowBytes; }
+  [[nodiscard]] OCTILE_DEVICE int bytes() const { return bytes_; }
+  [[nodiscard]] OCTILE_DEVICE const CUtensorMap& map() const { return *map_; }
 
   OCTILE_DEVICE void load(uint8_t (*stage_rows)[kStageRowBytes], int k, Barrier& full,
                           CachePolicy policy) const {
-    for_each_own_box([&](const CUtensorMap& map, int row) {
-      const BoxOrigin origin{k, first_row_ + row, group_};
-      if (shared_) {
-        load_box_for_pair(stage_rows[row], map, origin, full, policy);
-      } else {
-        load_box(stage_rows[row], map, origin, full, policy);
-      }
-    });
-  }
-
-  OCTILE_DEVICE void prefetch(int k) const {
-    for_each_own_box([&](const CUtensorMap& map, int row) {
-      prefetch_box(map, {k, first_row_ + row, group_});
-    });
-  }
-
- private:
-  template <class Visit>
-  OCTILE_DEVICE void for_each_own_box(Visit visit) const {
-    bool mine = !shared_ || cluster_rank() == 0;
-#pragma unroll 1
-    for (int row = 0; row < end_; mine ^= shared_) {
-      const bool whole = row < box_end_;
-      if (mine) visit(whole ? maps_.box : maps_.tail, row);
-      row += whole ? boxes_.box_rows : boxes_.tail_rows;
+    if constexpr (kShared) {
+      load_box_for_pair(stage_rows[stage_row_], *map_, {k, row_, group_}, full, policy);
+    } else {
+      load_box(stage_rows[0], *map_, {k, row_, group_}, full, policy);
     }
   }
 
-  const OperandMaps& maps_;
-  OperandBoxes boxes_;
-  int group_;
-  int first_row_;
-  bool shared_;
-  int box_end_ = 0;  // whole boxes reach to this row, and tail boxes from there to `end_`
-  int end_ = 0;
-};
-
-/// Loads one tile's K blocks.
-template <class Config>
-class TileLoader {
- public:
-  using Stage = typename Config::Stage;
-
-  OCTILE_DEVICE TileLoader(const GemmParams& params, const Binding& binding, const Tile& tile)
-      : tokens_(binding.token_maps, binding.token_boxes, tile.group, tile.first_row, tile.rows,
-                params.plan.cluster.cols > 1),
-        weights_(binding.weight_maps, binding.weight_boxes, tile.group, tile.first_col, tile.cols,
-                 params.plan.cluster.rows > 1),
-        first_k_block_(tile.first_k_block),
-        weight_policy_(params.plan.stream_weights != 0 ? CachePolicy::kEvictFirst
-                                                       : CachePolicy::kNormal) {}
-
-  /// The stage is full once the tokens have followed.
-  OCTILE_DEVICE void load_weights(Stage& stage, int block) const {
-    arrive_expecting(stage.full, tokens_.bytes() + weights_.bytes());
-    weights_.load(Config::kSwapped ? stage.left : stage.right, k(block), stage.full,
-                  weight_policy_);
+  OCTILE_DEVICE void prefetch(int k, CachePolicy policy) const {
+    prefetch_box(*map_, {k, row_, group_}, policy);
   }
-  OCTILE_DEVICE void load_tokens(Stage& stage, int block) const {
-    tokens_.load(Config::kSwapped ? stage.right : stage.left, k(block), stage.full,
-                 CachePolicy::kNormal);
-  }
-  OCTILE_DEVICE void prefetch_weights(int block) const { weights_.prefetch(k(block)); }
 
  private:
-  [[nodiscard]] OCTILE_DEVICE int k(int block) const {
-    return (first_k_block_ + block) * k_per_stage(Config::kOperands);
+  const CUtensorMap* map_;
+  int group_;
+  int row_;
+  int stage_row_;
+  int bytes_;
+};
+
+enum class Shared { kNothing, kTokens, kWeights };
+
+template <class Config, Shared kShared>
+class OperandLoader {
+ public:
+  OCTILE_DEVICE explicit OperandLoader(const GemmParams& params)
+      : params_(params),
+        stage_(params.shared),
+        weight_policy_(params.plan.stream_weights ? CachePolicy::kEvictFirst
+                                                  : CachePolicy::kNormal) {}
+
+  OCTILE_DEVICE void run() {
+    TileCursor tiles;
+    for (bool is_first = true;; is_first = false) {
+      const Tile tile = tiles.front();
+      if (!tile.exists()) break;
+      tiles.pop();
+      const Boxes boxes(Config::binding(params_, tile), tile);
+      if (Config::kIsList) boxes.acquire_maps();
+      load_tile(tile, boxes, is_first ? start_up(tile, boxes) : 0);
+    }
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+
+    // The partner still has to arrive on our `empty` barriers, so this CTA must outlive that.
+    if (kShared != Shared::kNothing) {
+#pragma unroll 1
+      for (int i = 0; i < params_.shared.stages; ++i, stage_.advance()) stage_.wait_until_empty();
+    }
   }
 
-  BoxList tokens_;
-  BoxList weights_;
-  int first_k_block_;
+ private:
+  using Stage = typename Config::Stage;
+  static constexpr int kBlockDepth = k_per_stage(Config::kOperands);
+
+  struct Boxes {
+    OperandBox<kShared == Shared::kTokens> tokens;
+    OperandBox<kShared == Shared::kWeights> weights;
+
+    OCTILE_DEVICE Boxes(const Binding& binding, const Tile& tile)
+        : tokens(binding.token_maps, binding.token_boxes, tile.group, tile.first_row, tile.rows),
+          weights(binding.weight_maps, binding.weight_boxes, tile.group, tile.first_col,
+                  tile.cols) {}
+
+    OCTILE_DEVICE void acquire_maps() const {
+      acquire_map(tokens.map());
+      acquire_map(weights.map());
+    }
+  };
+
+  /// Keeps memory busy while the previous kernel ends, then waits for it. Prefetching to L2 is
+  /// always safe, since L2 sees that kernel's writes. Loading is safe only if the weights are
+  /// promised to be constant. Returns how many blocks it loaded.
+  OCTILE_DEVICE int start_up(const Tile& tile, const Boxes& boxes) {
+    const int loaded = params_.constant_weights ? lesser(tile.k_blocks, params_.shared.stages) : 0;
+    const int prefetched = lesser(tile.k_blocks, params_.plan.prefetch_blocks);
+    StageCursor<Stage> ahead = stage_;
+#pragma unroll 1
+    for (int block = 0; block < loaded; ++block, ahead.advance()) {
+      load_weights(boxes, *ahead, k_of(tile, block));
+    }
+#pragma unroll 1
+    for (int block = loaded; block < prefetched; ++block) {
+      boxes.weights.prefetch(k_of(tile, block), weight_policy_);
+    }
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int block = 0; block < loaded; ++block, stage_.advance()) {
+      load_tokens(boxes, *stage_, k_of(tile, block));
+    }
+    return loaded;
+  }
+
+  OCTILE_DEVICE void load_tile(const Tile& tile, const Boxes& boxes, int first_block) {
+    const int handover_block = greater(tile.k_blocks - params_.plan.handover_blocks, first_block);
+    const int handover_k = tile.is_last ? k_of(tile, handover_block) : -1;
+    const int end_k = k_of(tile, tile.k_blocks);
+#pragma unroll 1
+    for (int k = k_of(tile, first_block); k < end_k; k += kBlockDepth, stage_.advance()) {
+      if (k == handover_k) let_next_kernel_start();
+      stage_.wait_until_empty();
+      load_weights(boxes, *stage_, k);
+      load_tokens(boxes, *stage_, k);
+    }
+  }
+
+  /// The stage is full once the tokens have followed.
+  OCTILE_DEVICE void load_weights(const Boxes& boxes, Stage& stage, int k) const {
+    arrive_expecting(stage.full, boxes.tokens.bytes() + boxes.weights.bytes());
+    boxes.weights.load(Config::kSwapped ? stage.left : stage.right, k, stage.full, weight_policy_);
+  }
+  OCTILE_DEVICE static void load_tokens(const Boxes& boxes, Stage& stage, int k) {
+    boxes.tokens.load(Config::kSwapped ? stage.right : stage.left, k, stage.full,
+                      CachePolicy::kNormal);
+  }
+  OCTILE_DEVICE static int k_of(const Tile& tile, int block) {
+    return (tile.first_k_block + block) * kBlockDepth;
+  }
+
+  const GemmParams& params_;
+  StageCursor<Stage> stage_;
   CachePolicy weight_policy_;
 };
 
-/// Called by one whole warp.
-OCTILE_DEVICE void prefetch_maps(const Binding& binding) {
-  if (!elect_one()) return;
-  prefetch_map(binding.weight_maps.box);
-  prefetch_map(binding.weight_maps.tail);
-  prefetch_map(binding.token_maps.box);
-  prefetch_map(binding.token_maps.tail);
-  if (binding.has_output_map) prefetch_map(binding.output_map);
-}
-
-/// Keeps memory busy while the previous kernel ends. Prefetching to L2 is always safe, since L2
-/// sees that kernel's writes. Loading is safe only for weights promised to be constant.
-/// Returns how many stages already have their weights on the way.
-template <class Config>
-OCTILE_DEVICE int start_weights_early(const GemmParams& params, const Tile& tile) {
-  if (params.groups.is_routed() || !tile.exists()) return 0;
-  const TileLoader<Config> loader(params, params.binding, tile);
-  const int loaded = params.constant_weights ? lesser(tile.k_blocks, params.shared.stages) : 0;
-  StageCursor<typename Config::Stage> stage(params.shared);
-#pragma unroll 1
-  for (int block = 0; block < loaded; ++block, stage.advance()) loader.load_weights(*stage, block);
-#pragma unroll 1
-  for (int block = loaded; block < lesser(tile.k_blocks, params.plan.prefetch_blocks); ++block) {
-    loader.prefetch_weights(block);
-  }
-  return loaded;
-}
-
 template <class Config>
 OCTILE_DEVICE void load_operands(const GemmParams& params) {
-  TileCursor tiles;
-  StageCursor<typename Config::Stage> stage(params.shared);
-  int started_early = start_weights_early<Config>(params, tiles.front());
-  wait_for_previous_kernel();
-
-  int acquired_group = -1;
-  for (Tile tile; (tile = tiles.front()).exists();) {
-    tiles.pop();
-    const Binding& binding = Config::binding(params, tile);
-    if (Config::kIsList && tile.group != acquired_group) {
-      for (const OperandMaps* maps : {&binding.token_maps, &binding.weight_maps}) {
-        acquire_map(maps->box);
-        acquire_map(maps->tail);
-      }
-      acquired_group = tile.group;
-    }
-    const TileLoader<Config> loader(params, binding, tile);
-    const int handover =
-        tile.is_last ? greater(tile.k_blocks - params.plan.handover_blocks, 0) : -1;
-#pragma unroll 1
-    for (int block = 0; block < tile.k_blocks; ++block, stage.advance()) {
-      if (block == handover) let_next_kernel_start();
-      if (block >= started_early) {
-        stage.wait_until_empty();
-        loader.load_weights(*stage, block);
-      }
-      loader.load_tokens(*stage, block);
-    }
-    started_early = 0;
+  if (params.plan.cluster.cols > 1) {
+    OperandLoader<Config, Shared::kTokens>(params).run();
+  } else if (params.plan.cluster.rows > 1) {
+    OperandLoader<Config, Shared::kWeights>(params).run();
+  } else {
+    OperandLoader<Config, Shared::kNothing>(params).run();
   }
-  let_next_kernel_start();
+}
 
-  // The partner still has to arrive on our `empty` barriers, so this CTA must outlive that.
-  if (params.plan.cluster.sharers() > 1) {
+/// Called by one whole warp.
+OCTILE_DEVICE void prefetch_maps(const Binding& binding) {
+  if (elect_one()) {
 #pragma unroll 1
-    for (int i = 0; i < params.shared.stages; ++i, stage.advance()) stage.wait_until_empty();
+    for (int i = 0; i < binding.weight_boxes.rungs; ++i) prefetch_map(binding.weight_maps[i]);
+#pragma unroll 1
+    for (int i = 0; i < binding.token_boxes.rungs; ++i) prefetch_map(binding.token_maps[i]);
+    if (binding.has_output_map) prefetch_map(binding.output_map);
   }
+  __syncwarp();
 }
 
 }  // namespace octile::detail

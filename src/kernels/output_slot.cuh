@@ -10,10 +10,9 @@ namespace octile::detail {
 
 inline constexpr int kSlotFloatCols = OutputSlot::kRowBytes / sizeof(float);
 
-/// TMA's 128-byte swizzle: the 16-byte units of row r are permuted by r % 8, to spread the banks.
 template <class T>
 OCTILE_DEVICE T& slot_element(OutputSlot& slot, int row, int byte) {
-  return *reinterpret_cast<T*>(&slot.bytes[row][byte ^ (row % 8 * 16)]);
+  return *reinterpret_cast<T*>(&slot.bytes[row][swizzled(row, byte)]);
 }
 
 /// Writes kCols columns from `sums` on, which are in wgmma's layout, as 16 rows of kType.
@@ -26,7 +25,7 @@ OCTILE_DEVICE void fill_slot(OutputSlot& slot, const float* sums) {
     for (int i = 0; i < kCols / 2; i += 2) {
       const int col = i / 4 * 8 + lane % 4 * 2;
       slot_element<Pair>(slot, lane / 4 + i % 4 * 4, col * element_bytes(kType)) =
-          Pair(float2{sums[i], sums[i + 1]});
+          Pair(float2{detached(sums[i]), detached(sums[i + 1])});
     }
   } else {
 #pragma unroll

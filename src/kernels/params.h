@@ -8,44 +8,54 @@
 
 namespace octile::detail {
 
-/// How one operand is loaded. TMA fills out-of-bounds rows far more slowly than it loads real ones,
-/// and a group's padding is not worth loading, so the last few rows come in smaller boxes.
-struct OperandMaps {
-  static constexpr int kMaxTailBoxes = 4;
-  /// Where the last rows are not known in advance. The smallest box that keeps the swizzle.
-  static constexpr int kDefaultTailRows = 8;
-
-  CUtensorMap box;
-  CUtensorMap tail;
-};
-
-struct OperandBoxes {
-  int box_rows;
-  int tail_rows;
+/// The heights of the boxes in which an operand can be loaded, each with a tensor map of its own.
+///
+/// A tile takes the lowest box that covers its rows. One full-height box would be simpler, but a
+/// group's padding is not worth loading, and TMA fills rows beyond a tensor's end far more slowly
+/// than it loads real ones.
+template <int kRungs>
+struct BoxLadder {
+  int box_rows[kRungs];  // ascending
+  int rungs;
   int group_step;  // 0 if all groups use one matrix, otherwise 1
+
+  [[nodiscard]] OCTILE_PORTABLE int rung_for(int rows) const {
+    int rung = 0;
+    for (int lower = 0; lower < kRungs - 1; ++lower) {
+      if (lower + 1 < rungs && box_rows[lower] < rows) rung = lower + 1;
+    }
+    return rung;
+  }
 };
 
 /// One problem's tensors, ready for the kernel.
 struct Binding {
-  OperandMaps token_maps;
-  OperandMaps weight_maps;
+  static constexpr int kTokenRungs = 6;
+  static constexpr int kWeightRungs = 2;
+
+  CUtensorMap token_maps[kTokenRungs];
+  CUtensorMap weight_maps[kWeightRungs];
   CUtensorMap output_map;
-  OperandBoxes token_boxes;
-  OperandBoxes weight_boxes;
+  BoxLadder<kTokenRungs> token_boxes;
+  BoxLadder<kWeightRungs> weight_boxes;
   Scales token_scales;
   Scales weight_scales;
   Output output;
   int output_group_step;
   bool has_output_map;
+  bool is_plain_bf16;  // by TMA, and with nothing to apply: the commonest case, decided in advance
 
   /// Copies all that the kernel takes from a problem as it is.
-  OCTILE_PORTABLE void describe(const Problem& problem) {
+  OCTILE_PORTABLE void describe(const Problem& problem, bool stores_by_tma) {
     token_boxes.group_step = problem.tokens.group_stride != 0 ? 1 : 0;
     weight_boxes.group_step = problem.weights.group_stride != 0 ? 1 : 0;
     output_group_step = problem.output.values.group_stride != 0 ? 1 : 0;
     token_scales = problem.token_scales;
     weight_scales = problem.weight_scales;
     output = problem.output;
+    has_output_map = stores_by_tma;
+    is_plain_bf16 =
+        stores_by_tma && output.values.dtype == DType::kBFloat16 && !output.changes_sums();
   }
 };
 

@@ -1,8 +1,8 @@
 // The two rings through which a CTA's roles talk: one of tiles, and one of stages.
 //
-// Each slot has a `full` and an `empty` barrier, and each role has its own cursor. A cursor's parity
-// flips on every lap. Readers wait on `full` with it; writers wait on `empty` with its opposite,
-// which on the first lap lets them straight through.
+// Each slot has a `full` and an `empty` barrier, and each role has its own cursor. A cursor's
+// parity flips on every lap. Readers wait on `full` with it; writers wait on `empty` with its
+// opposite, which on the first lap lets them straight through.
 #pragma once
 
 #include "kernels/config.cuh"

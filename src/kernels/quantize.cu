@@ -147,15 +147,12 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kFloat32 ? 2
   __shared__ alignas(16) Lines col_lines;
   __shared__ uint32_t warp_amax[kWarps];
 
-  const unsigned band = blockIdx.x / job.col_blocks();
-  const int col_block = static_cast<int>(blockIdx.x - band * job.col_blocks());
-  const int matrix = static_cast<int>(band / job.row_blocks());
-  const int row_block = static_cast<int>(band - matrix * job.row_blocks());
+  const auto [matrix, row_block, col_block] = job.blocks().locate(blockIdx.x);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   const auto [first_row, rows] = job.row_block<WarpLanes>(matrix, row_block);
-  if (rows == 0 && !job.transposed.wanted()) return;
+  if (rows == 0) return;
   const int first_col = col_block * kBlock;
   const int cols = lesser(job.groups.extent.cols - first_col, int{kBlock});
 

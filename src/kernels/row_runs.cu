@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(RowRunsParams::kThreads)
   const auto cluster = cooperative_groups::this_cluster();
   const int lane = lane_index();
   const int warps = static_cast<int>(gridDim.x) * kWarpSize;
-  const int warp = cluster_rank() * kWarpSize + warp_index();
+  const int warp_in_cta = warp_index();
+  const int warp = cluster_rank() * kWarpSize + warp_in_cta;
   const int stretch = round_up(ceil_div(job.ids.rows, warps), kWarpSize);
   const int begin = warp * stretch + lane;
   wait_for_previous_kernel();
@@ -33,7 +34,7 @@ __global__ void __launch_bounds__(RowRunsParams::kThreads)
 #pragma unroll 8
   for (int step = 0; step < stretch; step += kWarpSize) runs += starts_run(job.ids, begin + step);
   runs = __reduce_add_sync(kAllLanes, runs);
-  if (lane == 0) warp_runs[warp_index()] = runs;
+  if (lane == 0) warp_runs[warp_in_cta] = runs;
   cluster.sync();
 
   int passed = 0;

@@ -28,17 +28,19 @@ class ScaleGather {
   /// Whether this lane's scales are floats at equal distances, as `copy` needs.
   [[nodiscard]] OCTILE_DEVICE bool is_plain() const { return is_plain_; }
 
-  OCTILE_DEVICE void copy(float (&stage_scales)[kCount]) const {
+  /// Starts copying the next K block's scales.
+  OCTILE_DEVICE void copy(float (&stage_scales)[kCount]) {
     const int64_t distance = scales_.row_shift == 0 ? scales_.values.row_stride * kRowsPerPass : 0;
     const auto* source = reinterpret_cast<const float*>(source_);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass, source += distance) {
       if (pass * kRowsPerPass < lane_rows_) copy_async(stage_scales[position(pass)], source);
     }
+    source_ += scales_.values.col_stride * sizeof(float);
   }
 
   /// The slower way, through registers, which takes any scales.
-  OCTILE_DEVICE void convert(float (&stage_scales)[kCount]) const {
+  OCTILE_DEVICE void convert(float (&stage_scales)[kCount]) {
 #pragma unroll 1
     for (int pass = 0; pass * kRowsPerPass < lane_rows_; ++pass) {
       const int rows_on = (row_in_block_ + pass * kRowsPerPass) >> scales_.row_shift;
@@ -46,13 +48,12 @@ class ScaleGather {
       stage_scales[position(pass)] =
           scale_bytes() == 1 ? decode_e8m0(*source) : *reinterpret_cast<const float*>(source);
     }
+    source_ += scales_.values.col_stride * scale_bytes();
   }
 
   OCTILE_DEVICE void prefetch() const {
     if (lane_rows_ > 0) prefetch_to_l2(source_);
   }
-
-  OCTILE_DEVICE void advance() { source_ += scales_.values.col_stride * scale_bytes(); }
 
  private:
   static constexpr int kPasses = ceil_div(kCount, kWarpSize);
@@ -113,13 +114,11 @@ class TileScales {
   }
 
   template <class Fill>
-  OCTILE_DEVICE void for_each_stage(StageCursor<Stage>& stage, int k_blocks, Fill fill) {
+  OCTILE_DEVICE static void for_each_stage(StageCursor<Stage>& stage, int k_blocks, Fill fill) {
 #pragma unroll 1
     for (; k_blocks > 0; --k_blocks, stage.advance()) {
       stage.wait_until_empty();
       fill();
-      left_.advance();
-      right_.advance();
     }
   }
 
@@ -135,7 +134,6 @@ OCTILE_DEVICE void load_scales(const GemmParams& params) {
     const Tile tile = tiles.front();
     if (!tile.exists()) break;
     tiles.pop_as_warp();
-    if (Config::kIsList) wait_for_previous_kernel();  // which writes the bindings
     TileScales<Config> scales(Config::binding(params, tile), tile);
     if (is_first) {
       if (tile.k_blocks > 0) scales.prefetch_weight_scales();

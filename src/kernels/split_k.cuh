@@ -22,7 +22,7 @@ class SplitK {
     if (!Config::kCanSplitK || splits_ == 1) return true;
     int owner = warp_;
     float4* inbox =
-        reinterpret_cast<float4*>(shared_base() + params_.shared.outputs_end) + lane_index();
+        reinterpret_cast<float4*>(shared_base() + params_.shared.stages_end) + lane_index();
     for (; owner >= splits_; owner -= splits_) inbox += (splits_ - 1) * kMessageQuads;
 
     const int rank = cluster_rank();
@@ -49,7 +49,8 @@ class SplitK {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       const float* sum = quad(sums, i);
-      store_remote(address + i * kWarpSize * sizeof(float4), {sum[0], sum[1], sum[2], sum[3]},
+      store_remote(address + i * kWarpSize * sizeof(float4),
+                   {detached(sum[0]), detached(sum[1]), detached(sum[2]), detached(sum[3])},
                    barrier);
     }
   }

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "host/checker.h"
+#include "host/gemm.h"
 #include "host/planner.h"
 #include "octile/octile.h"
 
@@ -231,11 +232,12 @@ int translate_errors(TVMFFIAny* out, Body body) noexcept {
 }
 
 /// Runs an operation if it has enough scratch, and otherwise returns how much it needs.
-template <auto kRun, auto kScratchBytes, class... Tensors>
+template <auto kValidate, class... Tensors>
 TVMFFIAny run_with_scratch(const GemmOptions& options, const Tensors&... tensors) {
-  const size_t needed = kScratchBytes(tensors..., options);
+  const auto product = kValidate(tensors..., options);
+  const size_t needed = scratch_bytes(product);
   if (needed > options.scratch.size()) return result(needed);
-  kRun(tensors..., options);
+  run(product, options);
   return {};
 }
 
@@ -243,7 +245,7 @@ TVMFFIAny call_gemm(Arguments& args) {
   const Operand a = args.operand("a", "a's scales");
   const Operand b = args.operand("b", "b's scales");
   const TensorView out = args.tensor("out");
-  return run_with_scratch<gemm, gemm_scratch_bytes>(args.gemm_options(), a, b, out);
+  return run_with_scratch<validate_gemm>(args.gemm_options(), a, b, out);
 }
 
 TVMFFIAny call_grouped_gemm(Arguments& args) {
@@ -251,8 +253,7 @@ TVMFFIAny call_grouped_gemm(Arguments& args) {
   const Operand b = args.operand("b", "b's scales");
   const Routing routing = args.routing();
   const TensorView out = args.tensor("out");
-  return run_with_scratch<grouped_gemm, grouped_gemm_scratch_bytes>(args.gemm_options(), a, b,
-                                                                    routing, out);
+  return run_with_scratch<validate_grouped_gemm>(args.gemm_options(), a, b, routing, out);
 }
 
 TVMFFIAny call_grouped_wgrad(Arguments& args) {
@@ -260,8 +261,7 @@ TVMFFIAny call_grouped_wgrad(Arguments& args) {
   const Operand b = args.operand("b", "b's scales");
   const TensorView offsets = args.tensor("offsets");
   const TensorView out = args.tensor("out");
-  return run_with_scratch<grouped_wgrad, grouped_wgrad_scratch_bytes>(args.gemm_options(), a, b,
-                                                                      offsets, out);
+  return run_with_scratch<validate_grouped_wgrad>(args.gemm_options(), a, b, offsets, out);
 }
 
 TVMFFIAny call_check_routing(Arguments& args) {
@@ -285,7 +285,8 @@ int run_list(void* list, const TVMFFIAny* values, int32_t count, TVMFFIAny* out)
 TVMFFIAny call_gemm_list(Arguments& args) {
   std::vector<ListProblem> problems(args.integer("the count"));
   for (ListProblem& problem : problems) {
-    problem = {args.operand("a", "a's scales"), args.operand("b", "b's scales"), args.tensor("out")};
+    problem = {args.operand("a", "a's scales"), args.operand("b", "b's scales"),
+               args.tensor("out")};
     args.read(problem.options);
   }
   ExecutionOptions options;
@@ -364,7 +365,7 @@ TVMFFIAny call_kernels(Arguments& /*args*/) {
   std::string text;
   for (const KernelShape& shape : kKernels) {
     text += record(kLayouts[static_cast<int>(shape.layout)], shape.tile().rows, shape.tile().cols,
-                   shape.is_list, shape.operands);
+                   shape.pace == Pace::kPipelined, shape.is_list, shape.operands);
   }
   return result(text);
 }
@@ -372,15 +373,18 @@ TVMFFIAny call_kernels(Arguments& /*args*/) {
 /// A plan's fields, in the order of `Plan` in python/octile/_plans.py.
 auto plan_fields(auto& plan) {
   return std::tie(plan.kernel, plan.cluster.rows, plan.cluster.cols, plan.cluster.k_splits,
-                  plan.clusters, plan.stages, plan.output_slots, plan.band, plan.prefetch_blocks,
-                  plan.handover_blocks, plan.stream_weights);
+                  plan.clusters, plan.stages, plan.output_buffer, plan.band, plan.prefetch_blocks,
+                  plan.handover_blocks, plan.stream_weights, plan.fetch_ahead);
 }
 
 std::string plan_record(const Plan& plan) {
-  return std::apply([](auto... fields) { return record(fields...); }, plan_fields(plan));
+  return std::apply([](auto... fields) { return record(static_cast<int>(fields)...); },
+                    plan_fields(plan));
 }
 
-TVMFFIAny call_last_plan(Arguments& /*args*/) { return result(plan_record(plan_probe().last_plan)); }
+TVMFFIAny call_last_plan(Arguments& /*args*/) {
+  return result(plan_record(plan_probe().last_plan));
+}
 
 TVMFFIAny call_candidate_plans(Arguments& /*args*/) {
   std::string text;
@@ -394,7 +398,9 @@ TVMFFIAny call_force_plan(Arguments& args) {
   plan_probe().forced.reset();
   if (args.done()) return {};
   Plan plan;
-  std::apply([&](auto&... fields) { ((fields = args.integer("plan")), ...); }, plan_fields(plan));
+  std::apply([&]<class... Field>(
+                 Field&... fields) { ((fields = static_cast<Field>(args.integer("plan"))), ...); },
+             plan_fields(plan));
   plan_probe().forced = plan;
   return {};
 }
@@ -402,11 +408,12 @@ TVMFFIAny call_force_plan(Arguments& args) {
 }  // namespace
 }  // namespace octile::detail
 
-#define OCTILE_EXPORT(name)                                                                  \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void* /*self*/, const TVMFFIAny* values, \
-                                                     int32_t count, TVMFFIAny* out) {        \
-    octile::detail::Arguments args(#name, values, count);                                    \
-    return octile::detail::translate_errors(out, [&] { return octile::detail::call_##name(args); }); \
+#define OCTILE_EXPORT(name)                                                                     \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void* /*self*/, const TVMFFIAny* values,   \
+                                                     int32_t count, TVMFFIAny* out) {           \
+    octile::detail::Arguments args(#name, values, count);                                       \
+    return octile::detail::translate_errors(out,                                                \
+                                            [&] { return octile::detail::call_##name(args); }); \
   }
 
 OCTILE_EXPORT(gemm)

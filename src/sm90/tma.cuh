@@ -56,10 +56,11 @@ OCTILE_DEVICE void load_box_for_pair(void* shared, const CUtensorMap& map, BoxOr
       : "memory");
 }
 
-OCTILE_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin origin) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+OCTILE_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin origin, CachePolicy policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;"
                :
-               : "l"(&map), "r"(origin.k), "r"(origin.row), "r"(origin.group)
+               : "l"(&map), "r"(origin.k), "r"(origin.row), "r"(origin.group),
+                 "l"(static_cast<uint64_t>(policy))
                : "memory");
 }
 
@@ -69,28 +70,18 @@ OCTILE_DEVICE void fence_shared_for_tma() { cuda::ptx::fence_proxy_async(cuda::p
 OCTILE_DEVICE void store_box(const CUtensorMap& map, const int (&origin)[4], const void* shared) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, origin,
                                   shared);
-  cuda::ptx::cp_async_bulk_commit_group();
 }
 
 OCTILE_DEVICE void add_box(const CUtensorMap& map, const int (&origin)[4], const void* shared) {
   cuda::ptx::cp_reduce_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared,
                                          cuda::ptx::op_add, &map, origin, shared);
-  cuda::ptx::cp_async_bulk_commit_group();
 }
 
-/// Waits until TMA has read the boxes of all but this thread's latest `pending` stores.
-OCTILE_DEVICE void wait_for_box_reads(int pending) {
-  using cuda::ptx::cp_async_bulk_wait_group_read;
-  using cuda::ptx::n32_t;
-  if (pending >= 3) {
-    cp_async_bulk_wait_group_read(n32_t<3>{});
-  } else if (pending == 2) {
-    cp_async_bulk_wait_group_read(n32_t<2>{});
-  } else if (pending == 1) {
-    cp_async_bulk_wait_group_read(n32_t<1>{});
-  } else {
-    cp_async_bulk_wait_group_read(n32_t<0>{});
-  }
+OCTILE_DEVICE void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
+
+/// Waits until TMA has read the boxes of all this thread's committed stores.
+OCTILE_DEVICE void wait_for_box_reads() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
 }
 
 /// Edits a draft of a map in shared memory.

@@ -24,6 +24,7 @@ OCTILE_DEVICE T uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+/// All lanes must call this together.
 OCTILE_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
 /// True on one lane, the same one every time.
@@ -32,6 +33,13 @@ OCTILE_DEVICE bool elect_one() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected != 0;
+}
+
+/// The same value in another register. A vector store ties its operands to consecutive registers,
+/// and sums tied like that share their banks with the dot products, which slows the mainloop.
+OCTILE_DEVICE float detached(float value) {
+  asm volatile("add.f32 %0, %0, 0f80000000;" : "+f"(value));
+  return value;
 }
 
 template <int kRegisters>
@@ -44,13 +52,30 @@ OCTILE_DEVICE void grow_warpgroup_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-/// Stores four 8x8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
+/// Stores four 8x8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i
+/// / 8.
 OCTILE_DEVICE void store_matrices(void* row, uint4 fragments) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(shared_address(row)), "r"(fragments.x), "r"(fragments.y), "r"(fragments.z),
                  "r"(fragments.w)
                : "memory");
+}
+
+/// The reverse.
+OCTILE_DEVICE uint4 load_matrices(const void* row) {
+  uint4 fragments;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments.x), "=r"(fragments.y), "=r"(fragments.z), "=r"(fragments.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return fragments;
+}
+
+/// A barrier for the CTA's first `kThreads` threads.
+template <int kThreads>
+OCTILE_DEVICE void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
 /// The GPU's counterpart of SingleLane.

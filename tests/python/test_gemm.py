@@ -172,7 +172,9 @@ def test_launch_options(device, m, k, options):
     check(per_row(m, k), per_block(640, k), **options)
 
 
-@pytest.mark.parametrize(("batch", "m", "n"), [(1, 5, 40), (3, 70, 200), (130, 4, 128), (2, 600, 384)])
+@pytest.mark.parametrize(
+    ("batch", "m", "n"), [(1, 5, 40), (3, 70, 200), (130, 4, 128), (2, 600, 384)]
+)
 def test_batched(device, batch, m, n):
     a, b = per_row(batch, m, 256), per_block(batch, n, 256)
     check(a, b)

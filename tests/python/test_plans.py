@@ -1,5 +1,7 @@
 """Every compiled kernel, forced in turn, in every cluster shape."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -19,7 +21,7 @@ from support import (
 )
 
 DENSE_KERNELS = [
-    pytest.param(index, id=f"{kernel.layout}_{kernel.tile_rows}x{kernel.tile_cols}")
+    pytest.param(index, id=f"{index}_{kernel.layout}_{kernel.tile_rows}x{kernel.tile_cols}")
     for index, kernel in enumerate(_plans.kernels())
     if not kernel.is_list
 ]
@@ -38,7 +40,7 @@ def plans_of(kernel, run):
 @pytest.mark.parametrize("kernel", DENSE_KERNELS)
 def test_every_cluster_shape(device, kernel):
     """Three ragged tiles each way, so that a pair of CTAs hangs over both edges."""
-    _, rows, cols, _, _ = _plans.kernels()[kernel]
+    _, rows, cols, *_ = _plans.kernels()[kernel]
     a, b = per_row(2 * rows + 5, 1040), weights_for(kernel, 2 * cols + 24, 1040)
     expected = product(a, b)
     plans = plans_of(kernel, lambda: octile.gemm(a, b))
@@ -53,20 +55,20 @@ def test_every_cluster_shape(device, kernel):
 @pytest.mark.parametrize("kernel", DENSE_KERNELS)
 def test_every_epilogue_on_one_cluster(device, kernel):
     """With a single cluster and few stages, every ring wraps around many times."""
-    _, rows, cols, _, _ = _plans.kernels()[kernel]
+    _, rows, cols, *_ = _plans.kernels()[kernel]
     m, n = 2 * rows + 37, 3 * cols + 16
     a, b = per_row(m, 256), weights_for(kernel, n, 256)
     bias, old = integers(n, dtype=torch.float16), integers(m, n, dtype=torch.float32)
     exact = product(a, b)
     plans = [plan for plan in plans_of(kernel, lambda: octile.gemm(a, b)) if plan.k_splits == 1]
     for number, dtype in enumerate(OUTPUT_DTYPES):
-        plan = plans[number % len(plans)]._replace(clusters=1, stages=2, output_slots=number + 1)
-        for fused in (False, True):
+        plan = plans[number % len(plans)]._replace(clusters=1, stages=2)
+        for fused, buffer in itertools.product((False, True), (_plans.ONE_SLOT, _plans.WHOLE_TILE)):
             output = Guarded(m, n, dtype=dtype)
             options = {"bias": bias, "out_scale": 0.25, "accumulate": True} if fused else {}
             if fused:
                 output.out.copy_(old)
-            with _plans.forced(plan):
+            with _plans.forced(plan._replace(output_buffer=buffer)):
                 octile.gemm(a, b, out=output.out, **options)
             output.check((exact + bias) / 4 + old if fused else exact, f"{plan!r} {dtype} {fused}")
 
@@ -78,7 +80,9 @@ def test_ragged_groups(device, kernel):
     a, b = per_row(len(ids), 256), weights_for(kernel, len(sizes), 328, 256)
     ends = sizes.cumsum(0).int()
     expected = grouped_product(a, b, ids)
-    for plan in plans_of(kernel, lambda: octile.grouped_gemm(a, b, offsets=ends, expected_rows=999)):
+    for plan in plans_of(
+        kernel, lambda: octile.grouped_gemm(a, b, offsets=ends, expected_rows=999)
+    ):
         for cluster_rows in {1, 3 - plan.cluster_cols}:
             output = Guarded(*expected.shape)
             with _plans.forced(plan._replace(clusters=5, cluster_rows=cluster_rows)):

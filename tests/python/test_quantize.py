@@ -68,7 +68,10 @@ def test_a_vector(device):
 @pytest.mark.parametrize("margin", [16, 3])
 def test_into_given_tensors(device, margin):
     x = varied(130, 200)
-    data, scales = Guarded(130, 200, dtype=E4M3, margin=margin), Guarded(2, 130, dtype=torch.float32)
+    data, scales = (
+        Guarded(130, 200, dtype=E4M3, margin=margin),
+        Guarded(2, 130, dtype=torch.float32),
+    )
     octile.quantize(x, out=(data.out, scales.out.T))
     data.check(oracle.quantize(x)[0])
     scales.check(oracle.quantize(x)[1].T)
@@ -115,8 +118,8 @@ def test_blocks_restart_at_each_group(device, sizes):
     pad = torch.nn.functional.pad
     padded = torch.cat([pad(rows, (0, 0, 0, -len(rows) % 128)) for rows in x[:-3].split(sizes)])
     assert transposed.data.shape[1] >= len(padded)
-    padded = pad(padded, (0, 0, 0, transposed.data.shape[1] - len(padded)))
-    assert_same_pair(transposed, oracle.quantize(padded.T))
+    used = transposed.data[:, : len(padded)], transposed.scales[:, : len(padded) // 128]
+    assert_same_pair(used, oracle.quantize(padded.T))
     assert_same_pair([part[:-3] for part in direct], [part[:-3] for part in oracle.quantize(x)])
 
 
@@ -137,5 +140,7 @@ def test_past_2_to_the_31(gpu):
     direct, transposed = octile.quantize_with_transpose(x)
     expected = oracle.quantize(x[-128:])
     assert_same_pair([part[-128:] for part in direct], expected)
-    assert_same_pair((transposed.data[:, -128:], transposed.scales[:, -1:]), oracle.quantize(x[-128:].T))
+    assert_same_pair(
+        (transposed.data[:, -128:], transposed.scales[:, -1:]), oracle.quantize(x[-128:].T)
+    )
     assert_same(octile.dequantize(direct, out=x)[-128:], oracle.values(expected))

@@ -67,7 +67,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     print(f"Running on {description}, with {tokens} tokens.")
     print("Errors are relative to FP64 on the original values (fp8), and on the quantized (gemm).")
-    print(f"{'layer':<40}{'N':>7}{'K':>7}{'fp8 error':>11}{'gemm error':>12}{'us':>10}{'TFLOPS':>9}")
+    print(
+        f"{'layer':<40}{'N':>7}{'K':>7}{'fp8 error':>11}{'gemm error':>12}{'us':>10}{'TFLOPS':>9}"
+    )
     rows = []
     for name, weight in itertools.islice(itertools.chain([first], weights), arguments.layers):
         n, k = weight.shape

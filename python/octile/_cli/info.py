@@ -17,7 +17,9 @@ def run(arguments: argparse.Namespace) -> None:
     watchdog = ", barrier watchdog on" if build.watchdog else ""
     print(f"Octile {build.version}")
     print(f"Build: CUDA {build.cuda_version}, {build.gemm_kernels} GEMM kernels, sm_90a{watchdog}")
-    print(f"Using: torch {torch.__version__}, tvm-ffi", importlib.metadata.version("apache-tvm-ffi"))
+    print(
+        f"Using: torch {torch.__version__}, tvm-ffi", importlib.metadata.version("apache-tvm-ffi")
+    )
     found = gpus()
     for index, gpu in enumerate(found):
         verdict = "supported" if gpu.supported else "not supported (Octile needs 9.0)"
