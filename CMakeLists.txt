@@ -78,6 +78,8 @@ foreach(shard RANGE 1 ${shards})
   target_sources(octile PRIVATE $<TARGET_OBJECTS:octile_gemm_${shard}>)
 endforeach()
 
+include(cmake/install.cmake)
+
 if(OCTILE_PYTHON)
   find_package(Python COMPONENTS Interpreter REQUIRED)
   execute_process(COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --includedir
@@ -93,5 +95,6 @@ if(OCTILE_PYTHON)
 endif()
 
 if(OCTILE_TESTS)
+  enable_testing()
   add_subdirectory(tests/cpp)
 endif()

@@ -1,0 +1,70 @@
+# Each target sets up what it needs: tools in .venv, and one incremental CMake build in build/.
+#
+#   make demo     quantize, multiply, and print the error and the speed
+#   make test     the C++ and Python tests (or test-cpp, test-python)
+#   make lint     check formatting, clang-tidy, ruff and mypy
+#   make format   apply the formatters
+#   make wheel    build a wheel in dist/
+#   make clean    remove what was built, but keep .venv
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+CONFIGURE := "$(BIN)/cmake" -S . -B build -G Ninja --log-level=WARNING \
+	-DOCTILE_PYTHON=ON -DPython_EXECUTABLE="$(BIN)/python"
+BUILD := "$(BIN)/cmake" --build build --parallel $(JOBS)
+
+CPP_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
+TIDY_FILES = $(filter-out examples/%,$(filter %.cpp,$(CPP_FILES)))
+
+.PHONY: build demo test test-cpp test-python lint format wheel clean configure-tests
+.NOTPARALLEL:
+
+# The binding goes next to the Python sources, where the editable install finds it.
+build: .venv/has-build
+	$(CONFIGURE)
+	$(BUILD) --target octile_python
+	"$(BIN)/cmake" --install build --component python --prefix python
+
+demo: build
+	"$(BIN)/octile" demo
+
+test: test-cpp test-python
+
+test-cpp: configure-tests
+	$(BUILD)
+	"$(BIN)/ctest" --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
+
+test-python: build .venv/has-test
+	"$(BIN)/python" -m pytest
+
+lint: configure-tests .venv/has-test .venv/has-lint
+	"$(BIN)/clang-format" --dry-run --Werror $(CPP_FILES)
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	echo $(TIDY_FILES) | xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" -p build --quiet
+
+format: .venv/has-lint
+	"$(BIN)/clang-format" -i $(CPP_FILES)
+	"$(BIN)/ruff" format
+
+wheel: | .venv/bin/python
+	"$(BIN)/python" -m pip wheel --no-deps --wheel-dir dist .
+
+clean:
+	rm -rf build dist python/octile/*.so
+
+configure-tests: .venv/has-build
+	$(CONFIGURE) -DOCTILE_TESTS=ON
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+# Installs an extra of pyproject.toml. pip compiles nothing, so the kernels are built only once.
+.venv/has-%: pyproject.toml | .venv/bin/python
+	SKBUILD_WHEEL_CMAKE=false SKBUILD_EDITABLE_MODE=inplace \
+		"$(BIN)/python" -m pip install --editable '.[build,tools,$*]'
+	touch $@
