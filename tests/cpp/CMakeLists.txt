@@ -1,0 +1,46 @@
+find_package(GTest CONFIG QUIET)
+if(NOT GTest_FOUND)
+  message(FATAL_ERROR "The C++ tests need GoogleTest. On Debian or Ubuntu: apt install libgtest-dev")
+endif()
+
+add_executable(
+  octile_tests
+  dependent_launch_test.cpp
+  gemm_test.cpp
+  gpu_test.cpp
+  grouped_test.cpp
+  list_test.cpp
+  overlap_test.cpp
+  planner_test.cpp
+  quantize_test.cpp
+  scheduler_test.cpp
+  support/late_copy.cu
+  support/main.cpp
+  support/oracle.cpp
+  support/tensor.cpp
+  support/workload.cpp)
+target_link_libraries(octile_tests PRIVATE octile octile_internal GTest::gtest)
+# The tests take longer to optimize than to run.
+target_compile_options(octile_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Og>)
+# So that the binary can be copied to a machine with a GPU.
+target_link_options(octile_tests PRIVATE -static-libgcc -static-libstdc++)
+
+include(GoogleTest)
+gtest_discover_tests(octile_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+
+add_subdirectory(strict_nvcc)
+
+# The example is built as a user would build it: a project of its own, against an installed tree.
+set(prefix ${PROJECT_BINARY_DIR}/installed)
+add_test(NAME Package.Installs
+         COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --component cpp --prefix ${prefix})
+add_test(
+  NAME Package.ExampleBuildsAndRuns
+  COMMAND
+    ${CMAKE_CTEST_COMMAND} --build-and-test ${PROJECT_SOURCE_DIR}/examples/cpp
+    ${PROJECT_BINARY_DIR}/example --build-generator ${CMAKE_GENERATOR} --build-makeprogram
+    ${CMAKE_MAKE_PROGRAM} --build-options -DCMAKE_BUILD_TYPE=Release -DCMAKE_PREFIX_PATH=${prefix}
+    -DCUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/.. -DCUDA_CUDART=${CUDA_CUDART} --test-command
+    quantized_gemm)
+set_tests_properties(Package.Installs PROPERTIES FIXTURES_SETUP installed)
+set_tests_properties(Package.ExampleBuildsAndRuns PROPERTIES FIXTURES_REQUIRED installed TIMEOUT 300)
