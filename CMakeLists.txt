@@ -61,7 +61,8 @@ add_library(
   src/kernels/list_setup.cu
   src/kernels/quantize.cu
   src/kernels/repack.cu
-  src/kernels/row_runs.cu)
+  src/kernels/row_runs.cu
+  src/kernels/unflatten.cu)
 add_library(octile::octile ALIAS octile)
 target_compile_features(octile PUBLIC cxx_std_20)
 target_include_directories(octile PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

@@ -89,6 +89,9 @@ void check_routing(const Routing& routing, int groups, int64_t rows);
 /// One weight gradient per group: `out[g] = a[:, group g] @ b[:, group g].T`, for `a` `[M, K]`,
 /// `b` `[N, K]` and `out` `[G, M, N]`. `offsets` are the groups' unpadded ends. Along K each group
 /// starts on a multiple of 128 and is padded with zeros, as `quantize_with_transpose` lays it out.
+///
+/// The data may also be flat: one dimension that holds each group's `[M, k]` or `[N, k]` matrix in
+/// turn, with scales `[rows, all the groups' blocks]`. They are then padded in scratch memory.
 void grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
                    const TensorView& out, const GemmOptions& options = {});
 

@@ -15,7 +15,6 @@ class Kernel(NamedTuple):
     layout: str
     tile_rows: int
     tile_cols: int
-    pipelined: bool
     is_list: bool
     operands: str
 
@@ -49,8 +48,8 @@ class Plan(NamedTuple):
 @functools.cache
 def kernels() -> list[Kernel]:
     return [
-        Kernel(layout, int(rows), int(cols), pipelined == "1", is_list == "1", operands)
-        for layout, rows, cols, pipelined, is_list, operands in records(library.kernels())
+        Kernel(layout, int(rows), int(cols), is_list == "1", operands)
+        for layout, rows, cols, is_list, operands in records(library.kernels())
     ]
 
 

@@ -80,6 +80,8 @@ struct Group {
 struct Span {
   int begin;
   int end;
+
+  [[nodiscard]] OCTILE_PORTABLE int size() const { return end - begin; }
 };
 
 /// Turns end offsets into spans that stay within a limit and never overlap, whatever the values.
@@ -104,7 +106,7 @@ class BlockPacker {
  public:
   /// Returns the span's blocks.
   OCTILE_PORTABLE Span next(Span span) {
-    const int blocks = ceil_div(span.end - span.begin, kBlock);
+    const int blocks = ceil_div(span.size(), kBlock);
     const int end = passed_ + Lanes::running_sum(blocks);
     passed_ = Lanes::from_last(end);
     return {end - blocks, end};
@@ -113,6 +115,30 @@ class BlockPacker {
  private:
   int passed_ = 0;
 };
+
+/// One block of groups laid out by a BlockPacker, in the positions that they had before.
+struct PaddedBlock {
+  Span group{0, 0};
+  Span contents{0, 0};  // empty for a block past the last group
+};
+
+/// `groups` holds end offsets, of which `limit` is the largest possible. All lanes call this.
+template <class Lanes>
+OCTILE_PORTABLE PaddedBlock find_padded_block(const Groups& groups, int limit, int block) {
+  OffsetReader<Lanes> offsets;
+  BlockPacker<Lanes> packer;
+  for (int first = 0; first < groups.count; first += Lanes::kCount) {
+    const int position = first + Lanes::index();
+    const Span group = offsets.next(position < groups.count ? groups.value(position) : 0, limit, 1);
+    const Span blocks = packer.next(group);
+    if (block >= Lanes::from_last(blocks.end)) continue;
+    const bool is_mine = blocks.begin <= block && block < blocks.end;
+    const Span found{Lanes::from_one(group.begin, is_mine), Lanes::from_one(group.end, is_mine)};
+    const int begin = found.begin + (block - Lanes::from_one(blocks.begin, is_mine)) * kBlock;
+    return {found, {begin, lesser(begin + kBlock, found.end)}};
+  }
+  return {};
+}
 
 /// Reads the groups in order, one per lane at a time.
 template <class Lanes>
@@ -155,7 +181,7 @@ class GroupReader {
  private:
   OCTILE_PORTABLE void take_rows(Group& group, Span rows, int padding_limit) const {
     group.first_row = rows.begin;
-    group.extent.rows = rows.end - rows.begin;
+    group.extent.rows = rows.size();
     if (groups_.zero_padding) {
       group.padding_rows = lesser(round_up(rows.end, groups_.alignment), padding_limit) - rows.end;
     }

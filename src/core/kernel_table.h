@@ -19,19 +19,12 @@ enum class Layout : int {
   kSwapped,   // weights on the left, so that few tokens waste little; any scales
 };
 
-/// How a warpgroup works through a K block.
-enum class Pace : int {
-  kTurns,      // one wide wgmma at a time; it scales while another group multiplies
-  kPipelined,  // two narrow ones at a time, with the left operand in registers
-};
-
 struct KernelShape {
   Layout layout;
   int math_groups;  // warpgroups that multiply
   int slabs;        // of the left operand, for each warpgroup
   int width;        // rows of the right operand
   int ctas_per_sm = 1;
-  Pace pace = Pace::kTurns;
   bool is_list = false;
   DType operands = DType::kFloat8E4M3;
 
@@ -48,7 +41,6 @@ struct KernelShape {
 
   /// The sums and one wgmma's result must both fit in registers, so the widest tile takes two.
   [[nodiscard]] constexpr int mma_width() const {
-    if (pace == Pace::kPipelined) return 64;
     return width > 192 ? width / 2 : width;
   }
 
@@ -83,6 +75,7 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     {Layout::kPerBlock, 1, 1, 64, 3},
     {Layout::kPerBlock, 1, 1, 96, 2},
     {Layout::kPerBlock, 1, 1, 128, 2},
+    {Layout::kPerBlock, 1, 1, 144, 2},
     {Layout::kPerBlock, 2, 1, 64, 2},
     {Layout::kPerBlock, 2, 1, 96},
     {Layout::kPerBlock, 2, 1, 112},
@@ -96,18 +89,15 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     {Layout::kPerBlock, 3, 1, 128},
     {Layout::kPerRow, 2, 1, 128},
     {Layout::kPerRow, 2, 1, 160},
+    {Layout::kPerRow, 2, 2, 96},
+    {Layout::kPerRow, 2, 2, 112},
     {Layout::kPerRow, 3, 1, 96},
     {Layout::kPerRow, 3, 1, 128},
-    {Layout::kPerBlock, 2, 1, 128, 1, Pace::kPipelined},
-    {Layout::kPerBlock, 2, 1, 192, 1, Pace::kPipelined},
-    {Layout::kPerBlock, 2, 1, 256, 1, Pace::kPipelined},
-    {Layout::kPerBlock, 1, 1, 128, 2, Pace::kPipelined},
-    {Layout::kPerRow, 2, 1, 128, 1, Pace::kPipelined},
-    {Layout::kPerRow, 2, 1, 192, 1, Pace::kPipelined},
-    {Layout::kSwapped, 2, 1, 64, 1, Pace::kTurns, true},
-    {Layout::kPerBlock, 2, 1, 256, 1, Pace::kTurns, true},
-    {Layout::kPerBlock, 2, 1, 256, 1, Pace::kTurns, true, DType::kBFloat16},
-    {Layout::kPerBlock, 2, 1, 256, 1, Pace::kTurns, true, DType::kFloat16},
+    {Layout::kSwapped, 2, 1, 64, 1, true},
+    {Layout::kPerBlock, 2, 1, 128, 1, true},
+    {Layout::kPerBlock, 2, 1, 256, 1, true},
+    {Layout::kPerBlock, 2, 1, 256, 1, true, DType::kBFloat16},
+    {Layout::kPerBlock, 2, 1, 256, 1, true, DType::kFloat16},
 });
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());

@@ -14,6 +14,8 @@ struct SingleLane {
   /// The value of the lane before this one. The first lane gets `first`.
   static int from_previous(int /*value*/, int first) { return first; }
   static int from_last(int value) { return value; }
+  /// The value of the only lane that is chosen.
+  static int from_one(int value, bool /*is_chosen*/) { return value; }
 };
 
 }  // namespace octile::detail

@@ -60,12 +60,6 @@ struct BlockGrid {
   }
 };
 
-/// Up to 128 consecutive rows of the input, which become one block along K of the transpose.
-struct RowBlock {
-  int first_row = 0;
-  int rows = 0;
-};
-
 struct Quantization {
   Matrix input;
   /// kUniform, kCounts or kKOffsets. Its extent holds the input's rows and columns.
@@ -82,32 +76,13 @@ struct Quantization {
 
   /// The input rows behind block `block` of matrix `matrix`. All lanes call this together.
   template <class Lanes>
-  [[nodiscard]] OCTILE_PORTABLE RowBlock row_block(int matrix, int block) const {
+  [[nodiscard]] OCTILE_PORTABLE Span row_block(int matrix, int block) const {
     int rows = groups.extent.rows;
-    if (groups.grouping == Grouping::kKOffsets) return grouped_row_block<Lanes>(block);
-    if (groups.grouping == Grouping::kCounts) rows = clamp(groups.value(matrix), 0, rows);
-    return {block * kBlock, clamp(rows - block * kBlock, 0, kBlock)};
-  }
-
- private:
-  template <class Lanes>
-  [[nodiscard]] OCTILE_PORTABLE RowBlock grouped_row_block(int block) const {
-    OffsetReader<Lanes> offsets;
-    BlockPacker<Lanes> packer;
-    RowBlock found;
-    for (int first = 0; first < groups.count; first += Lanes::kCount) {
-      const int group = first + Lanes::index();
-      const int end = group < groups.count ? groups.value(group) : 0;
-      const Span rows = offsets.next(end, groups.extent.rows, 1);
-      const Span blocks = packer.next(rows);
-      if (blocks.begin <= block && block < blocks.end) {
-        found.first_row = rows.begin + (block - blocks.begin) * kBlock;
-        found.rows = lesser(rows.end - found.first_row, kBlock);
-      }
-      if (block < Lanes::from_last(blocks.end)) break;
+    if (groups.grouping == Grouping::kKOffsets) {
+      return find_padded_block<Lanes>(groups, rows, block).contents;
     }
-    return {Lanes::from_last(Lanes::running_max(found.first_row)),
-            Lanes::from_last(Lanes::running_max(found.rows))};
+    if (groups.grouping == Grouping::kCounts) rows = clamp(groups.value(matrix), 0, rows);
+    return {block * kBlock, clamp(rows, block * kBlock, (block + 1) * kBlock)};
   }
 };
 

@@ -92,7 +92,7 @@ struct Tiling {
             .first_col = tile_col * tile.cols,
             .cols = clamp(extent.cols - tile_col * tile.cols, 0, tile.cols),
             .first_k_block = group.first_k_block + k.begin,
-            .k_blocks = k.end - k.begin,
+            .k_blocks = k.size(),
             .padding_rows = ends_group ? group.padding_rows : 0};
   }
 

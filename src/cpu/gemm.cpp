@@ -59,6 +59,15 @@ void gemm(std::span<const Problem> problems, const Groups& groups, const Plan& p
   });
 }
 
+void unflatten(const Unflattening& job) {
+  for (int k_block = 0; k_block < job.groups.extent.k_blocks; ++k_block) {
+    const PaddedBlock block = find_padded_block<SingleLane>(job.groups, job.total_k, k_block);
+    for (int row = 0; row < job.rows; ++row) {
+      for (int k = 0; k < kBlock; ++k) job.padded_block(row, k_block)[k] = job.byte(block, row, k);
+    }
+  }
+}
+
 std::vector<RowRun> find_row_runs(const RowIds& ids) {
   std::vector<RowRun> memory(1);
   for (int row = 0; row < ids.rows; ++row) {

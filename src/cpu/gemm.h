@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "core/flat_groups.h"
 #include "core/plan.h"
 #include "core/problem.h"
 
@@ -11,6 +12,8 @@ namespace octile::detail::cpu {
 
 /// `problems` has one problem for each group of a list, and otherwise just one.
 void gemm(std::span<const Problem> problems, const Groups& groups, const Plan& plan);
+
+void unflatten(const Unflattening& job);
 
 /// The memory of a RowRuns.
 std::vector<RowRun> find_row_runs(const RowIds& ids);

@@ -47,24 +47,24 @@ void write_block(const QuantizedMatrix& output, const ScaleRule& rule, const Des
 
 void quantize_block(const Quantization& job, BlockGrid::Position position) {
   const auto [matrix, row_block, col_block] = position;
-  const RowBlock source = job.row_block<SingleLane>(matrix, row_block);
-  if (source.rows == 0) return;
+  const Span source = job.row_block<SingleLane>(matrix, row_block);
+  if (source.size() == 0) return;
   const int first_col = col_block * kBlock;
   const int cols = std::min(job.groups.extent.cols - first_col, kBlock);
   std::array<std::array<float, kBlock>, kBlock> values;
-  for (int row = 0; row < source.rows; ++row) {
+  for (int row = 0; row < source.size(); ++row) {
     for (int col = 0; col < cols; ++col) {
-      values[row][col] = job.input.load(matrix, source.first_row + row, first_col + col);
+      values[row][col] = job.input.load(matrix, source.begin + row, first_col + col);
     }
   }
   if (job.direct.wanted()) {
-    write_block(job.direct, job.rule, {matrix, source.first_row, source.rows, col_block, cols},
+    write_block(job.direct, job.rule, {matrix, source.begin, source.size(), col_block, cols},
                 [&](int row, int col) { return values[row][col]; });
   }
   if (job.transposed.wanted()) {
     const int padded_rows = std::min(job.transposed_cols - row_block * kBlock, kBlock);
     write_block(job.transposed, job.rule, {matrix, first_col, cols, row_block, padded_rows},
-                [&](int col, int row) { return row < source.rows ? values[row][col] : 0.0F; });
+                [&](int col, int row) { return row < source.size() ? values[row][col] : 0.0F; });
   }
 }
 

@@ -37,8 +37,7 @@ Heights token_heights(const Problem& problem, const Tiling& tiling, bool rows_ar
                             ceil_div(problem.m, tiling.tile.row_unit)) -
                    1;
   const auto height = [&](int tile_row) {
-    const Span rows = tiling.rows_of(extent, std::max(tile_row, 0));
-    return rows.end - rows.begin;
+    return tiling.rows_of(extent, std::max(tile_row, 0)).size();
   };
   return {height(last), height(last - 1), height(0)};
 }
@@ -68,11 +67,14 @@ Repacks::Repacks(Problem& problem, int groups, Scratch& scratch)
     : tokens(plan_repack(problem.tokens, groups, problem.m, problem.k, scratch)),
       weights(plan_repack(problem.weights, groups, problem.n, problem.k, scratch)) {}
 
-void Repacks::launch(const Gpu& gpu, const ExecutionOptions& options) const {
+int copy_ctas(const Gpu& gpu, const ExecutionOptions& options) {
   constexpr int kCtasPerSm = 8;
   const int sms = gpu.hardware().sms;
-  const int most_ctas =
-      options.num_sms > 0 && options.num_sms < sms ? options.num_sms : sms * kCtasPerSm;
+  return options.num_sms > 0 && options.num_sms < sms ? options.num_sms : sms * kCtasPerSm;
+}
+
+void Repacks::launch(const Gpu& gpu, const ExecutionOptions& options) const {
+  const int most_ctas = copy_ctas(gpu, options);
   for (const auto& job : {tokens, weights}) {
     if (!job) continue;
     const int64_t tiles = int64_t{job->matrices} * ceil_div(job->rows, RepackParams::kTile) *

@@ -10,6 +10,9 @@
 
 namespace octile::detail {
 
+/// The largest useful grid for a kernel that only copies.
+int copy_ctas(const Gpu& gpu, const ExecutionOptions& options);
+
 /// The copies that a problem's operands need before TMA can load them.
 struct Repacks {
   std::optional<RepackParams> tokens;

@@ -2,6 +2,7 @@
 #include "host/gemm.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/gemm.h"
 #include "host/bind.h"
@@ -30,14 +31,27 @@ PlanRequest product_request(const Product& product, const Hardware& hardware,
   return request;
 }
 
+/// Points a product with flat operands at room for their padded copies.
+std::optional<std::array<Unflattening, 2>> plan_unflattening(Product& product, Scratch& scratch) {
+  if (!product.flat_k) return std::nullopt;
+  Problem& problem = product.problem;
+  const auto plan = [&](Matrix& operand, int rows) {
+    const Matrix padded{scratch.take(int64_t{rows} * problem.k), 0, problem.k, 1, operand.dtype};
+    return Unflattening{std::exchange(operand, padded), padded, product.groups, rows, *product.flat_k};
+  };
+  return std::array{plan(problem.tokens, problem.m), plan(problem.weights, problem.n)};
+}
+
 /// What has to be written to scratch memory before a product's kernel can run.
 struct Preparations {
+  std::optional<std::array<Unflattening, 2>> unflattenings;
   Repacks repacks;
   std::optional<RowRunsParams> row_runs;
 
   /// Points `product` at the results.
   Preparations(Product& product, Scratch& scratch)
-      : repacks(product.problem, product.groups.count, scratch) {
+      : unflattenings(plan_unflattening(product, scratch)),
+        repacks(product.problem, product.groups.count, scratch) {
     if (product.groups.grouping != Grouping::kRuns) return;
     void* memory = scratch.take(RowRuns::bytes(product.problem.m));
     row_runs = {product.row_ids(), RowRuns::at(memory)};
@@ -45,6 +59,11 @@ struct Preparations {
   }
 
   void launch(const Gpu& gpu, const ExecutionOptions& options) const {
+    if (unflattenings) {
+      for (const Unflattening& job : *unflattenings) {
+        gpu.launch(unflatten_entry(), {copy_ctas(gpu, options), kUnflattenThreads}, &job, options);
+      }
+    }
     repacks.launch(gpu, options);
     if (!row_runs) return;
     int ctas = std::min(ceil_div(row_runs->ids.rows, 2 * RowRunsParams::kThreads),
@@ -56,6 +75,17 @@ struct Preparations {
 
 void run_on_cpu(Product product, const ExecutionOptions& options) {
   const Plan plan = choose_plan(product_request(product, kNominalHardware, options));
+  Scratch unplaced;
+  std::array<std::vector<uint8_t>, 2> padded;
+  if (auto jobs = plan_unflattening(product, unplaced)) {
+    const std::array operands{&product.problem.tokens, &product.problem.weights};
+    for (size_t i = 0; i < operands.size(); ++i) {
+      Unflattening& job = (*jobs)[i];
+      padded[i].resize(int64_t{job.rows} * product.problem.k);
+      operands[i]->data = job.padded.data = padded[i].data();
+      cpu::unflatten(job);
+    }
+  }
   std::vector<RowRun> runs;
   if (product.groups.grouping == Grouping::kRuns) {
     runs = cpu::find_row_runs(product.row_ids());

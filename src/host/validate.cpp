@@ -52,12 +52,6 @@ class ProblemBuilder {
     return problem;
   }
 
-  void check_out_apart_from_inputs() const {
-    for_each_input(a_, b_, options_, [&](std::string_view name, const TensorView& input) {
-      check_.apart("out", out_, name, input);
-    });
-  }
-
   [[nodiscard]] const ScalesView& token_scales() const { return token_scales_; }
 
  private:
@@ -112,6 +106,40 @@ class ProblemBuilder {
   ScalesView token_scales_;
 };
 
+void check_out_apart_from_inputs(const Checker& check, const Operand& a, const Operand& b,
+                                 const TensorView& out, const OutputOptions& options) {
+  for_each_input(a, b, options, [&](std::string_view name, const TensorView& input) {
+    check.apart("out", out, name, input);
+  });
+}
+
+/// A flat operand, with the shape that its scales say it has once its groups are padded.
+Operand as_if_padded(const Checker& check, std::string_view name, Operand flat) {
+  if (!flat.scales || flat.scales->rank != 2 || flat.scales->size(1) > kMaxExtent / kBlock) {
+    check.fail(name, " is flat, so it needs scales of shape [rows, all the groups' blocks]");
+  }
+  const bool has_data = flat.data.size(0) > 0;
+  if (has_data != !is_empty(*flat.scales) || flat.data.size(0) < 0) {
+    check.fail(name, " has shape ", ShapeOf{flat.data}, " but its scales have shape ",
+               ShapeOf{*flat.scales}, "; they must be [rows, all the groups' blocks]");
+  }
+  flat.data.rank = 2;
+  flat.data.shape = {flat.scales->size(0), flat.scales->size(1) * kBlock};
+  flat.data.strides = {};
+  return flat;
+}
+
+int check_flat_k(const Checker& check, const TensorView& a, const TensorView& b,
+                 const Problem& padded) {
+  const int64_t k = a.size(0) / padded.m;
+  if (k > padded.k || a.size(0) != k * padded.m || b.size(0) != k * padded.n) {
+    check.fail("a and b have ", a.size(0), " and ", b.size(0), " elements, but their scales say M = ",
+               padded.m, ", N = ", padded.n, " and K up to ", padded.k,
+               "; they must have M * K and N * K");
+  }
+  return static_cast<int>(k);
+}
+
 void check_batches_match(const Checker& check, const TensorView& a, const TensorView& b) {
   if (a.rank != 3 || a.size(0) != b.size(0)) {
     check.fail("a has shape ", ShapeOf{a}, " but b has shape ", ShapeOf{b}, "; a must be [",
@@ -155,7 +183,7 @@ DenseProduct validate_gemm(const Operand& a, const Operand& b, const TensorView&
   if (b.data.rank == 3) check_batches_match(check, a.data, b.data);
 
   DenseProduct dense{{.problem = builder.build(a.data), .device = check.device()}};
-  builder.check_out_apart_from_inputs();
+  check_out_apart_from_inputs(check, a, b, out, options);
   Product& product = dense.first;
   if (is_empty(out)) {
     product.groups.count = 0;
@@ -212,7 +240,7 @@ Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing&
   }
 
   const Problem problem = builder.build(a.data);
-  builder.check_out_apart_from_inputs();
+  check_out_apart_from_inputs(check, a, b, out, options);
   check.apart("out", out, "the routing", routing.values);
   validate_tile_count(check, row_tiles * most_tiles(1, problem.n));
   groups.extent = problem.extent();
@@ -223,20 +251,29 @@ Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorV
                                const TensorView& out, const GemmOptions& options) {
   Checker check("grouped_wgrad");
   validate_execution(check, options);
-  ProblemBuilder builder(check, a, b, out, options);
-  check.rank("a", a.data, 2, 2, "[M, K]");
-  check.rank("b", b.data, 2, 2, "[N, K]");
+  const bool is_flat = a.data.rank == 1 && b.data.rank == 1;
+  const Operand padded_a = is_flat ? as_if_padded(check, "a", a) : a;
+  const Operand padded_b = is_flat ? as_if_padded(check, "b", b) : b;
+  ProblemBuilder builder(check, padded_a, padded_b, out, options);
+  check.rank("a", padded_a.data, 2, 2, "[M, K], or flat if b is");
+  check.rank("b", padded_b.data, 2, 2, "[N, K], or flat if a is");
   check.rank("offsets", offsets, 1, 1, "[G]");
   check.routing("offsets", offsets, offsets.size(0), "the end of each group");
   Groups groups{.count = check.group_count("offsets", offsets.size(0))};
   take_routing(groups, Grouping::kKOffsets, offsets);
 
-  const Problem problem = builder.build({.rank = 3, .shape = {groups.count, a.data.size(0)}});
-  builder.check_out_apart_from_inputs();
+  const Problem problem = builder.build({.rank = 3, .shape = {groups.count, padded_a.data.size(0)}});
+  check_out_apart_from_inputs(check, a, b, out, options);
   check.apart("out", out, "offsets", offsets);
   validate_tile_count(check, groups.count * most_tiles(problem.m, problem.n));
   groups.extent = problem.extent();
-  return {problem, groups, check.device()};
+  Product product{problem, groups, check.device()};
+  if (is_flat && !product.is_empty()) {
+    product.flat_k = check_flat_k(check, a.data, b.data, problem);
+    product.problem.tokens = as_matrix(a.data);
+    product.problem.weights = as_matrix(b.data);
+  }
+  return product;
 }
 
 Problem validate_list_problem(Checker& check, const Operand& a, const Operand& b,

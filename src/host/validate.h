@@ -13,6 +13,9 @@ struct Product {
   Groups groups;
   Device device;
   int expected_rows = 0;  // in a group; 0 if not known
+  /// If set, the operands are flat groups with this much K in all, still to be padded.
+  std::optional<int> flat_k;
+
   /// With kRuns, `groups.routing` holds an id per row until the back end has made runs of them.
   [[nodiscard]] RowIds row_ids() const {
     return {static_cast<const int*>(groups.routing), groups.routing_stride, problem.m,

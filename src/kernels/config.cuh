@@ -13,7 +13,6 @@ struct Config {
 
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr bool kScalePerColumn = kShape.layout != Layout::kPerBlock;
-  static constexpr bool kPipelined = kShape.pace == Pace::kPipelined;
   static constexpr bool kIsList = kShape.is_list;
   static constexpr bool kCanSplitK = kShape.can_split_k();
   template <DType kOutput>
@@ -40,10 +39,6 @@ struct Config {
   static constexpr int kProducerRegisters = kMathGroups == 3 ? 32 : 40;
   static constexpr int kMathRegisters = lesser(
       232, (kLaunchRegisters * (kMathGroups + 1) - kProducerRegisters) / kMathGroups / 8 * 8);
-
-  /// What sums, dot products and operand fragments take of a math thread's registers.
-  static constexpr int kMatrixRegisters =
-      kSlabs * kWidth / 2 + (kPipelined ? kMmaWidth + 16 : kMmaWidth / 2);
 
   /// One math thread's share of a tile, in wgmma's layout (see sm90/wgmma.cuh).
   using SlabSums = float[kWidth / 2];

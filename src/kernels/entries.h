@@ -1,6 +1,7 @@
 // Every kernel's entry point and parameters, for the host to launch. Each takes a single struct.
 #pragma once
 
+#include "core/flat_groups.h"
 #include "core/quantization.h"
 #include "kernels/params.h"
 #include "octile/gemm_list.h"
@@ -31,6 +32,10 @@ struct RepackParams {
   int cols;
 };
 const void* repack_entry();
+
+/// Any grid. It takes Unflattening.
+const void* unflatten_entry();
+inline constexpr int kUnflattenThreads = 256;
 
 /// Turns an expert id per row into RowRuns. The grid is one cluster.
 struct RowRunsParams {

@@ -1,4 +1,8 @@
-// What a wgmma's dot products are multiplied by: for each, its row's scale times its column's.
+// What a stage's dot products are multiplied by: for each, its row's scale times its column's.
+//
+// Both kinds of Factors are used alike. `read_ahead` takes what it can from a full stage before the
+// stage's turn comes. `prepare` runs while a wgmma does, and then `factor` serves that wgmma, even
+// after `read_ahead` has moved on.
 #pragma once
 
 #include "kernels/config.cuh"
@@ -6,76 +10,92 @@
 
 namespace octile::detail {
 
-/// The scales of one stage that a thread keeps in registers.
+/// The scales of a thread's two rows in one of its slabs.
 template <class Config>
-struct ThreadScales {
-  static constexpr int kColumnRuns = Config::kScalePerColumn ? 1 : Config::Stage::kRightScales;
-
-  float2 rows[Config::kSlabs];  // of the thread's two rows in each slab
-  float column_runs[kColumnRuns];
-};
+OCTILE_DEVICE float2 read_row_scales(const typename Config::Stage& stage, int warp, int slab) {
+  const float* rows = stage.left_scales + Config::first_left_row(warp, slab);
+  return reinterpret_cast<const float2*>(rows)[lane_index() / 4];
+}
 
 /// When runs of columns share a scale.
 template <class Config>
 class BlockFactors {
  public:
+  using Stage = typename Config::Stage;
   static constexpr bool kReadsStageLate = false;
 
-  OCTILE_DEVICE BlockFactors(const typename Config::Stage& /*stage*/,
-                             const ThreadScales<Config>& scales, int slab, int first_col) {
+  template <int kSlabs>
+  OCTILE_DEVICE void read_ahead(const Stage& stage, int warp) {
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const float col_scale = scales.column_runs[first_col / kRunCols + run];
-      factors_[2 * run] = scales.rows[slab].x * col_scale;
-      factors_[2 * run + 1] = scales.rows[slab].y * col_scale;
+    for (int slab = 0; slab < kSlabs; ++slab) rows_[slab] = read_row_scales<Config>(stage, warp, slab);
+#pragma unroll
+    for (int run = 0; run < Stage::kRightScales; ++run) runs_[run] = stage.right_scales[run];
+  }
+
+  OCTILE_DEVICE void prepare(const Stage& /*stage*/, int slab, int first_col) {
+#pragma unroll
+    for (int run = 0; run < kRunsPerWgmma; ++run) {
+      factors_[2 * run] = rows_[slab].x * runs_[first_col / kRunCols + run];
+      factors_[2 * run + 1] = rows_[slab].y * runs_[first_col / kRunCols + run];
     }
     pin(factors_);
   }
 
-  /// The factor for `dots[i]`.
-  OCTILE_DEVICE float operator[](int i) const {
+  /// For `dots[i]`.
+  [[nodiscard]] OCTILE_DEVICE float factor(int i) const {
     return factors_[2 * (i / 4 * 8 / kRunCols) + i / 2 % 2];
   }
 
  private:
   static constexpr int kRunCols = Config::kRowsPerRightScale;
-  static constexpr int kRuns = ceil_div(Config::kMmaWidth, kRunCols);
+  static constexpr int kRunsPerWgmma = Config::kMmaWidth / kRunCols;
 
-  float factors_[2 * kRuns];
+  float2 rows_[Config::kSlabs];
+  float runs_[Stage::kRightScales];
+  float factors_[2 * kRunsPerWgmma];
 };
 
-/// When every column has its own scale. A thread needs four for each 16 columns. As many
-/// as registers allow are read while the wgmmas run, and the rest when their turn comes.
+/// When every column has its own scale. A thread needs four for each 16 columns. As many as
+/// registers allow are read once for all slabs, and the rest when their turn comes.
 template <class Config>
 class ColumnFactors {
-  static constexpr int kQuads = Config::kMmaWidth / 16;
-  static constexpr int kSpareRegisters = Config::kMathRegisters - Config::kMatrixRegisters - 24;
+  static_assert(Config::kMmaWidth == Config::kWidth);
+  static constexpr int kQuads = Config::kWidth / 16;
+  static constexpr int kSpareRegisters =
+      Config::kMathRegisters - (Config::kSlabs + 1) * Config::kWidth / 2 - 24;
   static constexpr int kEarlyQuads = clamp(kSpareRegisters / 4, 1, kQuads);
 
  public:
+  using Stage = typename Config::Stage;
   static constexpr bool kReadsStageLate = kEarlyQuads < kQuads;
 
-  OCTILE_DEVICE ColumnFactors(const typename Config::Stage& stage,
-                              const ThreadScales<Config>& scales, int slab, int first_col)
-      : row_scales_(scales.rows[slab]),
-        col_scales_(reinterpret_cast<const float4*>(stage.right_scales + first_col) +
-                    lane_index() % 4) {
+  template <int kSlabs>
+  OCTILE_DEVICE void read_ahead(const Stage& stage, int warp) {
 #pragma unroll
-    for (int quad = 0; quad < kEarlyQuads; ++quad) early_[quad] = col_scales_[4 * quad];
+    for (int slab = 0; slab < kSlabs; ++slab) rows_[slab] = read_row_scales<Config>(stage, warp, slab);
   }
 
-  OCTILE_DEVICE float operator[](int i) const {
+  OCTILE_DEVICE void prepare(const Stage& stage, int slab, int /*first_col*/) {
+    slab_rows_ = rows_[slab];
+    if (slab > 0) return;
+    quads_ = reinterpret_cast<const float4*>(stage.right_scales) + lane_index() % 4;
+#pragma unroll
+    for (int quad = 0; quad < kEarlyQuads; ++quad) early_[quad] = quads_[4 * quad];
+  }
+
+  [[nodiscard]] OCTILE_DEVICE float factor(int i) const {
     const int quad = i / 8;
-    const float4 scales = quad < kEarlyQuads ? early_[quad] : col_scales_[4 * quad];
+    const float4 scales = quad < kEarlyQuads ? early_[quad] : quads_[4 * quad];
     // By scale_position, a quad holds columns c, c + 8, c + 1 and c + 9.
     const float col_scale = i % 8 < 4 ? (i % 2 == 0 ? scales.x : scales.z)  //
                                       : (i % 2 == 0 ? scales.y : scales.w);
-    return (i / 2 % 2 == 0 ? row_scales_.x : row_scales_.y) * col_scale;
+    return (i / 2 % 2 == 0 ? slab_rows_.x : slab_rows_.y) * col_scale;
   }
 
  private:
-  float2 row_scales_;
-  const float4* col_scales_;
+  float2 rows_[Config::kSlabs];
+  float2 slab_rows_;
+  const float4* quads_;
   float4 early_[kEarlyQuads];
 };
 

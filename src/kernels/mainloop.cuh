@@ -23,7 +23,7 @@ class Mainloop {
 
   OCTILE_DEVICE Mainloop(const GemmParams& params, int warp)
       : stage_(params.shared),
-        first_row_(Config::first_left_row(warp, 0)),
+        warp_(warp),
         first_slab_row_(warp / kWarpsPerGroup * kSlabRows),
         left_(shared_base() + offsetof(Stage, left) + first_slab_row_ * kStageRowBytes),
         right_(shared_base() + offsetof(Stage, right)),
@@ -49,7 +49,6 @@ class Mainloop {
                                            BlockFactors<Config>>;
   static constexpr int kDots = Config::kMmaWidth / 2;
   static constexpr int kPieces = Config::kWidth / Config::kMmaWidth;
-  static constexpr int kInFlight = Config::kPipelined ? 2 : 1;
 
   template <int kSlabs>
   OCTILE_DEVICE void multiply(int k_blocks, Sums& sums) {
@@ -66,85 +65,52 @@ class Mainloop {
     }
   }
 
-  /// Uses up a full stage, in steps of one wgmma's width. Returns whether the next was seen to be
-  /// full, in which case what belongs in registers has been read from it.
+  /// Uses up a full stage, a wgmma's worth at a time. Returns whether the next was seen to be full,
+  /// in which case its scales have been read.
   template <int kSlabs, bool kIsFirst>
   OCTILE_DEVICE bool multiply_stage(Sums& sums) {
-    constexpr int kSteps = kSlabs * kPieces;
     const Stage& stage = *stage_;
     const uint32_t offset = stage_.offset();
-    float buffers[kInFlight][kDots];
     bool next_is_full = false;
+    float dots[kDots];
+#pragma unroll
+    for (int step = 0; step < kSlabs * kPieces; ++step) {
+      const int slab = step / kPieces;
+      const int row = Config::first_left_row(0, slab);
+      const int col = step % kPieces * Config::kMmaWidth;
+      const bool is_last = step == kSlabs * kPieces - 1;
 
-#pragma unroll
-    for (int step = 0; step < kInFlight; ++step) start(step, offset, buffers[step]);
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      float(&dots)[kDots] = buffers[step % kInFlight];
-      const bool is_last = step == kSteps - 1;
-      if (is_last) {
-        stage_.advance();
-        next_is_full = stage_.is_full();
-      }
-      // After the poll, which ptxas cannot move reads across. It would put them between the wgmmas.
-      const Factors factors(stage, scales_, slab_of(step), col_of(step));
-      if (is_last) {
-        if (next_is_full) read_scales<kSlabs>();
-        wait_for_dots<0>(dots);
-        if (!Factors::kReadsStageLate) release(offset);
-        if (next_is_full) read_fragments();
-      } else {
-        wait_for_dots<kInFlight - 1>(dots);
-      }
+#if VARIANT == 1
+      if (step == 0) factors_.template read_ahead<kSlabs>(stage, warp_);
+#endif
+      start_dots<Config::kOperands>(dots, left_ + offset + row * kStageRowBytes,
+                                    right_ + offset + col * kStageRowBytes);
+      if (step == 0) stage_.advance();
+      // ptxas moves no read across a poll, so one also keeps column scales out of the wgmmas' way.
+      if (is_last || Config::kScalePerColumn) next_is_full = stage_.is_full();
+      factors_.prepare(stage, slab, col);
+#if VARIANT != 1
+      if (is_last && next_is_full) factors_.template read_ahead<kSlabs>(*stage_, warp_);
+#endif
+      wait_for_dots(dots);
+
+      if (is_last && !Factors::kReadsStageLate) release(offset);
 #pragma unroll
       for (int i = 0; i < kDots; ++i) {
-        float& sum = sums[slab_of(step)][col_of(step) / 2 + i];
-        sum = add_block(kIsFirst ? 0.0F : sum, dots[i], factors[i]);
+        float& sum = sums[slab][col / 2 + i];
+        sum = add_block(kIsFirst ? 0.0F : sum, dots[i], factors_.factor(i));
       }
-      if (step + kInFlight < kSteps) start(step + kInFlight, offset, dots);
     }
     if (Factors::kReadsStageLate) release(offset);
     return next_is_full;
   }
 
-  OCTILE_DEVICE static int slab_of(int step) { return step / kPieces; }
-  OCTILE_DEVICE static int col_of(int step) { return step % kPieces * Config::kMmaWidth; }
-
-  OCTILE_DEVICE void start(int step, uint32_t stage_offset, float (&dots)[kDots]) const {
-    const MatrixDescriptor right = right_ + stage_offset + col_of(step) * kStageRowBytes;
-    if constexpr (Config::kPipelined) {
-      start_dots<Config::kOperands>(dots, fragments_, right);
-    } else {
-      const int row = Config::first_left_row(0, slab_of(step));
-      start_dots<Config::kOperands>(dots, left_ + stage_offset + row * kStageRowBytes, right);
-    }
-  }
-
   template <int kSlabs>
   OCTILE_DEVICE void wait_for_stage() {
     stage_.wait_until_full();
-    read_fragments();
-    read_scales<kSlabs>();
-  }
-
-  template <int kSlabs>
-  OCTILE_DEVICE void read_scales() {
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const float* rows = stage_->left_scales + first_row_ + Config::first_left_row(0, slab);
-      scales_.rows[slab] = reinterpret_cast<const float2*>(rows)[lane_index() / 4];
-    }
-    if constexpr (!Config::kScalePerColumn) {
-#pragma unroll
-      for (int run = 0; run < Stage::kRightScales; ++run) {
-        scales_.column_runs[run] = stage_->right_scales[run];
-      }
-    }
-  }
-
-  OCTILE_DEVICE void read_fragments() {
-    static_assert(!Config::kPipelined || Config::kSlabs == 1);
-    if constexpr (Config::kPipelined) fragments_.load(stage_->left + first_row_);
+#if VARIANT != 1
+    factors_.template read_ahead<kSlabs>(*stage_, warp_);
+#endif
   }
 
   OCTILE_DEVICE void pass_stages_on(int k_blocks) {
@@ -178,15 +144,13 @@ class Mainloop {
   }
 
   StageCursor<Stage> stage_;
-  int first_row_;       // this warp's, in the left operand
-  int first_slab_row_;  // its warpgroup's
+  int warp_;
+  int first_slab_row_;  // this warpgroup's, in the left operand
   // These three addresses lack the stage's offset.
   MatrixDescriptor left_;
   MatrixDescriptor right_;
   uint32_t empty_barrier_;
-  // Read from the current stage.
-  ThreadScales<Config> scales_;
-  LeftFragments fragments_;
+  Factors factors_;
 };
 
 }  // namespace octile::detail

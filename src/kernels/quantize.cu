@@ -151,7 +151,8 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kFloat32 ? 2
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  const auto [first_row, rows] = job.row_block<WarpLanes>(matrix, row_block);
+  const auto [first_row, end_row] = job.row_block<WarpLanes>(matrix, row_block);
+  const int rows = end_row - first_row;
   if (rows == 0) return;
   const int first_col = col_block * kBlock;
   const int cols = lesser(job.groups.extent.cols - first_col, int{kBlock});

@@ -365,7 +365,7 @@ TVMFFIAny call_kernels(Arguments& /*args*/) {
   std::string text;
   for (const KernelShape& shape : kKernels) {
     text += record(kLayouts[static_cast<int>(shape.layout)], shape.tile().rows, shape.tile().cols,
-                   shape.pace == Pace::kPipelined, shape.is_list, shape.operands);
+                   shape.is_list, shape.operands);
   }
   return result(text);
 }

@@ -62,16 +62,6 @@ OCTILE_DEVICE void store_matrices(void* row, uint4 fragments) {
                : "memory");
 }
 
-/// The reverse.
-OCTILE_DEVICE uint4 load_matrices(const void* row) {
-  uint4 fragments;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(fragments.x), "=r"(fragments.y), "=r"(fragments.z), "=r"(fragments.w)
-               : "r"(shared_address(row))
-               : "memory");
-  return fragments;
-}
-
 /// A barrier for the CTA's first `kThreads` threads.
 template <int kThreads>
 OCTILE_DEVICE void sync_first_threads() {
@@ -102,6 +92,9 @@ struct WarpLanes {
   }
   OCTILE_DEVICE static int from_last(int value) {
     return __shfl_sync(kAllLanes, value, kCount - 1);
+  }
+  OCTILE_DEVICE static int from_one(int value, bool is_chosen) {
+    return __reduce_add_sync(kAllLanes, is_chosen ? value : 0);
   }
 };
 

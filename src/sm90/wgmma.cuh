@@ -12,8 +12,6 @@
 
 namespace octile::detail {
 
-inline constexpr int kWgmmaBytes = 32;  // of K
-
 /// Where a K-major matrix with 128-byte swizzled rows starts.
 class MatrixDescriptor {
  public:
@@ -26,11 +24,10 @@ class MatrixDescriptor {
     return moved;
   }
 
-  /// The operand for the wgmma that starts `k_bytes` into the rows.
-  [[nodiscard]] OCTILE_DEVICE uint64_t at(int k_bytes) const {
+  [[nodiscard]] OCTILE_DEVICE uint64_t bits() const {
     constexpr uint64_t kStrideOfEightRows = uint64_t{kSwizzleBytes / kUnitBytes} << 32;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    return kSwizzle128 | kStrideOfEightRows | (*this + k_bytes).start_;
+    return kSwizzle128 | kStrideOfEightRows | start_;
   }
 
  private:
@@ -38,23 +35,6 @@ class MatrixDescriptor {
   static constexpr uint32_t kAddressMask = 0x3FFFF;  // drops the CTA's rank in its cluster
 
   uint32_t start_;  // only this half ever changes, so moving is one 32-bit add
-};
-
-/// A warp's 16 rows of a left operand, in registers.
-class LeftFragments {
- public:
-  OCTILE_DEVICE void load(const uint8_t (*rows)[kStageRowBytes]) {
-    const int lane = lane_index();
-#pragma unroll
-    for (int k = 0; k < kStageRowBytes; k += kWgmmaBytes) {
-      parts_[k / kWgmmaBytes] = load_matrices(&rows[lane % 16][swizzled(lane, k + lane / 16 * 16)]);
-    }
-  }
-
-  [[nodiscard]] OCTILE_DEVICE uint4 at(int k_bytes) const { return parts_[k_bytes / kWgmmaBytes]; }
-
- private:
-  uint4 parts_[kStageRowBytes / kWgmmaBytes];
 };
 
 /// Stops the compiler from moving work on these registers across this point.
@@ -65,21 +45,22 @@ OCTILE_DEVICE void pin(float (&values)[kCount]) {
 }
 
 /// Starts `dots = left * right.T` over one stage's 128 bytes of K.
-template <DType kOperands, int kCount, class Left>
-OCTILE_DEVICE void start_dots(float (&dots)[kCount], const Left& left, MatrixDescriptor right) {
+template <DType kOperands, int kCount>
+OCTILE_DEVICE void start_dots(float (&dots)[kCount], MatrixDescriptor left,
+                              MatrixDescriptor right) {
+  constexpr int kBytesPerWgmma = 32;
   pin(dots);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int k = 0; k < kStageRowBytes; k += kWgmmaBytes) {
-    wgmma<2 * kCount, kOperands>(dots, left.at(k), right.at(k), /*add=*/k);
+  for (int k = 0; k < kStageRowBytes; k += kBytesPerWgmma) {
+    wgmma<2 * kCount, kOperands>(dots, (left + k).bits(), (right + k).bits(), /*add=*/k);
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/// Waits for `dots`, which were started before the latest `kLater` others.
-template <int kLater, int kCount>
+template <int kCount>
 OCTILE_DEVICE void wait_for_dots(float (&dots)[kCount]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin(dots);
 }
 

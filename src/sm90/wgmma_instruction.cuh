@@ -66,18 +66,6 @@ OCTILE_WGMMA(192, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 // The 16-bit forms can transpose their operands. Ours are K-major.
 OCTILE_WGMMA(128, kBFloat16, "k16.f32.bf16.bf16", ", 0, 0")
 OCTILE_WGMMA(128, kFloat16, "k16.f32.f16.f16", ", 0, 0")
-
-/// The same, with this warp's 16 rows of `left` in registers.
-template <int kWidth, DType kOperands>
-OCTILE_DEVICE void wgmma(float (&d)[kWidth / 2], uint4 left, uint64_t right, int add) {
-  static_assert(kWidth == 64 && kOperands == DType::kFloat8E4M3);
-  int unused = 0;
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0; "
-               "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
-               "{" OCTILE_NAMES_64 "}, {%35, %36, %37, %38}, %1, add, 1, 1; }"
-               : "+r"(unused), "+l"(right), "+r"(add), OCTILE_VALUES_64
-               : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w));
-}
 // clang-format on
 
 }  // namespace octile::detail

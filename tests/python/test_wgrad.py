@@ -51,6 +51,22 @@ def test_groups_of_any_length(device, m, n, dtype, accumulate):
     output.check(expected + old * accumulate)
 
 
+@pytest.mark.parametrize("ks", [[130, 0, 1, 384, 0], [256, 128], [0, 0], [3] * 40])
+def test_flat_groups(device, ks):
+    parts = [(per_row(200, k), per_row(137, k)) for k in ks]
+    a, b = (
+        (torch.cat([data.flatten() for data, _ in side]), torch.cat([s for _, s in side], 1))
+        for side in zip(*parts, strict=True)
+    )
+    output = Guarded(len(ks), 200, 137, dtype=torch.float32)
+    ends = int32(ks).cumsum(0).int()
+    octile.grouped_wgrad(a, b, out=output.out, offsets=ends)
+    output.check(torch.stack([product(*pair) for pair in parts]))
+    if any(ks):
+        with pytest.raises(ValueError, match=r"they must have M \* K and N \* K"):
+            octile.grouped_wgrad((a[0][1:], a[1]), b, out=output.out, offsets=ends)
+
+
 def test_many_groups(device):
     a, b, ends, expected = grouped_case(16, 24, [group % 3 * 70 for group in range(100)])
     assert_same(octile.grouped_wgrad(a, b, offsets=ends), expected)
