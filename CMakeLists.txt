@@ -4,7 +4,7 @@ include(cmake/find_nvcc.cmake)
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
 project(octile VERSION 0.1.0 LANGUAGES CXX CUDA)
 
-option(OCTILE_PYTHON "Build the Python binding" ${SKBUILD})
+option(OCTILE_PYTHON "Build the Python binding" OFF)
 option(OCTILE_TESTS "Build the C++ tests and examples" OFF)
 option(OCTILE_WATCHDOG "Trap when a barrier wait takes seconds (always on in Debug)" OFF)
 
