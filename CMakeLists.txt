@@ -96,6 +96,7 @@ if(OCTILE_PYTHON)
 endif()
 
 if(OCTILE_TESTS)
+  include(cmake/clang_cuda_flags.cmake)
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()

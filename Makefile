@@ -17,7 +17,7 @@ CONFIGURE := "$(BIN)/cmake" -S . -B build -G Ninja --log-level=WARNING \
 BUILD := "$(BIN)/cmake" --build build --parallel $(JOBS)
 
 CPP_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
-TIDY_FILES = $(filter-out examples/%,$(filter %.cpp,$(CPP_FILES)))
+CLANG_TIDY := xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" --quiet
 
 .PHONY: build demo test test-cpp test-python lint format wheel clean configure-tests
 .NOTPARALLEL:
@@ -45,10 +45,12 @@ lint: configure-tests .venv/has-test .venv/has-lint
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
-	echo $(TIDY_FILES) | xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" -p build --quiet
+	echo $(filter %.cpp,$(CPP_FILES)) | $(CLANG_TIDY) -p build
+	echo $(filter %.cu,$(CPP_FILES)) | $(CLANG_TIDY) -p build/clang_cuda
 
 format: .venv/has-lint
 	"$(BIN)/clang-format" -i $(CPP_FILES)
+	"$(BIN)/ruff" check --select I --fix
 	"$(BIN)/ruff" format
 
 wheel: | .venv/bin/python

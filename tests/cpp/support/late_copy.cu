@@ -33,8 +33,8 @@ cudaError_t copy_late(std::span<const Copy> copies, cudaStream_t stream) {
   if (copies.size() > Copies::kCapacity) return cudaErrorInvalidValue;
   Copies argument{};
   std::copy(copies.begin(), copies.end(), argument.items);
-  signal_then_copy<<<1, kThreads, 0, stream>>>(argument, kDelayNs);
-  return cudaGetLastError();
+  const cudaLaunchConfig_t config{1, kThreads, 0, stream};
+  return cudaLaunchKernelEx(&config, signal_then_copy, argument, kDelayNs);
 }
 
 cudaError_t copy_without_waiting(const Copy& copy, cudaStream_t stream) {
