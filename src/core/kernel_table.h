@@ -75,7 +75,6 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     {Layout::kPerBlock, 1, 1, 64, 3},
     {Layout::kPerBlock, 1, 1, 96, 2},
     {Layout::kPerBlock, 1, 1, 128, 2},
-    {Layout::kPerBlock, 1, 1, 144, 2},
     {Layout::kPerBlock, 2, 1, 64, 2},
     {Layout::kPerBlock, 2, 1, 96},
     {Layout::kPerBlock, 2, 1, 112},

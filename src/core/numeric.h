@@ -34,11 +34,10 @@ OCTILE_PORTABLE To bit_cast(const From& from) {
   return to;
 }
 
-OCTILE_PORTABLE float decode_e8m0(uint8_t exponent) {
-  constexpr uint32_t kTwoToMinus127 = 0x00400000;
-  constexpr uint32_t kNaN = 0x7FC00000;
-  if (exponent == 0) return bit_cast<float>(kTwoToMinus127);
-  return bit_cast<float>(exponent == 0xFF ? kNaN : uint32_t{exponent} << 23);
+OCTILE_PORTABLE float decode_e8m0(uint32_t exponent) {
+  // The top bit of the mantissa turns 0 into 2^-127, and 255 from infinity into NaN.
+  const bool is_extreme = exponent == 0 || exponent == 0xFF;
+  return bit_cast<float>(exponent << 23 | (is_extreme ? 0x00400000U : 0U));
 }
 
 /// Loads a scale, a bias or an unquantized value.

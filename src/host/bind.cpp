@@ -87,13 +87,12 @@ void Repacks::launch(const Gpu& gpu, const ExecutionOptions& options) const {
 bool suits_tma_store(const Problem& problem, const KernelShape& shape) {
   const Output& output = problem.output;
   const int bytes = element_bytes(output.values.dtype);
-  const int chunk_cols = OutputSlot::kRowBytes / bytes;
   if (!shape.can_store_by_tma(output.values.dtype)) return false;
   if (!tma_can_address(output.values, problem.m) || problem.n * bytes % kTmaAlignment != 0) {
     return false;
   }
-  // TMA would round a 16-bit value before adding it, and would add a stepped-back chunk twice.
-  if (output.accumulate && (bytes != 4 || shape.width % chunk_cols != 0)) return false;
+  // TMA would round a narrower value before adding it, which makes two roundings.
+  if (output.accumulate && output.values.dtype != DType::kFloat32) return false;
   // No gap may fall inside a tile.
   return heads_are_multiples_of(output, shape.width) &&
          output.head_gap * bytes % kTmaAlignment == 0;

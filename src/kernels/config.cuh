@@ -36,7 +36,9 @@ struct Config {
   // Every thread starts with an equal share of the SM's registers. The producer warpgroup then
   // gives most of its share to the math warpgroups.
   static constexpr int kLaunchRegisters = 65536 / kCtasPerSm / kThreads / 8 * 8;
-  static constexpr int kProducerRegisters = kMathGroups == 3 ? 32 : 40;
+  static constexpr int kProducerRegisters = kMathGroups == 3 && kScalePerColumn ? 32
+                                            : kCtasPerSm > 1                    ? 48
+                                                                                : 56;
   static constexpr int kMathRegisters = lesser(
       232, (kLaunchRegisters * (kMathGroups + 1) - kProducerRegisters) / kMathGroups / 8 * 8);
 

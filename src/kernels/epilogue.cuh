@@ -75,6 +75,9 @@ class Epilogue {
     OCTILE_DEVICE static int first_col(int chunk) {
       return lesser(chunk % kPerSlab * kCols, kWidth - kCols);
     }
+    OCTILE_DEVICE static int repeated_cols(int chunk) {
+      return chunk % kPerSlab * kCols - first_col(chunk);
+    }
   };
 
   [[nodiscard]] OCTILE_DEVICE Patch patch(const Tile& tile, int slab) const {
@@ -133,8 +136,10 @@ class Epilogue {
       for (int chunk = 0; chunk < Chunks::kCount; ++chunk) {
         const int slot = chunk % kSlots;
         if (chunk > 0 && (has_one_slot || slot == 0)) wait_for_slots();
+        // Columns that TMA adds a second time must be zeros then.
+        const int zero_cols = adds<kType>(binding) ? Chunks::repeated_cols(chunk) : 0;
         fill_slot<kType, Chunks::kCols>(slots_[has_one_slot ? 0 : slot],
-                                        sums[Chunks::slab(chunk)] + Chunks::first_col(chunk) / 2);
+                                        sums[Chunks::slab(chunk)] + Chunks::first_col(chunk) / 2, zero_cols);
         if (has_one_slot) {
           hand_over<kType>(binding, tile, out_col, chunk, 1);
         } else if (slot == kSlots - 1 || chunk == Chunks::kCount - 1) {
@@ -148,7 +153,6 @@ class Epilogue {
   OCTILE_DEVICE void hand_over(const Binding& binding, const Tile& tile, int out_col,
                                int first_chunk, int chunks) const {
     using Chunks = ChunksOf<kType>;
-    const bool adds = kType == DType::kFloat32 && binding.output.accumulate;
     fence_shared_for_tma();
     __syncwarp();
     if (!elect_one()) return;
@@ -159,10 +163,15 @@ class Epilogue {
       if (slab > 0 && area.rows <= 0) break;
       const int origin[] = {out_col + Chunks::first_col(first_chunk + slot), kWarpRows - area.rows,
                             area.first_row + area.rows, tile.group * binding.output_group_step};
-      adds ? add_box(binding.output_map, origin, &slots_[slot])
+      adds<kType>(binding) ? add_box(binding.output_map, origin, &slots_[slot])
            : store_box(binding.output_map, origin, &slots_[slot]);
     }
     commit_stores();
+  }
+
+  template <DType kType>
+  OCTILE_DEVICE static bool adds(const Binding& binding) {
+    return kType == DType::kFloat32 && binding.output.accumulate;
   }
 
   OCTILE_DEVICE static void wait_for_slots() {

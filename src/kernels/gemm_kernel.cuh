@@ -6,7 +6,6 @@
 #include "kernels/epilogue.cuh"
 #include "kernels/mainloop.cuh"
 #include "kernels/operand_loader.cuh"
-#include "kernels/padding_writer.cuh"
 #include "kernels/scale_loader.cuh"
 #include "kernels/split_k.cuh"
 #include "kernels/tile_feeder.cuh"
@@ -18,6 +17,7 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
   Mainloop<Config> mainloop(params, warp);
   const SplitK<Config> split_k(params, warp);
   const Epilogue<Config> epilogue(params, warp);
+  wait_for_barrier_inits();
   wait_for_previous_kernel();
 
   for (TileCursor tiles;; tiles.pop_as_warp()) {
@@ -31,33 +31,26 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
   wait_for_box_reads();  // shared memory must outlive TMA's reads of it
 }
 
-/// The warps after the math warps.
-enum class Producer : int { kOperands, kScales, kTiles, kPadding };
-
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
     gemm_kernel(const __grid_constant__ GemmParams params) {
   const int warp = warp_index();
-  const auto producer = static_cast<Producer>(warp - Config::kMathWarps);
-
   if (warp == 0) init_barriers<Config>(params);
   if (warp == 1 && !Config::kIsList) prefetch_maps(params.binding);
-  cluster_arrive();
-  cluster_wait();
+  announce_barrier_inits();
 
   if (warp < Config::kMathWarps) {
     grow_warpgroup_registers<Config::kMathRegisters>();
     compute_tiles<Config>(params, warp);
   } else {
     shrink_warpgroup_registers<Config::kProducerRegisters>();
-    if (producer == Producer::kOperands) {
-      if (elect_one()) load_operands<Config>(params);
-    } else if (producer == Producer::kScales) {
+    const int producer = warp - Config::kMathWarps;
+    if (producer < kScaleWarps) {
       load_scales<Config>(params);
-    } else if (producer == Producer::kTiles) {
+    } else if (producer == kScaleWarps) {
       feed_tiles<Config>(params);
-    } else if (!Config::kIsList && params.groups.zero_padding) {
-      zero_padding<Config>(params);
+    } else {
+      load_operands<Config>(params);
     }
   }
 }

@@ -23,7 +23,7 @@ class Mainloop {
 
   OCTILE_DEVICE Mainloop(const GemmParams& params, int warp)
       : stage_(params.shared),
-        warp_(warp),
+        scale_position_(opaque(scale_position(Config::first_left_row(warp, 0) + lane_index() / 4))),
         first_slab_row_(warp / kWarpsPerGroup * kSlabRows),
         left_(shared_base() + offsetof(Stage, left) + first_slab_row_ * kStageRowBytes),
         right_(shared_base() + offsetof(Stage, right)),
@@ -80,18 +80,13 @@ class Mainloop {
       const int col = step % kPieces * Config::kMmaWidth;
       const bool is_last = step == kSlabs * kPieces - 1;
 
-#if VARIANT == 1
-      if (step == 0) factors_.template read_ahead<kSlabs>(stage, warp_);
-#endif
       start_dots<Config::kOperands>(dots, left_ + offset + row * kStageRowBytes,
                                     right_ + offset + col * kStageRowBytes);
       if (step == 0) stage_.advance();
       // ptxas moves no read across a poll, so one also keeps column scales out of the wgmmas' way.
       if (is_last || Config::kScalePerColumn) next_is_full = stage_.is_full();
       factors_.prepare(stage, slab, col);
-#if VARIANT != 1
-      if (is_last && next_is_full) factors_.template read_ahead<kSlabs>(*stage_, warp_);
-#endif
+      if (is_last && next_is_full) factors_.template read_ahead<kSlabs>(*stage_, scale_position_);
       wait_for_dots(dots);
 
       if (is_last && !Factors::kReadsStageLate) release(offset);
@@ -108,9 +103,7 @@ class Mainloop {
   template <int kSlabs>
   OCTILE_DEVICE void wait_for_stage() {
     stage_.wait_until_full();
-#if VARIANT != 1
-    factors_.template read_ahead<kSlabs>(*stage_, warp_);
-#endif
+    factors_.template read_ahead<kSlabs>(*stage_, scale_position_);
   }
 
   OCTILE_DEVICE void pass_stages_on(int k_blocks) {
@@ -144,7 +137,7 @@ class Mainloop {
   }
 
   StageCursor<Stage> stage_;
-  int warp_;
+  int scale_position_;  // of this thread's first row
   int first_slab_row_;  // this warpgroup's, in the left operand
   // These three addresses lack the stage's offset.
   MatrixDescriptor left_;

@@ -158,6 +158,8 @@ class OperandLoader {
 
 template <class Config>
 OCTILE_DEVICE void load_operands(const GemmParams& params) {
+  wait_for_barrier_inits();
+  if (!elect_one()) return;
   if (params.plan.cluster.cols > 1) {
     OperandLoader<Config, Shared::kTokens>(params).run();
   } else if (params.plan.cluster.rows > 1) {

@@ -15,9 +15,10 @@ OCTILE_DEVICE T& slot_element(OutputSlot& slot, int row, int byte) {
   return *reinterpret_cast<T*>(&slot.bytes[row][swizzled(row, byte)]);
 }
 
-/// Writes kCols columns from `sums` on, which are in wgmma's layout, as 16 rows of kType.
+/// Writes kCols columns from `sums` on, which are in wgmma's layout, as 16 rows of kType. Floats
+/// can have their first `zero_cols` columns, a multiple of 8, replaced by zeros.
 template <DType kType, int kCols>
-OCTILE_DEVICE void fill_slot(OutputSlot& slot, const float* sums) {
+OCTILE_DEVICE void fill_slot(OutputSlot& slot, const float* sums, int zero_cols = 0) {
   const int lane = lane_index();
   if constexpr (element_bytes(kType) != 2) {
     using Pair = cuda::std::conditional_t<kType == DType::kFloat32, float2, __nv_fp8x2_e4m3>;
@@ -25,7 +26,7 @@ OCTILE_DEVICE void fill_slot(OutputSlot& slot, const float* sums) {
     for (int i = 0; i < kCols / 2; i += 2) {
       const int col = i / 4 * 8 + lane % 4 * 2;
       slot_element<Pair>(slot, lane / 4 + i % 4 * 4, col * element_bytes(kType)) =
-          Pair(float2{detached(sums[i]), detached(sums[i + 1])});
+          Pair(i / 4 * 8 < zero_cols ? float2{} : float2{detached(sums[i]), detached(sums[i + 1])});
     }
   } else {
 #pragma unroll

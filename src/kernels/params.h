@@ -28,6 +28,32 @@ struct BoxLadder {
   }
 };
 
+/// Scales, with their strides worked out in bytes.
+struct ScaleSource {
+  const void* data;
+  int64_t group_bytes;
+  int64_t row_bytes;
+  int64_t bytes_per_128_rows;
+  int64_t block_bytes;
+  int row_shift;
+  bool is_e8m0;
+  bool has_vectors;  // whether four K blocks can be read as one aligned float4
+
+  OCTILE_PORTABLE static ScaleSource of(const Scales& scales, int k_blocks) {
+    const Matrix& values = scales.values;
+    const int bytes = element_bytes(values.dtype);
+    const bool is_e8m0 = values.dtype == DType::kFloat8E8M0;
+    return {values.data,
+            values.group_stride * bytes,
+            values.row_stride * bytes,
+            values.row_stride * bytes * (kBlock >> scales.row_shift),
+            values.col_stride * bytes,
+            scales.row_shift,
+            is_e8m0,
+            values.data == nullptr || (!is_e8m0 && values.has_aligned_rows(16) && k_blocks % 4 == 0)};
+  }
+};
+
 /// One problem's tensors, ready for the kernel.
 struct Binding {
   static constexpr int kTokenRungs = 6;
@@ -38,8 +64,8 @@ struct Binding {
   CUtensorMap output_map;
   BoxLadder<kTokenRungs> token_boxes;
   BoxLadder<kWeightRungs> weight_boxes;
-  Scales token_scales;
-  Scales weight_scales;
+  ScaleSource token_scales;
+  ScaleSource weight_scales;
   Output output;
   int output_group_step;
   bool has_output_map;
@@ -50,8 +76,8 @@ struct Binding {
     token_boxes.group_step = problem.tokens.group_stride != 0 ? 1 : 0;
     weight_boxes.group_step = problem.weights.group_stride != 0 ? 1 : 0;
     output_group_step = problem.output.values.group_stride != 0 ? 1 : 0;
-    token_scales = problem.token_scales;
-    weight_scales = problem.weight_scales;
+    token_scales = ScaleSource::of(problem.token_scales, problem.extent().k_blocks);
+    weight_scales = ScaleSource::of(problem.weight_scales, problem.extent().k_blocks);
     output = problem.output;
     has_output_map = stores_by_tma;
     is_plain_bf16 =

@@ -10,6 +10,8 @@
 
 namespace octile::detail {
 
+inline constexpr int kScaleWarps = 2;
+
 OCTILE_DEVICE uint8_t* shared_base() {
   extern __shared__ __align__(kSwizzleBytes) uint8_t shared_bytes[];
   return shared_bytes;
@@ -89,20 +91,24 @@ class TileCursor {
 template <class Config>
 OCTILE_DEVICE void init_barriers(const GemmParams& params) {
   static_assert(kMaxStages <= kWarpSize);
+  constexpr int kLoaders = 1 + kScaleWarps;
   const int lane = lane_index();
   if (lane < params.shared.stages) {
     auto& stage = reinterpret_cast<typename Config::Stage*>(&header() + 1)[lane];
-    init(stage.full, 1 + kWarpSize);  // the operand loader, and each lane of the scale loader
+    init(stage.full, kLoaders);
     init(stage.empty, Config::kMathWarps * params.plan.cluster.sharers());
   }
   if (lane < Header::kTileSlots) {
-    const int producer_readers = params.groups.zero_padding ? 3 : 2;
     init(header().tiles[lane].full, 1);
-    init(header().tiles[lane].empty, Config::kMathWarps + producer_readers);
+    init(header().tiles[lane].empty, Config::kMathWarps + kLoaders);
   }
   if (lane < Config::kMathWarps) init(header().inbox_full[lane], 1);
   fence_barrier_inits();
   __syncwarp();
 }
+
+/// Every warp calls each of these once, and touches no barrier, here or remote, before the second.
+OCTILE_DEVICE void announce_barrier_inits() { cluster_arrive(); }
+OCTILE_DEVICE void wait_for_barrier_inits() { cluster_wait(); }
 
 }  // namespace octile::detail

@@ -1,76 +1,100 @@
-// The warp that puts each K block's scales into its stage. It copies them one by one, so they may
-// lie in any strides, and no kernel has to rearrange them first.
+// The two warps that put each K block's scales into its stage. They go through registers, so they
+// may lie in any strides and type, and no kernel has to rearrange them first.
+//
+// wgmma leaves shared memory few free cycles, and L1 is the same hardware. A load takes a cycle for
+// each line that it touches, and `cp.async` one for each lane. So a round of several K blocks is
+// loaded at once, as a vector where the scales are row-major, while the round before it is stored.
 #pragma once
 
+#include "kernels/padding.cuh"
 #include "kernels/pipeline.cuh"
 
 namespace octile::detail {
 
-__device__ const float kUnitScale = 1.0F;
+inline constexpr int kScaleLanes = kScaleWarps * kWarpSize;
+
+/// How scales are read.
+enum class ScaleAccess { kVectors, kFloats, kAnyType };
+
+/// What an operand without scales reads, with strides of 0.
+__device__ const float4 kUnitScales = {1.0F, 1.0F, 1.0F, 1.0F};
 
 /// One lane's part in gathering an operand's scales for a tile: kCount of them, kStep rows apart.
-/// Rows past the tile's edge keep stale scales, which meet only outputs that are never stored.
-template <int kCount, int kStep>
+/// Rows past the tile's edge get stale scales, which meet only outputs that are never stored.
+template <int kCount, int kStep, int kRound>
 class ScaleGather {
+  static constexpr int kPasses = ceil_div(kCount, kScaleLanes);
+
  public:
-  OCTILE_DEVICE ScaleGather(const Scales& scales, const Tile& tile, int first_row, int rows)
-      : scales_(scales), lane_rows_(rows - lane_index() * kStep) {
-    const Matrix& values = scales.values;
-    const int row = (first_row + lane_index() * kStep) >> scales.row_shift;
-    const void* data = values.data != nullptr ? values.data : &kUnitScale;
-    source_ = static_cast<const uint8_t*>(data) +
-              values.offset(tile.group, row, tile.first_k_block) * scale_bytes();
-    row_in_block_ = scales.row_shift == 0 ? 0 : (first_row + lane_index() * kStep) % kBlock;
-    const bool crosses_blocks = scales.row_shift != 0 && first_row % kBlock + rows > kBlock;
-    is_plain_ = values.dtype == DType::kFloat32 && (kCount <= kWarpSize || !crosses_blocks);
-  }
+  struct alignas(kRound * sizeof(float)) Vector {
+    uint32_t bits[kRound];
+  };
+  struct Round {
+    Vector passes[kPasses];
+  };
 
-  /// Whether this lane's scales are floats at equal distances, as `copy` needs.
-  [[nodiscard]] OCTILE_DEVICE bool is_plain() const { return is_plain_; }
-
-  /// Starts copying the next K block's scales.
-  OCTILE_DEVICE void copy(float (&stage_scales)[kCount]) {
-    const int64_t distance = scales_.row_shift == 0 ? scales_.values.row_stride * kRowsPerPass : 0;
-    const auto* source = reinterpret_cast<const float*>(source_);
+  OCTILE_DEVICE ScaleGather(const ScaleSource& source, int group, int first_row, int rows,
+                            int first_block)
+      : source_(source), lane_rows_(rows - lane() * kStep) {
+    const void* data = source.data != nullptr ? source.data : &kUnitScales;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass, source += distance) {
-      if (pass * kRowsPerPass < lane_rows_) copy_async(stage_scales[position(pass)], source);
+    for (int pass = 0; pass < lesser(int{kPasses}, 2); ++pass) {
+      const int row = (first_row + (pass * kScaleLanes + lane()) * kStep) >> source.row_shift;
+      next_[pass] = static_cast<const uint8_t*>(data) + group * source.group_bytes +
+                    row * source.row_bytes + first_block * source.block_bytes;
     }
-    source_ += scales_.values.col_stride * sizeof(float);
   }
 
-  /// The slower way, through registers, which takes any scales.
-  OCTILE_DEVICE void convert(float (&stage_scales)[kCount]) {
-#pragma unroll 1
-    for (int pass = 0; pass * kRowsPerPass < lane_rows_; ++pass) {
-      const int rows_on = (row_in_block_ + pass * kRowsPerPass) >> scales_.row_shift;
-      const uint8_t* source = source_ + rows_on * scales_.values.row_stride * scale_bytes();
-      stage_scales[position(pass)] =
-          scale_bytes() == 1 ? decode_e8m0(*source) : *reinterpret_cast<const float*>(source);
+  /// Starts loading the next round, of which the first `blocks` K blocks are wanted.
+  template <ScaleAccess kAccess>
+  OCTILE_DEVICE void load(Round& round, int blocks) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass * kScaleLanes * kStep >= lane_rows_) continue;
+      // Two passes on, a row is in the next block of 128, so this holds for block scales too.
+      const uint8_t* address = next_[pass % 2] + pass / 2 * source_.bytes_per_128_rows;
+      Vector& vector = round.passes[pass];
+      if constexpr (kAccess == ScaleAccess::kVectors) {
+        vector = *reinterpret_cast<const Vector*>(address);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kRound; ++i, address += source_.block_bytes) {
+          if (i >= blocks) continue;
+          vector.bits[i] = is_e8m0<kAccess>() ? *address : *reinterpret_cast<const uint32_t*>(address);
+        }
+      }
     }
-    source_ += scales_.values.col_stride * scale_bytes();
+    for (const uint8_t*& address : next_) address += kRound * source_.block_bytes;
+  }
+
+  template <ScaleAccess kAccess>
+  OCTILE_DEVICE void store(const Round& round, int block, float (&stage_scales)[kCount]) const {
+    float* place = stage_scales + (kStep == 1 ? scale_position(lane()) : lane());
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint32_t bits = round.passes[pass].bits[block];
+      const float scale = is_e8m0<kAccess>() ? decode_e8m0(bits) : __uint_as_float(bits);
+      if (pass * kScaleLanes + lane() < kCount) place[pass * kScaleLanes] = scale;
+    }
   }
 
   OCTILE_DEVICE void prefetch() const {
-    if (lane_rows_ > 0) prefetch_to_l2(source_);
+    if (lane_rows_ > 0) prefetch_to_l2(next_[0]);
   }
 
  private:
-  static constexpr int kPasses = ceil_div(kCount, kWarpSize);
-  static constexpr int kRowsPerPass = kWarpSize * kStep;
+  static_assert(kPasses <= 2 || 2 * kScaleLanes * kStep == kBlock);
 
-  [[nodiscard]] OCTILE_DEVICE int scale_bytes() const {
-    return scales_.values.dtype == DType::kFloat32 ? 4 : 1;
-  }
-  OCTILE_DEVICE static int position(int pass) {
-    return pass * kWarpSize + (kStep == 1 ? scale_position(lane_index()) : lane_index());
+  OCTILE_DEVICE static int lane() { return static_cast<int>(threadIdx.x % kScaleLanes); }
+
+  template <ScaleAccess kAccess>
+  [[nodiscard]] OCTILE_DEVICE bool is_e8m0() const {
+    return kAccess == ScaleAccess::kAnyType && source_.is_e8m0;
   }
 
-  const Scales& scales_;
-  const uint8_t* source_;  // this lane's first scale in the current K block
-  int lane_rows_;          // from that scale's row to the tile's edge
-  int row_in_block_;
-  bool is_plain_;
+  const ScaleSource& source_;
+  int lane_rows_;  // from this lane's first row to the tile's edge
+  const uint8_t* next_[lesser(kPasses, 2)];
 };
 
 template <class Config>
@@ -78,24 +102,25 @@ class TileScales {
  public:
   using Stage = typename Config::Stage;
 
+  // Rounds start on multiples of their length, to keep vectors aligned.
   OCTILE_DEVICE TileScales(const Binding& binding, const Tile& tile)
-      : left_(gather<Left, Config::kSwapped>(binding, tile)),
-        right_(gather<Right, !Config::kSwapped>(binding, tile)) {}
+      : binding_(binding),
+        skipped_(uniform(tile.k_blocks > 0 ? tile.first_k_block % kRound : 0)),
+        blocks_(uniform(skipped_ + tile.k_blocks)),
+        left_(gather<Left, Config::kSwapped>(tile)),
+        right_(gather<Right, !Config::kSwapped>(tile)) {}
 
-  /// Fills in the next `k_blocks` stages, and arrives on each when its scales are there.
-  OCTILE_DEVICE void fill(StageCursor<Stage>& stage, int k_blocks) {
-    if (left_.is_plain() && right_.is_plain()) {
-      for_each_stage(stage, k_blocks, [&] {
-        left_.copy(stage->left_scales);
-        right_.copy(stage->right_scales);
-        arrive_after_copies(stage->full);
-      });
+  /// Fills in a stage for each of the tile's K blocks.
+  OCTILE_DEVICE void fill(StageCursor<Stage>& stage) {
+    const ScaleSource& tokens = binding_.token_scales;
+    const ScaleSource& weights = binding_.weight_scales;
+    if (blocks_ == 0) return;
+    if (kRound > 1 && tokens.has_vectors && weights.has_vectors) {
+      fill_by<ScaleAccess::kVectors>(stage);
+    } else if (!tokens.is_e8m0 && !weights.is_e8m0) {
+      fill_by<ScaleAccess::kFloats>(stage);
     } else {
-      for_each_stage(stage, k_blocks, [&] {
-        left_.convert(stage->left_scales);
-        right_.convert(stage->right_scales);
-        arrive(stage->full);
-      });
+      fill_by<ScaleAccess::kAnyType>(stage);
     }
   }
 
@@ -104,24 +129,57 @@ class TileScales {
   }
 
  private:
-  using Left = ScaleGather<Stage::kLeftRows, 1>;
-  using Right = ScaleGather<Stage::kRightScales, Config::kRowsPerRightScale>;
+  static constexpr int kPasses =
+      ceil_div(Stage::kLeftRows, kScaleLanes) + ceil_div(Stage::kRightScales, kScaleLanes);
+  /// The longest round of which two fit in registers, beside about 22 for addresses.
+  static constexpr int kLongestRound = (Config::kProducerRegisters - 22) / (2 * kPasses);
+  static constexpr int kRound = kLongestRound >= 4 ? 4 : kLongestRound >= 2 ? 2 : 1;
+  using Left = ScaleGather<Stage::kLeftRows, 1, kRound>;
+  using Right = ScaleGather<Stage::kRightScales, Config::kRowsPerRightScale, kRound>;
+
+  struct Round {
+    typename Left::Round left;
+    typename Right::Round right;
+  };
 
   template <class Gather, bool kWeights>
-  OCTILE_DEVICE static Gather gather(const Binding& binding, const Tile& tile) {
-    if (kWeights) return {binding.weight_scales, tile, tile.first_col, tile.cols};
-    return {binding.token_scales, tile, tile.first_row, tile.rows};
+  OCTILE_DEVICE Gather gather(const Tile& tile) const {
+    const int block = tile.first_k_block - skipped_;
+    if (kWeights) return {binding_.weight_scales, tile.group, tile.first_col, tile.cols, block};
+    return {binding_.token_scales, tile.group, tile.first_row, tile.rows, block};
   }
 
-  template <class Fill>
-  OCTILE_DEVICE static void for_each_stage(StageCursor<Stage>& stage, int k_blocks, Fill fill) {
+  template <ScaleAccess kAccess>
+  OCTILE_DEVICE void load(Round& round, int blocks) {
+    left_.template load<kAccess>(round.left, blocks);
+    right_.template load<kAccess>(round.right, blocks);
+  }
+
+  template <ScaleAccess kAccess>
+  OCTILE_DEVICE void fill_by(StageCursor<Stage>& stage) {
+    Round next{};
+    load<kAccess>(next, blocks_);
 #pragma unroll 1
-    for (; k_blocks > 0; --k_blocks, stage.advance()) {
-      stage.wait_until_empty();
-      fill();
+    for (int first = skipped_, left = blocks_; left > 0; first = 0, left -= kRound) {
+      const Round round = next;
+      if (left > kRound) load<kAccess>(next, left - kRound);
+      const unsigned wanted = (1U << lesser(left, int{kRound})) - (1U << first);
+#pragma unroll
+      for (int i = 0; i < kRound; ++i) {
+        if (kRound > 1 && (wanted >> i & 1) == 0) continue;
+        stage.wait_until_empty();
+        left_.template store<kAccess>(round.left, i, stage->left_scales);
+        right_.template store<kAccess>(round.right, i, stage->right_scales);
+        __syncwarp();
+        if (lane_index() == 0) arrive(stage->full);
+        stage.advance();
+      }
     }
   }
 
+  const Binding& binding_;
+  int skipped_;  // K blocks at the start of the first round that are not the tile's
+  int blocks_;   // those, and the tile's
   Left left_;
   Right right_;
 };
@@ -130,18 +188,20 @@ template <class Config>
 OCTILE_DEVICE void load_scales(const GemmParams& params) {
   TileCursor tiles;
   StageCursor<typename Config::Stage> stage(params.shared);
+  wait_for_barrier_inits();
   for (bool is_first = true;; is_first = false) {
-    const Tile tile = tiles.front();
-    if (!tile.exists()) break;
-    tiles.pop_as_warp();
+    const Tile& tile = tiles.front();
+    if (!uniform(tile.exists())) break;
     TileScales<Config> scales(Config::binding(params, tile), tile);
     if (is_first) {
-      if (tile.k_blocks > 0) scales.prefetch_weight_scales();
+      scales.prefetch_weight_scales();
       wait_for_previous_kernel();
     }
-    scales.fill(stage, tile.k_blocks);
+    scales.fill(stage);
+    // These warps are ahead of the math, and have the time.
+    if (!Config::kIsList) zero_padding<Config, kScaleLanes>(params.binding.output, tile);
+    tiles.pop_as_warp();
   }
-  wait_for_copies();
 }
 
 }  // namespace octile::detail

@@ -30,7 +30,10 @@ OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
   Scheduler<WarpLanes> scheduler(params.groups, tiling,
                                  {cluster_index(), cluster_count(), cluster_rank()});
   TileCursor tiles;
-  for (; scheduler.advance(); tiles.skip()) {
+  for (bool is_first = true;; is_first = false, tiles.skip()) {
+    const bool has_tile = scheduler.advance();
+    if (is_first) wait_for_barrier_inits();  // no sooner, since everyone waits for this tile
+    if (!has_tile) break;
     if (scheduler.holds_tile()) tiles.write(scheduler.tile());
     __syncwarp();
   }

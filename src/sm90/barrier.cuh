@@ -1,4 +1,4 @@
-// mbarriers, and the small asynchronous copies that signal them.
+// mbarriers, and the stores between CTAs that signal them.
 #pragma once
 
 #include <cuda/ptx>
@@ -65,23 +65,6 @@ OCTILE_DEVICE void wait_for_cluster(Barrier& barrier, uint32_t parity) {
                                                &barrier.state, parity);
   });
 }
-
-OCTILE_DEVICE void copy_async(float& shared, const float* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
-               :
-               : "r"(shared_address(&shared)), "l"(global)
-               : "memory");
-}
-
-/// Arrives once all this thread's earlier `copy_async` calls have landed.
-OCTILE_DEVICE void arrive_after_copies(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
-               :
-               : "r"(shared_address(&barrier))
-               : "memory");
-}
-
-OCTILE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// Stores into another CTA's shared memory, and counts the 16 bytes on a barrier there.
 OCTILE_DEVICE void store_remote(uint32_t address, float4 values, uint32_t barrier_address) {

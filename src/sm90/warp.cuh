@@ -24,6 +24,10 @@ OCTILE_DEVICE T uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+/// Keeps a value in a register. ptxas would sooner work it out again from the thread's index, in
+/// the middle of a loop.
+OCTILE_DEVICE int opaque(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+
 /// All lanes must call this together.
 OCTILE_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
