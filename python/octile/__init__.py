@@ -1,5 +1,8 @@
 """Block-scaled FP8 matrix products for NVIDIA Hopper."""
 
+import importlib as _importlib
+import typing as _typing
+
 from octile._gemm import gemm, grouped_gemm, grouped_wgrad
 from octile._gemm_list import GemmList, gemm_list
 from octile._native import build_info as _build_info
@@ -20,3 +23,12 @@ __all__ = [
     "quantize_transposed",
     "quantize_with_transpose",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Loads `nn`, `compat` and `convert` on first use, since only they need torch."""
+    if name in ("compat", "nn"):
+        return _importlib.import_module(f"octile.{name}")
+    if name == "convert":
+        return _importlib.import_module("octile._convert").convert
+    raise AttributeError(f"module 'octile' has no attribute {name!r}")

@@ -1,0 +1,86 @@
+"""What DeepGEMM's products have in common: operands, recipes, `c`, and the launch."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from octile._operands import BLOCK, new_scratch, require_tensor, split
+from octile.compat.deep_gemm._settings import settings
+
+Pair = tuple[Tensor, Tensor]
+Recipe = tuple[int, int, int]
+"""The rows of `a`, the rows of `b`, and the K that one scale covers."""
+Block = tuple[int, int]
+"""The rows and the K that one scale covers."""
+
+
+def scaled(call: str, name: str, operand: Pair) -> Pair:
+    data, scales = split(call, name, operand)
+    return data, require_tensor(call, f"{name}'s scales", scales)
+
+
+def transposed(call: str, name: str, operand: Pair) -> Pair:
+    data, scales = scaled(call, name, operand)
+    if data.ndim < 2:
+        raise ValueError(f"{call}: {name} has shape {list(data.shape)}; it must be a matrix")
+    return data.mT, scales.mT if scales.ndim >= 2 else scales
+
+
+def check_block(call: str, name: str, shape: Sequence[int], scales: Tensor, block: Block) -> None:
+    """The library goes by the scales' shape alone, so that must say what the recipe says."""
+    rows, k = block
+    if k != BLOCK or (rows != 1 and rows != BLOCK):
+        raise ValueError(
+            f"{call}: the recipe gives {name} a scale for each {rows}x{k} block; quantize it in "
+            "1x128 or 128x128 blocks"
+        )
+    if len(shape) < 2:
+        raise ValueError(f"{call}: {name} has shape {list(shape)}; it must be a matrix")
+    expected = (-(-shape[-2] // rows), -(-shape[-1] // k))
+    found = scales.shape
+    if len(found) < 2 or (found[-2], found[-1]) != expected:
+        raise ValueError(
+            f"{call}: {name}'s scales has shape {list(found)} but the recipe's {rows}x{k} blocks "
+            f"need {[*shape[:-2], *expected]}; pass the recipe that {name} was quantized with"
+        )
+
+
+def check_recipe(
+    call: str, a: Pair, b: Pair, recipe: Recipe | None, a_block: Block | None, b_block: Block | None
+) -> None:
+    if recipe is not None:
+        if a_block is not None or b_block is not None:
+            raise ValueError(f"{call}: got recipe as well as recipe_a or recipe_b; drop one form")
+        if len(recipe) != 3:
+            raise ValueError(f"{call}: recipe is {recipe}; it must be (a's rows, b's rows, K)")
+        a_block, b_block = (recipe[0], recipe[2]), (recipe[1], recipe[2])
+    if a_block is not None:
+        check_block(call, "a", a[0].shape, require_tensor(call, "a's scales", a[1]), a_block)
+    if b_block is not None:
+        check_block(call, "b", b[0].shape, require_tensor(call, "b's scales", b[1]), b_block)
+
+
+def start_from(call: str, d: Tensor, c: Tensor) -> bool:
+    """Puts `c` in `d`, for the product to be added to it. Returns True, for `accumulate`."""
+    if c is d or settings.compile_mode:
+        return True
+    if require_tensor(call, "c", c).shape != require_tensor(call, "d", d).shape:
+        raise ValueError(
+            f"{call}: c has shape {list(c.shape)} but d has shape {list(d.shape)}; they must match"
+        )
+    if (c.data_ptr(), c.stride(), c.dtype) != (d.data_ptr(), d.stride(), d.dtype):
+        d.detach().copy_(c.detach())
+    return True
+
+
+def launch(call: str, function: Callable[..., int | None], arguments: tuple[object, ...]) -> None:
+    """Calls the library with `arguments`, which end with head_splits, and then the settings."""
+    if settings.compile_mode:
+        return
+    arguments += (settings.num_sms, settings.batch_invariant, False, settings.pdl)
+    try:
+        needed = function(*arguments)
+        if needed:
+            function(*arguments, new_scratch(arguments[0], needed))  # type: ignore[arg-type]
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{call}: in {error}") from None

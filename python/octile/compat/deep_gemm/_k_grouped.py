@@ -1,0 +1,135 @@
+"""DeepGEMM's weight gradients, grouped over K into `d` `[G, M, N]`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from octile._native import library
+from octile._operands import BLOCK, ceil_div, require_tensor
+from octile.compat.deep_gemm._arguments import (
+    Pair,
+    Recipe,
+    check_block,
+    check_recipe,
+    launch,
+    scaled,
+    start_from,
+    transposed,
+)
+from octile.compat.deep_gemm._settings import settings
+
+_grouped_wgrad = library.grouped_wgrad
+
+
+def _layout(call: str, grouped_layout: Tensor | None, ks_tensor: Tensor | None) -> Tensor:
+    if (grouped_layout is None) == (ks_tensor is None):
+        raise TypeError(f"{call}: pass either grouped_layout or its earlier name, ks_tensor")
+    layout = grouped_layout if ks_tensor is None else ks_tensor
+    return require_tensor(call, "grouped_layout", layout)
+
+
+def _check_lengths(call: str, name: str, operand: Pair, rows: int, lengths: Sequence[int]) -> None:
+    data, scales = operand
+    if data.numel() != rows * sum(lengths):
+        raise ValueError(
+            f"{call}: {name} has {data.numel()} elements but ks_cpu is {list(lengths)}; for "
+            f"{rows} rows it must have {rows * sum(lengths)}"
+        )
+    blocks = sum(ceil_div(length, BLOCK) for length in lengths)
+    check_block(call, name, (rows, blocks * BLOCK), scales, (1, BLOCK))
+
+
+def _run(call: str, a: Pair, b: Pair, d: Tensor, lengths: Tensor, c: Tensor | None) -> None:
+    if settings.compile_mode:
+        return
+    ends = lengths.cumsum(0, dtype=torch.int32)
+    accumulate = c is not None and start_from(call, d, c)
+    launch(call, _grouped_wgrad, (*a, *b, ends, d, None, None, accumulate, None))
+
+
+def _check_wgrad_recipe(call: str, recipe: Recipe) -> None:
+    if tuple(recipe) != (1, 1, BLOCK):
+        raise ValueError(f"{call}: recipe is {recipe}; it must be (1, 1, 128)")
+
+
+def k_grouped_fp8_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None = None,
+    grouped_layout: Tensor | None = None,
+    c: Tensor | None = None,
+    recipe: Recipe = (1, 1, 128),
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+    *,
+    ks: Sequence[int] | None = None,
+    ks_tensor: Tensor | None = None,
+) -> None:
+    """`d[g] = a[g] @ b[g].T + c[g]`, where flat data hold each group's `[rows, k]` in turn.
+
+    The scales are `[rows, sum of ceil(k / 128)]`. `grouped_layout` (once `ks_tensor`) holds each
+    group's k. `ks_cpu` (once `ks`) is the same on the host, and serves only to check the sizes.
+    """
+    call = "k_grouped_fp8_gemm_nt_contiguous"
+    (a_data, a_scales), (b_data, b_scales) = scaled(call, "a", a), scaled(call, "b", b)
+    _check_wgrad_recipe(call, recipe)
+    if use_psum_layout:
+        raise ValueError(f"{call}: use_psum_layout is set, but flat data have no gaps; drop it")
+    if require_tensor(call, "d", d).ndim != 3:
+        raise ValueError(f"{call}: d has shape {list(d.shape)}; it must be [G, M, N]")
+    if lengths := ks_cpu or ks:
+        _check_lengths(call, "a", a, d.shape[1], lengths)
+        _check_lengths(call, "b", b, d.shape[2], lengths)
+    a, b = (a_data.reshape(-1), a_scales), (b_data.reshape(-1), b_scales)
+    _run(call, a, b, d, _layout(call, grouped_layout, ks_tensor), c)
+
+
+def _flattened(operand: Pair, lengths: Sequence[int]) -> Pair:
+    """Only flat data may have groups that start between multiples of 128."""
+    data, scales = operand
+    groups = data.view(torch.uint8).split(list(lengths), dim=1)
+    return torch.cat([group.flatten() for group in groups]).view(data.dtype), scales
+
+
+def k_grouped_fp8_gemm_tn_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None = None,
+    grouped_layout: Tensor | None = None,
+    c: Tensor | None = None,
+    recipe: Recipe = (1, 1, 128),
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+    *,
+    ks: Sequence[int] | None = None,
+    ks_tensor: Tensor | None = None,
+) -> None:
+    """`d[g] = a[group g].T @ b[group g] + c[g]`, for data `[sum of k, rows]`.
+
+    The scales are `[sum of ceil(k / 128), rows]`. With `use_psum_layout`, `grouped_layout` holds
+    each group's end, the next group starts on a multiple of 128, and the gaps hold zeros.
+    """
+    call = "k_grouped_fp8_gemm_tn_contiguous"
+    a, b = transposed(call, "a", a), transposed(call, "b", b)
+    _check_wgrad_recipe(call, recipe)
+    layout, lengths = _layout(call, grouped_layout, ks_tensor), ks_cpu if ks is None else ks
+    if use_psum_layout:
+        if settings.alignment != BLOCK:
+            raise ValueError(
+                f"{call}: use_psum_layout is set and the alignment is {settings.alignment}; call "
+                "set_mk_alignment_for_contiguous_layout(128)"
+            )
+        check_recipe(call, a, b, recipe, None, None)
+        padded_ends = (layout + (BLOCK - 1)) // BLOCK * BLOCK
+        layout = padded_ends.diff(prepend=layout.new_zeros(1))
+    elif lengths is None:
+        raise ValueError(f"{call}: ks_cpu is None; without use_psum_layout it must be given")
+    else:
+        _check_lengths(call, "a", a, len(a[0]), lengths)
+        _check_lengths(call, "b", b, len(b[0]), lengths)
+        if any(length % BLOCK for length in lengths):
+            a, b = _flattened(a, lengths), _flattened(b, lengths)
+    _run(call, a, b, d, layout, c)
