@@ -1,24 +1,12 @@
 """Dense, batched and grouped products. The library checks the arguments; this only allocates."""
 
-import torch
-from torch import Tensor
-
+from octile._calls import call as call_library
+from octile._dispatch import dispatch
+from octile._frameworks import DType, Tensor, element_count, on_host
 from octile._native import library
-from octile._operands import (
-    BLOCK,
-    Operand,
-    call_with_scratch,
-    check_out_dtype,
-    new_output,
-    require_tensor,
-    split,
-)
+from octile._operands import BLOCK, Operand, check_out_dtype, new_output, require_tensor, split
 
 HeadSplits = tuple[int, int, int]
-
-_gemm = library.gemm
-_grouped_gemm = library.grouped_gemm
-_grouped_wgrad = library.grouped_wgrad
 
 
 def _flat_head_splits(call: str, head_splits: HeadSplits) -> HeadSplits:
@@ -41,7 +29,7 @@ def gemm(
     b: Operand,
     bias: Tensor | None = None,
     out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: DType | None = None,
     accumulate: bool = False,
     *,
     out_scale: float | Tensor | None = None,
@@ -59,6 +47,7 @@ def gemm(
         bias: `[N]`, or `[B, N]`.
         out: Where the result goes. Any strides will do.
         out_dtype: bfloat16 (the default), float16, float32, or float8_e4m3fn, which saturates.
+            For CuPy and NumPy arrays the default is float32, and uint8 stands for e4m3.
         accumulate: Add the result to what `out` holds.
         out_scale: A number, or one float32 element on the device.
         head_splits: `(left, gap, right)`: leave `gap` columns of `out` untouched after the first
@@ -76,8 +65,8 @@ def gemm(
         out = new_output("gemm", a_data, shape, out_dtype, accumulate)
     elif out_dtype is not None:
         check_out_dtype("gemm", out, out_dtype)
-    call_with_scratch(
-        _gemm, a_data, a_scales, b_data, b_scales, out, bias, out_scale, accumulate, *heads,
+    dispatch(
+        "gemm", a_data, a_scales, b_data, b_scales, out, bias, out_scale, accumulate, *heads,
         num_sms, batch_invariant, constant_weights, pdl,
     )  # fmt: skip
     return out
@@ -88,7 +77,7 @@ def grouped_gemm(
     b: Operand,
     bias: Tensor | None = None,
     out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: DType | None = None,
     accumulate: bool = False,
     *,
     offsets: Tensor | None = None,
@@ -119,7 +108,7 @@ def grouped_gemm(
         zero_padding: Write zeros from each group's end up to a multiple of `alignment`.
         expected_rows: The typical rows in a group. It changes only the speed.
         check_routing: Copy the routing to the host, which waits for the device, and raise on its
-            first bad value. Without this, bad values are clamped or skipped.
+            first bad value. Without this, bad values are clamped or skipped. It cannot be compiled.
     """
     call = "grouped_gemm"
     a_data, a_scales = split(call, "a", a)
@@ -132,8 +121,9 @@ def grouped_gemm(
         alignment = BLOCK if offsets is None else 1
     layout = (alignment, zero_padding, expected_rows)
     if check_routing and a_data.ndim >= 2 and b_data.ndim == 3:
-        on_host = require_tensor(call, "the routing", values).cpu()
-        library.check_routing(kind, on_host, *layout, b_data.shape[0], a_data.shape[-2])
+        copy = on_host(require_tensor(call, "the routing", values))
+        sizes = (b_data.shape[0], a_data.shape[-2])
+        call_library(library.check_routing, copy, kind, copy, *layout, *sizes)
 
     heads = (None,) if head_splits is None else _flat_head_splits(call, head_splits)
     if out is None:
@@ -141,18 +131,24 @@ def grouped_gemm(
         out = new_output(call, a_data, shape, out_dtype, accumulate)
     elif out_dtype is not None:
         check_out_dtype(call, out, out_dtype)
-    call_with_scratch(
-        _grouped_gemm, a_data, a_scales, b_data, b_scales, kind, values, *layout, out, bias,
+    dispatch(
+        "grouped_gemm", a_data, a_scales, b_data, b_scales, kind, values, *layout, out, bias,
         out_scale, accumulate, *heads, num_sms, batch_invariant, constant_weights, pdl,
     )  # fmt: skip
     return out
+
+
+def _wgrad_rows(data: Tensor, scales: Tensor | None) -> int:
+    """Tolerates bad arguments, as `output_shape` does. Only the scales of flat data have rows."""
+    shape: tuple[int, ...] = getattr(scales, "shape", ()) if data.ndim == 1 else data.shape
+    return shape[-2] if len(shape) >= 2 else 0
 
 
 def grouped_wgrad(
     a: Operand,
     b: Operand,
     out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: DType | None = None,
     accumulate: bool = False,
     *,
     offsets: Tensor,
@@ -164,18 +160,21 @@ def grouped_wgrad(
     `a` `[M, K]` and `b` `[N, K]` are laid out as `quantize_transposed(x, offsets=offsets)` returns
     them: each group starts on a multiple of 128 and is padded with zeros. `offsets` are the
     unpadded ends, as in `grouped_gemm`. An empty group gives zeros, or adds nothing.
+
+    The data may instead be flat and unpadded: each group's `[M, k]` or `[N, k]` matrix in turn, for
+    any k. The scales are then `[M, blocks]` and `[N, blocks]`, with `ceil(k / 128)` for each group.
     """
     call = "grouped_wgrad"
     a_data, a_scales = split(call, "a", a)
     b_data, b_scales = split(call, "b", b)
     if out is None:
-        groups = require_tensor(call, "offsets", offsets).numel()
-        shape = (groups, *output_shape(a_data, b_data)[-2:])
+        groups = element_count(require_tensor(call, "offsets", offsets))
+        shape = (groups, _wgrad_rows(a_data, a_scales), _wgrad_rows(b_data, b_scales))
         out = new_output(call, a_data, shape, out_dtype, accumulate)
     elif out_dtype is not None:
         check_out_dtype(call, out, out_dtype)
-    call_with_scratch(
-        _grouped_wgrad, a_data, a_scales, b_data, b_scales, offsets, out, None, None, accumulate,
+    dispatch(
+        "grouped_wgrad", a_data, a_scales, b_data, b_scales, offsets, out, None, None, accumulate,
         None, num_sms, False, False, pdl,
     )  # fmt: skip
     return out

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-import torch
-from torch import Tensor
-
+from octile._calls import prepare_list
+from octile._dispatch import dispatch_list
+from octile._frameworks import DType, Tensor
 from octile._gemm import output_shape
-from octile._native import library
-from octile._operands import Operand, check_out_dtype, new_output, new_scratch, split
+from octile._operands import Operand, check_out_dtype, new_output, split
 
 _CALL = "gemm_list"
 _Item = TypeVar("_Item")
@@ -22,6 +21,36 @@ def _each(name: str, values: Sequence[_Item] | None, count: int) -> Sequence[_It
     if len(values) != count:
         raise ValueError(f"{_CALL}: {name} has {len(values)} items but a has {count}")
     return values
+
+
+def _problems(
+    a: Sequence[Operand],
+    b: Sequence[Operand],
+    bias: Sequence[Tensor | None] | None,
+    out: Sequence[Tensor] | None,
+    out_dtype: DType | None,
+    accumulate: bool,
+    out_scale: float | Tensor | Sequence[float | Tensor | None] | None,
+) -> tuple[list[tuple[object, ...]], list[Tensor]]:
+    """Returns the problems as `prepare_list` takes them, and their outputs."""
+    count = len(a)
+    scales = out_scale if isinstance(out_scale, Sequence) else [out_scale] * count
+    problems: list[tuple[object, ...]] = []
+    outputs = []
+    for a_item, b_item, bias_item, out_item, scale in zip(
+        _each("a", a, count), _each("b", b, count), _each("bias", bias, count),
+        _each("out", out, count), _each("out_scale", scales, count), strict=True,
+    ):  # fmt: skip
+        a_data, a_scales = split(_CALL, "an item of a", a_item)
+        b_data, b_scales = split(_CALL, "an item of b", b_item)
+        result = out_item
+        if result is None:
+            result = new_output(_CALL, a_data, output_shape(a_data, b_data), out_dtype, accumulate)
+        elif out_dtype is not None:
+            check_out_dtype(_CALL, result, out_dtype)
+        outputs.append(result)
+        problems.append((a_data, a_scales, b_data, b_scales, result, bias_item, scale))
+    return problems, outputs
 
 
 class GemmList:
@@ -41,7 +70,7 @@ class GemmList:
         b: Sequence[Operand],
         bias: Sequence[Tensor | None] | None = None,
         out: Sequence[Tensor] | None = None,
-        out_dtype: torch.dtype | None = None,
+        out_dtype: DType | None = None,
         accumulate: bool = False,
         *,
         out_scale: float | Tensor | Sequence[float | Tensor | None] | None = None,
@@ -50,37 +79,13 @@ class GemmList:
         constant_weights: bool = False,
         pdl: bool = True,
     ) -> None:
-        count = len(a)
-        scales = out_scale if isinstance(out_scale, Sequence) else [out_scale] * count
-        self._outputs: list[Tensor] = []
-        arguments: list[object] = [count]
-        for a_item, b_item, bias_item, out_item, scale in zip(
-            _each("a", a, count), _each("b", b, count), _each("bias", bias, count),
-            _each("out", out, count), _each("out_scale", scales, count), strict=True,
-        ):  # fmt: skip
-            a_data, a_scales = split(_CALL, "an item of a", a_item)
-            b_data, b_scales = split(_CALL, "an item of b", b_item)
-            result = out_item
-            if result is None:
-                shape = output_shape(a_data, b_data)
-                result = new_output(_CALL, a_data, shape, out_dtype, accumulate)
-            elif out_dtype is not None:
-                check_out_dtype(_CALL, result, out_dtype)
-            self._outputs.append(result)
-            arguments += (a_data, a_scales, b_data, b_scales, result)
-            arguments += (bias_item, scale, accumulate, None)
-        arguments += (num_sms, batch_invariant, constant_weights, pdl)
-
-        prepared = library.gemm_list(*arguments)
-        if isinstance(prepared, int):
-            arguments.append(new_scratch(self._outputs[0], prepared))
-            prepared = library.gemm_list(*arguments)
-        self._run = prepared
-        self._kept_alive = arguments
+        problems, self._outputs = _problems(a, b, bias, out, out_dtype, accumulate, out_scale)
+        options = (accumulate, num_sms, batch_invariant, constant_weights, pdl)
+        self._prepared = prepare_list(problems, options)
 
     def run(self) -> list[Tensor]:
         """Computes every product from what the tensors hold now, and returns the outputs."""
-        self._run(self._outputs[0] if self._outputs else None)
+        self._prepared.run()
         return list(self._outputs)
 
 
@@ -89,7 +94,7 @@ def gemm_list(
     b: Sequence[Operand],
     bias: Sequence[Tensor | None] | None = None,
     out: Sequence[Tensor] | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: DType | None = None,
     accumulate: bool = False,
     *,
     out_scale: float | Tensor | Sequence[float | Tensor | None] | None = None,
@@ -99,7 +104,6 @@ def gemm_list(
     pdl: bool = True,
 ) -> list[Tensor]:
     """Prepares a `GemmList` and runs it once."""
-    return GemmList(
-        a, b, bias, out, out_dtype, accumulate, out_scale=out_scale, num_sms=num_sms,
-        batch_invariant=batch_invariant, constant_weights=constant_weights, pdl=pdl,
-    ).run()  # fmt: skip
+    problems, outputs = _problems(a, b, bias, out, out_dtype, accumulate, out_scale)
+    dispatch_list(problems, (accumulate, num_sms, batch_invariant, constant_weights, pdl))
+    return outputs

@@ -6,21 +6,21 @@ import os
 from typing import Any, NamedTuple
 
 
-def _load() -> Any:
+def _import_tvm_ffi() -> Any:
     # Importing tvm_ffi asks torch whether there is a GPU. Unless torch is told to ask NVML, that
     # starts CUDA, and a process forked afterwards cannot use it.
     switch = "PYTORCH_NVML_BASED_CUDA_CHECK"
     was_set = switch in os.environ
     os.environ.setdefault(switch, "1")
     try:
-        tvm_ffi = importlib.import_module("tvm_ffi")
+        return importlib.import_module("tvm_ffi")
     finally:
         if not was_set:
             del os.environ[switch]
-    return tvm_ffi.load_module(str(importlib.resources.files("octile") / "liboctile_python.so"))
 
 
-library = _load()
+tvm_ffi = _import_tvm_ffi()
+library = tvm_ffi.load_module(str(importlib.resources.files("octile") / "liboctile_python.so"))
 
 
 def records(text: str) -> list[list[str]]:

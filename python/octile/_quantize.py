@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
-from octile._native import library
+from octile._dispatch import dispatch
+from octile._frameworks import DType, Tensor, element_count, empty
 from octile._operands import (
     BLOCK,
     Operand,
@@ -22,10 +20,6 @@ Block = tuple[int, int]
 _DEFAULT_AMAX_FLOOR = 1e-4
 _TMA_ALIGNMENT = 16
 
-_quantize = library.quantize
-_quantize_with_transpose = library.quantize_with_transpose
-_dequantize = library.dequantize
-
 
 def _scales_shape(call: str, shape: Sequence[int], block: Block) -> list[int]:
     if not isinstance(block, (tuple, list)) or tuple(block) not in ((1, BLOCK), (BLOCK, BLOCK)):
@@ -37,10 +31,8 @@ def _scales_shape(call: str, shape: Sequence[int], block: Block) -> list[int]:
 
 
 def _new_quantized(call: str, x: Tensor, block: Block) -> Quantized:
-    return Quantized(
-        x.new_empty(x.shape, dtype=torch.float8_e4m3fn),
-        x.new_empty(_scales_shape(call, x.shape, block), dtype=torch.float32),
-    )
+    scales_shape = _scales_shape(call, x.shape, block)
+    return Quantized(empty(x, x.shape, "fp8"), empty(x, scales_shape, "scales"))
 
 
 def _new_transposed(call: str, x: Tensor, block: Block, offsets: Tensor | None) -> Quantized:
@@ -48,14 +40,14 @@ def _new_transposed(call: str, x: Tensor, block: Block, offsets: Tensor | None) 
         raise ValueError(f"{call}: x has shape {list(x.shape)}; it must be [rows, K]")
     *leading, rows, columns = x.shape
     if offsets is not None:
-        rows = (rows + require_tensor(call, "offsets", offsets).numel() * (BLOCK - 1)) // BLOCK
-        rows *= BLOCK
+        groups = element_count(require_tensor(call, "offsets", offsets))
+        rows = (rows + groups * (BLOCK - 1)) // BLOCK * BLOCK
     # Any number of tokens becomes K here, so rows are padded to spare the GEMM a repacking.
     pitch = ceil_div(rows, _TMA_ALIGNMENT) * _TMA_ALIGNMENT
-    data = x.new_empty((*leading, columns, pitch), dtype=torch.float8_e4m3fn)[..., :rows]
+    data = empty(x, (*leading, columns, pitch), "fp8")[..., :rows]
     # With the scales of one K block side by side, they are written and read in whole lines.
     *_, scale_rows, k_blocks = _scales_shape(call, data.shape, block)
-    return Quantized(data, x.new_empty((*leading, k_blocks, scale_rows), dtype=torch.float32).mT)
+    return Quantized(data, empty(x, (*leading, k_blocks, scale_rows), "scales").swapaxes(-1, -2))
 
 
 def quantize(
@@ -91,7 +83,7 @@ def quantize(
                 f"quantize: out's scales has shape {list(result.scales.shape)}; "
                 f"with block {block} it must be {expected}"
             )
-    _quantize(x, *result, amax_floor, power_of_two, counts, None, pdl)
+    dispatch("quantize", x, *result, amax_floor, power_of_two, counts, None, pdl)
     return result
 
 
@@ -112,7 +104,7 @@ def quantize_transposed(
     """
     call = "quantize_transposed"
     transposed = _new_transposed(call, require_tensor(call, "x", x), block, offsets)
-    _quantize_with_transpose(x, *transposed, None, amax_floor, power_of_two, None, offsets, pdl)
+    dispatch(call, x, *transposed, amax_floor, power_of_two, None, offsets, pdl)
     return transposed
 
 
@@ -132,7 +124,7 @@ def quantize_with_transpose(
     call = "quantize_with_transpose"
     transposed = _new_transposed(call, require_tensor(call, "x", x), block, offsets)
     direct = _new_quantized(call, x, block)
-    _quantize_with_transpose(x, *transposed, *direct, amax_floor, power_of_two, None, offsets, pdl)
+    dispatch(call, x, *transposed, *direct, amax_floor, power_of_two, None, offsets, pdl)
     return direct, transposed
 
 
@@ -140,14 +132,14 @@ def dequantize(
     x: Operand,
     *,
     out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: DType | None = None,
     pdl: bool = True,
 ) -> Tensor:
-    """Returns `data * scales` as bfloat16 (the default), float16 or float32."""
+    """Returns `data * scales` as bfloat16 (torch's default), float16 or float32 (CuPy's)."""
     data, scales = split("dequantize", "x", x)
     if out is None:
         out = new_output("dequantize", data, data.shape, out_dtype, accumulate=False)
     elif out_dtype is not None:
         check_out_dtype("dequantize", out, out_dtype)
-    _dequantize(data, scales, out, pdl)
+    dispatch("dequantize", data, scales, out, pdl)
     return out

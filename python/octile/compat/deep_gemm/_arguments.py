@@ -1,10 +1,12 @@
 """What DeepGEMM's products have in common: operands, recipes, `c`, and the launch."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from octile._operands import BLOCK, new_scratch, require_tensor, split
+from octile._frameworks import empty
+from octile._operands import BLOCK, require_tensor, split
 from octile.compat.deep_gemm._settings import settings
 
 Pair = tuple[Tensor, Tensor]
@@ -73,7 +75,7 @@ def start_from(call: str, d: Tensor, c: Tensor) -> bool:
     return True
 
 
-def launch(call: str, function: Callable[..., int | None], arguments: tuple[object, ...]) -> None:
+def launch(call: str, function: Callable[..., int | None], arguments: tuple[Any, ...]) -> None:
     """Calls the library with `arguments`, which end with head_splits, and then the settings."""
     if settings.compile_mode:
         return
@@ -81,6 +83,6 @@ def launch(call: str, function: Callable[..., int | None], arguments: tuple[obje
     try:
         needed = function(*arguments)
         if needed:
-            function(*arguments, new_scratch(arguments[0], needed))  # type: ignore[arg-type]
+            function(*arguments, empty(arguments[0], (needed,), "scratch"))
     except (TypeError, ValueError) as error:
         raise type(error)(f"{call}: in {error}") from None

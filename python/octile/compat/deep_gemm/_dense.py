@@ -103,7 +103,7 @@ def fp8_gemm_nt_skip_head_mid(
 ) -> None:
     """Writes each head's `left + right` columns of `a @ b.T` around `mid` untouched ones."""
     call = "fp8_gemm_nt_skip_head_mid"
-    operands = split(call, "a", a) + split(call, "b", b)
+    operands = (*split(call, "a", a), *split(call, "b", b))
     if recipe:
         check_recipe(call, a, b, recipe, None, None)
     if len(head_splits) != 3 or head_splits[0] is None:

@@ -1,0 +1,65 @@
+"""Hands CuPy and NumPy arrays to the library through DLPack, without copying them."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from octile._frameworks import array_module
+from octile._native import tvm_ffi
+
+_DLPACK_BFLOAT = 4
+_DLPACK_FLOAT8_E4M3 = 10
+_DLPACK_FLOAT8_E8M0 = 14
+# Types that travel as unsigned integers, and what they are. All but uint8 come from ml_dtypes.
+_DLPACK_CODES = {
+    "uint8": _DLPACK_FLOAT8_E4M3,
+    "float8_e4m3fn": _DLPACK_FLOAT8_E4M3,
+    "float8_e8m0fnu": _DLPACK_FLOAT8_E8M0,
+    "bfloat16": _DLPACK_BFLOAT,
+}
+_NO_SYNCHRONIZATION = -1
+
+
+class _DLTensorStart(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("dtype_code", ctypes.c_uint8),
+    )
+
+
+_open_capsule = ctypes.PYFUNCTYPE(
+    ctypes.POINTER(_DLTensorStart), ctypes.py_object, ctypes.c_char_p
+)(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+def _export(value: Any) -> Any:
+    module = array_module(value)
+    if module is None:
+        return value
+    code = _DLPACK_CODES.get(value.dtype.type.__name__)
+    if code is not None:
+        value = value.view(f"u{value.itemsize}")
+    # The work goes to CuPy's own stream, so there is nothing to wait for.
+    capsule = value.__dlpack__(stream=_NO_SYNCHRONIZATION if module.__name__ == "cupy" else None)
+    if code is not None:
+        # The description belongs to the capsule, so the array keeps its type.
+        _open_capsule(capsule, b"dltensor").contents.dtype_code = code
+    return tvm_ffi.from_dlpack(capsule)
+
+
+def _current_stream(array: Any) -> Any:
+    module = array_module(array)
+    if module is None or module.__name__ != "cupy":
+        return contextlib.nullcontext()
+    index = array.device.id
+    stream = module.cuda.get_current_stream(index)
+    return tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", index), stream.ptr)
+
+
+def call_with_arrays(function: Callable[..., Any], like: object, *arguments: object) -> Any:
+    """Calls the library on the current stream of `like`'s device."""
+    with _current_stream(like):
+        return function(*map(_export, arguments))

@@ -1,0 +1,179 @@
+"""The registered ops, and the public functions under torch.compile and torch.export."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import octile
+from oracle import E4M3
+from support import assert_same, int32, integers, per_block, per_row
+
+
+def flat(m):
+    return integers(m * 256), per_row(m, 256)[1]
+
+
+def padded_transpose(x, offsets):
+    """Only the columns that are written: two groups of at most 128 rows."""
+    data, scales = octile.quantize_transposed(x, offsets=offsets)
+    return data[:, :256], scales[:, :2]
+
+
+# For each case: the op, a function that calls it, and that function's arguments for m rows.
+CASES = {
+    "gemm": ("gemm", octile.gemm, lambda m: (per_row(m, 256), per_block(40, 256))),
+    "gemm with options": (
+        "gemm",
+        lambda a, b, bias, out: octile.gemm(
+            a, b, bias, out, accumulate=True, out_scale=0.5, head_splits=(8, 4, 12), num_sms=7
+        ),
+        lambda m: (per_row(m, 100), per_block(40, 100), torch.ones(40), torch.ones(m, 48)),
+    ),
+    "gemm with e8m0 scales": (
+        "gemm",
+        octile.gemm,
+        lambda m: (per_row(m, 256), (integers(40, 256), torch.ones(1, 2).to(torch.float8_e8m0fnu))),
+    ),
+    "gemm to fp8": (
+        "gemm",
+        lambda a, b, scale: octile.gemm(a, b, out_dtype=E4M3, out_scale=scale),
+        lambda m: (integers(3, m, 128), per_block(40, 128), torch.tensor(0.25)),
+    ),
+    "offsets": (
+        "grouped_gemm",
+        lambda a, b, ends: octile.grouped_gemm(a, b, offsets=ends, expected_rows=len(a[0]) // 2),
+        lambda m: (per_row(m, 256), per_block(2, 40, 256), int32([2, m])),
+    ),
+    "indices": (
+        "grouped_gemm",
+        lambda a, b, ids: octile.grouped_gemm(a, b, indices=ids, zero_padding=True),
+        lambda m: (per_row(m, 256), per_block(2, 40, 256), int32([1] * (m - 1) + [-1])),
+    ),
+    "wgrad": (
+        "grouped_wgrad",
+        lambda a, b, ends: octile.grouped_wgrad(a, b, offsets=ends),
+        lambda m: (per_row(m, 256), per_row(40, 256), int32([128, 256])),
+    ),
+    "flat wgrad": (
+        "grouped_wgrad",
+        lambda a, b, ends: octile.grouped_wgrad(a, b, offsets=ends),
+        lambda m: (flat(m), flat(40), int32([128, 256])),
+    ),
+    "list": (
+        "gemm_list",
+        lambda a, b, bias, scale: octile.gemm_list(a, b, [None, bias], out_scale=[2.0, scale]),
+        lambda m: (
+            [per_row(m, 256), integers(5, 100)],
+            [per_block(40, 256), per_block(24, 100)],
+            torch.ones(24),
+            torch.tensor(0.5),
+        ),
+    ),
+    "quantize": ("quantize", octile.quantize, lambda m: (torch.randn(m, 300),)),
+    "quantize weights": (
+        "quantize",
+        lambda x: octile.quantize(x, (128, 128), power_of_two=True, amax_floor=1e-10),
+        lambda m: (torch.randn(m + 256, 300, requires_grad=True),),
+    ),
+    "transposed": (
+        "quantize_transposed",
+        octile.quantize_transposed,
+        lambda m: (torch.randn(m + 256, 40),),
+    ),
+    "transposed groups": (
+        "quantize_transposed",
+        padded_transpose,
+        lambda m: (torch.randn(m + 200, 40), int32([100, 150])),
+    ),
+    "both": (
+        "quantize_with_transpose",
+        octile.quantize_with_transpose,
+        lambda m: (torch.randn(m + 256, 300),),
+    ),
+    "dequantize": ("dequantize", octile.dequantize, lambda m: (per_row(m, 300),)),
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def assert_all_same(actual, expected):
+    for left, right in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        assert (left.dtype, left.requires_grad) == (right.dtype, right.requires_grad)
+        assert_same(left, right)
+
+
+def copied(arguments):
+    return tree_map_only(torch.Tensor, torch.clone, arguments)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_compiles_whole_with_dynamic_m(device, case):
+    name, function, make_arguments = CASES[case]
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    # A transposed result is contiguous for multiples of 16, for which torch makes a second graph.
+    may_compile = (7, 48) if "transpose" in name else (7,)
+    for m in (7, 48, 33, 150, 160):
+        arguments = make_arguments(m)
+        with torch.compiler.set_stance("default" if m in may_compile else "fail_on_recompile"):
+            actual = compiled(*copied(arguments))
+        assert_all_same(actual, function(*copied(arguments)))
+
+
+class Subclass(torch.Tensor):
+    """Operations send tensors of any subclass to the registered op."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+class OpCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "octile":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def same_bits(left, right, **tolerances):
+    integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[left.itemsize]
+    return torch.equal(left.view(integer), right.view(integer))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_opcheck(device, case, monkeypatch):
+    # opcheck's schema test looks for mutation with allclose, which torch lacks for float8.
+    monkeypatch.setattr(torch, "allclose", same_bits)
+    name, function, make_arguments = CASES[case]
+    with OpCalls() as seen:
+        function(*make_arguments(7))
+        assert not seen.calls, "eager calls must go straight to the library"
+        function(*tree_map_only(torch.Tensor, lambda t: t.as_subclass(Subclass), make_arguments(7)))
+    [(op, arguments)] = seen.calls
+    assert op is getattr(torch.ops.octile, name).default
+    arguments = tree_map_only(torch.Tensor, lambda t: t.as_subclass(torch.Tensor), arguments)
+    torch.library.opcheck(op, arguments)
+
+
+def test_fake_tensors_get_shapes_and_types():
+    with FakeTensorMode():
+        x = octile.quantize(torch.empty(3, 5, 300))
+        y = octile.gemm(x, octile.quantize(torch.empty(40, 300), (128, 128)))
+    assert (x.scales.shape, y.shape, y.dtype) == ((3, 5, 3), (3, 5, 40), torch.bfloat16)
+
+
+def test_export(device):
+    class Layer(torch.nn.Module):
+        def forward(self, x, weight):
+            return octile.gemm(octile.quantize(x), octile.quantize(weight, (128, 128))).relu()
+
+    weight, x = torch.randn(40, 256), torch.randn(77, 256)
+    rows = ({0: torch.export.Dim.DYNAMIC}, None)
+    exported = torch.export.export(Layer(), (torch.randn(5, 256), weight), dynamic_shapes=rows)
+    assert_same(exported.run_decompositions().module()(x, weight), Layer()(x, weight))
