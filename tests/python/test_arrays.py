@@ -110,3 +110,12 @@ x = octile.quantize(xp.full((3, 200), 448, "float32"))
 assert (octile.gemm(x, x) == 200 * 448**2).all()
 """
     subprocess.run([sys.executable, "-B", "-c", script], check=True, timeout=120)
+
+
+def test_types_from_ml_dtypes():
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+    data = numpy.full((2, 128), 3, ml_dtypes.float8_e4m3fn)
+    scales = numpy.full((2, 1), 0.5, ml_dtypes.float8_e8m0fnu)
+    result = octile.gemm((data, scales), data, out_dtype=ml_dtypes.bfloat16)
+    assert result.dtype == ml_dtypes.bfloat16
+    assert (result == 576).all()

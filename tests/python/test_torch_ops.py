@@ -177,3 +177,8 @@ def test_export(device):
     rows = ({0: torch.export.Dim.DYNAMIC}, None)
     exported = torch.export.export(Layer(), (torch.randn(5, 256), weight), dynamic_shapes=rows)
     assert_same(exported.run_decompositions().module()(x, weight), Layer()(x, weight))
+
+
+def test_an_empty_list_compiles():
+    run = torch.compile(lambda x: (x + 1, octile.gemm_list([], [])), fullgraph=True)
+    assert run(torch.zeros(1))[1] == []
