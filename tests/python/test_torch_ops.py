@@ -180,5 +180,7 @@ def test_export(device):
 
 
 def test_an_empty_list_compiles():
-    run = torch.compile(lambda x: (x + 1, octile.gemm_list([], [])), fullgraph=True)
+    run = torch.compile(
+        lambda x: (x + 1, octile.gemm_list([], [])), fullgraph=True, backend="eager"
+    )
     assert run(torch.zeros(1))[1] == []
