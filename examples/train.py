@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from matplotlib.figure import Figure
-from torch import Tensor
-
 from corpus import python_prose
+from matplotlib.figure import Figure
 from small_transformer import HEAD_SIZE, Transformer
+from torch import Tensor
 
 CHUNK_BYTES = 2048
 HELD_OUT_EVERY = 20

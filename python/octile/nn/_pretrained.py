@@ -77,7 +77,7 @@ def _build_without_weights(config: Any, dtype: torch.dtype) -> Any:
     """Parameters go to the meta device. Buffers stay real, since checkpoints leave some out."""
     builder = threading.get_ident()
 
-    def to_meta(module: Module, name: str, parameter: Parameter) -> Parameter | None:
+    def to_meta(module: Module, name: str, parameter: Parameter) -> Any:
         if parameter.is_meta or threading.get_ident() != builder:  # the hook is process-wide
             return None
         return Parameter(parameter.to("meta"), parameter.requires_grad)

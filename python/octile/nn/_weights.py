@@ -108,7 +108,7 @@ class WeightedLayer(torch.nn.Module):
                 return tensor.to(moved.device)
             return moved.view(tensor.dtype)
 
-        return super()._apply(fn if self.trainable else keep_bits, recurse)
+        return super()._apply(fn if self.trainable else keep_bits, recurse)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes either form of weight. `state_dict` is torch's own copy, and may be edited."""
