@@ -329,3 +329,15 @@ def test_bad_state_is_refused(device, trainable, edit, message):
 def test_errors(device, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_compiles_to_one_graph_for_any_number_of_tokens(device, grouped, trainable):
+    torch.compiler.reset()
+    case = Case(grouped, trainable=trainable)
+    compiled = torch.compile(case.layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens in (300, 141):
+        case.x, case.grad = case.x.detach()[:tokens].requires_grad_(), case.grad[:tokens]
+        routing = [ends.clamp(max=tokens) for ends in case.routing]
+        expected = case.results(case.layer(case.x, *routing))
+        torch.testing.assert_close(case.results(compiled(case.x, *routing)), expected)
