@@ -42,6 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference")
+    parser.add_argument("--keep", nargs="*", default=[], metavar="SUFFIX", help="layers in BF16")
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--window-tokens", type=int, default=512)
     parser.add_argument("--prompt", default="What is the capital of France?")
@@ -60,7 +61,7 @@ def main() -> None:
 
     before = perplexity(model, windows)
     print(f"BF16: perplexity {before:.3f}, {megabytes(model):.0f} MB", flush=True)
-    convert(model)
+    convert(model, filter=lambda name, layer: not name.endswith(tuple(options.keep)))
     after = perplexity(model, windows)
     print(f" FP8: perplexity {after:.3f} ({after / before - 1:+.2%}), {megabytes(model):.0f} MB")
     print(f"> {options.prompt}\n{answer(model, tokenizer, options.prompt, options.new_tokens)}")
