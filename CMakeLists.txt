@@ -93,6 +93,10 @@ if(OCTILE_PYTHON)
   target_link_options(octile_python PRIVATE LINKER:--exclude-libs,ALL)
   set_target_properties(octile_python PROPERTIES CXX_VISIBILITY_PRESET hidden)
   install(TARGETS octile_python LIBRARY DESTINATION octile COMPONENT python)
+  if(SKBUILD)
+    # Lets an environment variable put Octile in DeepGEMM's place, in any process.
+    install(FILES python/octile_deep_gemm.pth DESTINATION . COMPONENT python)
+  endif()
 endif()
 
 if(OCTILE_TESTS)

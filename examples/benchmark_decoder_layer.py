@@ -12,7 +12,7 @@ from timing import Call, as_graph, median_us
 from transformers.models.qwen3.configuration_qwen3 import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RotaryEmbedding
 
-from octile._convert import convert
+from octile import convert
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from timing import Call, median_us
 from torch import Tensor
 from torch.nn import Module
 
-from octile._convert import convert
+from octile import convert
 
 
 def forward_and_backward(layer: Module, x: Tensor, grad: Tensor) -> dict[str, Tensor]:

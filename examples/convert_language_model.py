@@ -10,7 +10,7 @@ from corpus import language_reference
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from octile._convert import convert
+from octile import convert
 
 
 def spread_windows(tokens: Tensor, count: int, length: int) -> Tensor:

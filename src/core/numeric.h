@@ -30,7 +30,7 @@ template <class To, class From>
 OCTILE_PORTABLE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof(to));
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(to));
   return to;
 }
 

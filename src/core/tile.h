@@ -49,6 +49,13 @@ OCTILE_PORTABLE Span even_share(unsigned total, unsigned parts, unsigned index) 
   return {static_cast<int>(begin), static_cast<int>(begin + least + (index < larger_parts))};
 }
 
+/// One of a group's jobs.
+struct Job {
+  int in_group;
+  int overall;    // counting through all groups
+  int per_round;  // how many jobs are dealt out at a time
+};
+
 /// Cuts groups into jobs. A job is one tile for each CTA of a cluster.
 struct Tiling {
   TileShape tile;
@@ -76,7 +83,7 @@ struct Tiling {
   }
 
   /// The tile of one of a group's jobs that falls to the CTA of rank `rank`.
-  [[nodiscard]] OCTILE_PORTABLE Tile tile_of(const Group& group, int job, int rank) const {
+  [[nodiscard]] OCTILE_PORTABLE Tile tile_of(const Group& group, Job job, int rank) const {
     const Extent& extent = group.extent;
     const Position position = locate(job, job_rows(extent), job_cols(extent));
     const int tile_row = position.row * cluster.rows + (cluster.rows > 1 ? rank : 0);
@@ -107,14 +114,18 @@ struct Tiling {
     return per_job > 1 ? (tiles + 1) >> 1 : tiles;
   }
 
-  [[nodiscard]] OCTILE_PORTABLE Position locate(unsigned job, unsigned rows, unsigned cols) const {
+  [[nodiscard]] OCTILE_PORTABLE Position locate(Job job, unsigned rows, unsigned cols) const {
     const unsigned band_rows = lesser<unsigned>(band, rows);
-    const unsigned band_index = job / (band_rows * cols);
-    const unsigned in_band = job - band_index * band_rows * cols;
+    const unsigned band_index = job.in_group / (band_rows * cols);
+    const unsigned in_band = job.in_group - band_index * band_rows * cols;
     const unsigned height = lesser(band_rows, rows - band_index * band_rows);
     const unsigned step = in_band / height;
+    unsigned row = in_band - step * height;
+    // Tiles differ in height. Were a cluster to get the same row in every round, those with the
+    // short ones would run ahead, and no longer find their neighbours' weights in L2.
+    if (job.overall >= job.per_round) row = (row + (job.overall - row) / job.per_round) % height;
     // Odd bands run right to left, starting on the weights that the last band left in L2.
-    return {static_cast<int>(band_index * band_rows + in_band - step * height),
+    return {static_cast<int>(band_index * band_rows + row),
             static_cast<int>(band_index % 2 == 0 ? step : cols - 1 - step)};
   }
 };

@@ -23,6 +23,9 @@ PlanRequest product_request(const Product& product, const Hardware& hardware,
   } else if (groups.grouping == Grouping::kOffsets || groups.grouping == Grouping::kRuns) {
     request.groups = std::min(groups.count, request.rows);
     request.rows = ceil_div(request.rows, request.groups);
+    // Aligned groups end in half an alignment of padding, on average.
+    const bool is_aligned = request.rows >= groups.alignment && product.expected_rows == 0;
+    if (is_aligned) request.rows -= groups.alignment / 2;
   }
   if (product.expected_rows > 0) {
     // Packed groups cannot be larger on average than their share of the rows.

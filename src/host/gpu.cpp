@@ -169,14 +169,14 @@ Gpu::Gpu(int index) {
   int current = -1;
   if (context_.previous != nullptr) check(cudaGetDevice(&current), "find the current device");
   if (current != index) {
-    context_.replaced = true;
+    context_.restore = driver().set_context;
     check(cudaSetDevice(index), "select the tensors' device");
   }
   hardware_ = &hardware_of(index);
 }
 
 Gpu::ContextRestorer::~ContextRestorer() {
-  if (replaced) driver().set_context(previous);
+  if (restore != nullptr) restore(previous);
 }
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current

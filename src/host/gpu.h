@@ -39,7 +39,7 @@ class Gpu {
   /// Puts the caller's context back, if it was replaced.
   struct ContextRestorer {
     CUcontext previous = nullptr;
-    bool replaced = false;
+    decltype(&cuCtxSetCurrent) restore = nullptr;
     ~ContextRestorer();
   };
 

@@ -24,6 +24,6 @@ struct Hardware {
 };
 
 /// The CPU back end plans for an H100 SXM, so that it runs the same plans.
-inline constexpr Hardware kNominalHardware{132, {0, 132, 66, 40, 32, 22, 17, 16, 15}};
+inline constexpr Hardware kNominalHardware{132, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
 
 }  // namespace octile::detail

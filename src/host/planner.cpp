@@ -63,6 +63,7 @@ int choose_band(const Plan& plan, const PlanRequest& request) {
 }
 
 void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
+  // About what memory delivers between one kernel's last load and the next one's first.
   constexpr int kPrefetchBytes = 4 << 20;
   const int grid_block_bytes =
       plan.clusters * plan.cluster.size() * plan.shape().tile().cols * kStageRowBytes;
@@ -70,9 +71,10 @@ void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
   plan.stream_weights = plan.tiling().job_rows(request.extent()) == 1;
   const int64_t weight_bytes =
       int64_t{request.groups} * request.cols * request.k_blocks * kStageRowBytes;
-  plan.fetch_ahead = weight_bytes > (24 << 20) || request.rows > 256;
+  // Fetching ahead pays only once the stream is long enough to make up for its slower start.
+  plan.fetch_ahead = weight_bytes > (request.rows <= 64 ? 48 << 20 : 24 << 20) || request.rows > 256;
   const bool is_dense = request.grouping == Grouping::kUniform;
-  plan.prefetch_blocks = is_dense ? std::clamp(kPrefetchBytes / grid_block_bytes, 1, 8) : 0;
+  plan.prefetch_blocks = is_dense ? std::clamp(kPrefetchBytes / grid_block_bytes, 1, 8) : 1;
   plan.handover_blocks = 4;
 }
 
@@ -139,6 +141,7 @@ std::vector<Candidate> candidate_plans(const PlanRequest& request) {
     add_candidates(plans, request, kernel, {});
     if (request.rows > tile.rows) add_candidates(plans, request, kernel, {.rows = 2});
     if (request.cols > tile.cols) add_candidates(plans, request, kernel, {.cols = 2});
+    if (request.grouping != Grouping::kUniform || request.batch_invariant) continue;
     for (int splits = 2; splits <= std::min(kMaxKSplits, request.k_blocks); ++splits) {
       add_candidates(plans, request, kernel, {.k_splits = splits});
     }

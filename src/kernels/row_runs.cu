@@ -27,13 +27,16 @@ __global__ void __launch_bounds__(RowRunsParams::kThreads)
   const int warp = cluster_rank() * kWarpSize + warp_in_cta;
   const int stretch = round_up(ceil_div(job.ids.rows, warps), kWarpSize);
   const int begin = warp * stretch + lane;
+  for (int row = begin; row < lesser(begin + stretch, job.ids.rows); row += kWarpSize) {
+    prefetch_to_l2(job.ids.ids + row * job.ids.stride);
+  }
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   int runs = 0;
 #pragma unroll 8
   for (int step = 0; step < stretch; step += kWarpSize) runs += starts_run(job.ids, begin + step);
-  runs = __reduce_add_sync(kAllLanes, runs);
+  runs = warp_sum(runs);
   if (lane == 0) warp_runs[warp_in_cta] = runs;
   cluster.sync();
 
@@ -41,7 +44,7 @@ __global__ void __launch_bounds__(RowRunsParams::kThreads)
   for (int other = lane; other < warp; other += kWarpSize) {
     passed += cluster.map_shared_rank(warp_runs, other / kWarpSize)[lane];
   }
-  passed = __reduce_add_sync(kAllLanes, passed);
+  passed = warp_sum(passed);
   cluster_arrive();
 
   for (int step = 0; step < stretch; step += kWarpSize) {

@@ -6,7 +6,7 @@
 // loaded at once, as a vector where the scales are row-major, while the round before it is stored.
 #pragma once
 
-#include "kernels/padding.cuh"
+#include "kernels/output_chores.cuh"
 #include "kernels/pipeline.cuh"
 
 namespace octile::detail {
@@ -198,8 +198,10 @@ OCTILE_DEVICE void load_scales(const GemmParams& params) {
       wait_for_previous_kernel();
     }
     scales.fill(stage);
-    // These warps are ahead of the math, and have the time.
-    if (!Config::kIsList) zero_padding<Config, kScaleLanes>(params.binding.output, tile);
+    // These warps are a few stages ahead of the math, and have the time.
+    const Output& output = Config::binding(params, tile).output;
+    if (output.accumulate && params.plan.handover_blocks != 5) prefetch_old_output<Config, kScaleLanes>(output, tile);
+    if (!Config::kIsList) zero_padding<Config, kScaleLanes>(output, tile);
     tiles.pop_as_warp();
   }
 }

@@ -6,14 +6,16 @@
 
 namespace octile::detail {
 
-/// The scheduler reads 32 routing values at a time. This keeps it from waiting on memory each time.
-OCTILE_DEVICE void prefetch_routing(const Groups& groups) {
+/// Asks for the routing values, which the scheduler would otherwise wait for 32 at a time.
+template <class Prefetch>
+OCTILE_DEVICE void prefetch_routing(const Groups& groups, Prefetch prefetch) {
   constexpr int kValuesPerSector = 8;
+  constexpr int kMostValues = 1024;
   if (groups.grouping == Grouping::kRuns || groups.grouping == Grouping::kList) return;
 #pragma unroll 1
-  for (int group = lane_index() * kValuesPerSector; group < lesser(groups.count, 1024);
+  for (int group = lane_index() * kValuesPerSector; group < lesser(groups.count, kMostValues);
        group += kWarpSize * kValuesPerSector) {
-    prefetch_to_l1(static_cast<const int*>(groups.routing) + group * groups.routing_stride);
+    prefetch(static_cast<const int*>(groups.routing) + group * groups.routing_stride);
   }
 }
 
@@ -21,8 +23,9 @@ template <class Config>
 OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
   // Without routing, the first tile can be known while the previous kernel is still running.
   if (params.groups.is_routed()) {
+    prefetch_routing(params.groups, prefetch_to_l2);
     wait_for_previous_kernel();
-    prefetch_routing(params.groups);
+    prefetch_routing(params.groups, prefetch_to_l1);
   }
   const Tiling tiling{{Config::kTileRows, Config::kTileCols, Config::kRowUnit},
                       params.plan.cluster,

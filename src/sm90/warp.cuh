@@ -31,6 +31,10 @@ OCTILE_DEVICE int opaque(int value) { return __shfl_sync(kAllLanes, value, lane_
 /// All lanes must call this together.
 OCTILE_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
+OCTILE_DEVICE int warp_sum(int value) {
+  return static_cast<int>(__reduce_add_sync(kAllLanes, static_cast<unsigned>(value)));
+}
+
 /// True on one lane, the same one every time.
 OCTILE_DEVICE bool elect_one() {
   uint32_t elected = 0;
@@ -98,7 +102,7 @@ struct WarpLanes {
     return __shfl_sync(kAllLanes, value, kCount - 1);
   }
   OCTILE_DEVICE static int from_one(int value, bool is_chosen) {
-    return __reduce_add_sync(kAllLanes, is_chosen ? value : 0);
+    return warp_sum(is_chosen ? value : 0);
   }
 };
 

@@ -8,7 +8,7 @@ from torch.nn import Embedding, Linear, ModuleDict, Sequential
 
 import oracle
 from octile import nn
-from octile._convert import convert
+from octile import convert
 from oracle import E4M3
 from support import assert_same
 

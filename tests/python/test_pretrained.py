@@ -8,7 +8,7 @@ import torch
 
 import oracle
 from octile import nn
-from octile._convert import convert
+from octile import convert
 from support import assert_same
 
 transformers = pytest.importorskip("transformers")

@@ -57,7 +57,7 @@ class Batch:
             self._graph.replay()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) * 1e3 / (replays * self.calls)
+        return float(start.elapsed_time(end)) * 1e3 / (replays * self.calls)
 
 
 def race(batches: Mapping[str, Batch]) -> dict[str, float]:

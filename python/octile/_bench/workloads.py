@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -94,7 +94,7 @@ def _experts(
     a: Quantized,
     out: Tensor,
     sizes: list[int],
-    rows: list[slice] | list[tuple[int, slice]],
+    rows: Sequence[slice | tuple[int, slice]],
 ) -> Workload:
     b = _copies(_random(out.device, shape.groups, shape.n, shape.k, block_rows=BLOCK))
     return Workload(
