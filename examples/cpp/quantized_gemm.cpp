@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 #include <iostream>
 #include <memory>
 #include <random>
@@ -23,27 +24,39 @@ void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
-/// Octile never allocates. Managed memory lets this program read and write a GPU's matrices.
+/// Octile never allocates: it works on views of the caller's memory.
 class Matrix {
  public:
-  Matrix(Device device, DType dtype, int64_t rows, int64_t cols) {
-    const size_t bytes = rows * cols * (dtype == DType::kFloat32 ? sizeof(float) : 1);
+  Matrix(Device device, DType dtype, int64_t rows, int64_t cols)
+      : bytes_(rows * cols * (dtype == DType::kFloat32 ? sizeof(float) : 1)) {
     if (device.is_cuda()) {
       void* address = nullptr;
-      check(cudaMallocManaged(&address, bytes));
+      check(cudaMalloc(&address, bytes_));
       memory_ = {address, cudaFree};
     } else {
-      memory_ = {std::malloc(bytes), std::free};
+      memory_ = {std::malloc(bytes_), std::free};
     }
     view_ = octile::view(memory_.get(), dtype, device, {rows, cols});
   }
 
   [[nodiscard]] const octile::TensorView& view() const { return view_; }
-  [[nodiscard]] std::span<float> floats() const {
-    return {static_cast<float*>(view_.data), static_cast<size_t>(view_.size(0) * view_.size(1))};
+  void write(const std::vector<float>& values) const { copy(view_.data, values.data()); }
+  [[nodiscard]] std::vector<float> read() const {
+    std::vector<float> values(bytes_ / sizeof(float));
+    copy(values.data(), view_.data);
+    return values;
   }
 
  private:
+  void copy(void* to, const void* from) const {
+    if (view_.device.is_cuda()) {
+      check(cudaMemcpy(to, from, bytes_, cudaMemcpyDefault));
+    } else {
+      std::memcpy(to, from, bytes_);
+    }
+  }
+
+  size_t bytes_;
   std::shared_ptr<void> memory_;
   octile::TensorView view_;
 };
@@ -56,7 +69,7 @@ Device choose_device() {
   return has_hopper ? Device::cuda() : Device::cpu();
 }
 
-double relative_error(std::span<float> x, std::span<float> w, std::span<float> y) {
+double relative_error(std::span<const float> x, std::span<const float> w, std::span<const float> y) {
   double error = 0;
   double norm = 0;
   for (int64_t row = 0; row < kM; ++row) {
@@ -76,8 +89,12 @@ double quantize_and_multiply(Device device) {
   const Matrix y(device, DType::kFloat32, kM, kN);
   std::mt19937 engine(0);
   std::normal_distribution<float> normal;
-  for (float& value : x.floats()) value = normal(engine);
-  for (float& value : w.floats()) value = normal(engine);
+  std::vector<float> x_values(kM * kK);
+  std::vector<float> w_values(kN * kK);
+  for (float& value : x_values) value = normal(engine);
+  for (float& value : w_values) value = normal(engine);
+  x.write(x_values);
+  w.write(w_values);
 
   // The scales' shape selects the blocks: 1x128 for activations, 128x128 for weights.
   constexpr int kBlock = octile::kScaleBlock;
@@ -91,9 +108,8 @@ double quantize_and_multiply(Device device) {
   octile::quantize(x.view(), xq);
   octile::quantize(w.view(), wq);
   octile::gemm(xq, wq, y.view());  // y = x @ w.T
-  if (device.is_cuda()) check(cudaDeviceSynchronize());
 
-  return relative_error(x.floats(), w.floats(), y.floats());
+  return relative_error(x_values, w_values, y.read());
 }
 
 }  // namespace

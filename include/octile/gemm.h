@@ -17,8 +17,8 @@ struct ExecutionOptions : LaunchOptions {
   int num_sms = 0;
   /// Sum in one fixed order, so that a row's bits do not depend on the rows around it.
   bool batch_invariant = false;
-  /// A promise that the stream's previous kernel does not write `b`'s data, which may then be
-  /// loaded before that kernel ends.
+  /// A promise that no kernel that may still be running writes `b`'s data, which may then be loaded
+  /// before the stream's previous kernel ends.
   bool constant_weights = false;
   /// Device memory, aligned to 256 bytes, of at least the size the call's query returns. It is in
   /// use until the call has finished on the stream.

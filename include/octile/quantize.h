@@ -28,7 +28,7 @@ void quantize(const TensorView& x, const Operand& out, const QuantizeOptions& op
 ///
 /// With `options.offsets`, each group of rows starts a new block of `transposed` and is padded with
 /// zeros. `transposed` then has `grouped_capacity(M, G)` columns, and those past the last group
-/// are not written.
+/// are not written, nor are the rows of `out` past it.
 void quantize_with_transpose(const TensorView& x, const std::optional<Operand>& out,
                              const Operand& transposed, const QuantizeOptions& options = {});
 

@@ -54,7 +54,7 @@ def gemm(
             `left` of every `left + right` columns of the result.
         num_sms: Occupy at most this many SMs.
         batch_invariant: Give a row the same bits whatever rows come with it.
-        constant_weights: Promise that the stream's previous kernel does not write `b`'s data.
+        constant_weights: Promise that no kernel that may still be running writes `b`'s data.
         pdl: Start while the stream's previous kernel is finishing.
     """
     a_data, a_scales = split("gemm", "a", a)

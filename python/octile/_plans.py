@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from octile._native import library, records
 
-
 ONE_SLOT, WHOLE_TILE, IN_STAGES = range(3)
 
 

@@ -45,8 +45,10 @@ def _new_transposed(call: str, x: Tensor, block: Block, offsets: Tensor | None) 
     # Any number of tokens becomes K here, so rows are padded to spare the GEMM a repacking.
     pitch = ceil_div(rows, _TMA_ALIGNMENT) * _TMA_ALIGNMENT
     data = empty(x, (*leading, columns, pitch), "fp8")[..., :rows]
-    # With the scales of one K block side by side, they are written and read in whole lines.
     *_, scale_rows, k_blocks = _scales_shape(call, data.shape, block)
+    if block[0] == BLOCK:
+        return Quantized(data, empty(x, (*leading, scale_rows, k_blocks), "scales"))
+    # With the scales of one K block side by side, they are written and read in whole lines.
     return Quantized(data, empty(x, (*leading, k_blocks, scale_rows), "scales").swapaxes(-1, -2))
 
 

@@ -62,6 +62,7 @@ struct Groups {
   int64_t routing_stride = 1;
   int alignment = 1;
   bool zero_padding = false;
+  bool skips_empty_sums = false;  // a group with no K would only add zeros
 
   [[nodiscard]] OCTILE_PORTABLE bool is_routed() const { return grouping != Grouping::kUniform; }
   [[nodiscard]] OCTILE_PORTABLE int value(int group) const {
@@ -192,6 +193,7 @@ class GroupReader {
     const Span blocks = packer_.next(offsets_.next(end_offset, limit * kBlock, 1));
     group.first_k_block = lesser(blocks.begin, limit);
     group.extent.k_blocks = lesser(blocks.end, limit) - group.first_k_block;
+    if (groups_.skips_empty_sums && group.extent.k_blocks == 0) group.extent.rows = 0;
   }
 
   const Groups& groups_;

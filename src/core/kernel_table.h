@@ -40,9 +40,7 @@ struct KernelShape {
   }
 
   /// The sums and one wgmma's result must both fit in registers, so the widest tile takes two.
-  [[nodiscard]] constexpr int mma_width() const {
-    return width > 192 ? width / 2 : width;
-  }
+  [[nodiscard]] constexpr int mma_width() const { return width > 192 ? width / 2 : width; }
 
   /// How many rows of the right operand are sure to share a scale, wherever the tile starts.
   [[nodiscard]] constexpr int rows_per_right_scale() const {

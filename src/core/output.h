@@ -46,7 +46,7 @@ struct Output {
 };
 
 // Every kernel and the CPU go through the two functions below, and the build forbids the compiler
-// to fuse or split them. That is why a row's bits do not depend on the plan.
+// to fuse or split them. That is why a row's bits depend on no part of the plan but a split of K.
 
 /// Adds one K block's dot product to a running sum. `factor` is the product of its two scales.
 OCTILE_PORTABLE float add_block(float sum, float dot, float factor) {

@@ -40,7 +40,8 @@ class Scheduler {
   }
 
   [[nodiscard]] OCTILE_PORTABLE Tile tile() const {
-    Tile tile = tiling_.tile_of(group_, {job_ - group_jobs_.begin, job_, seat_.clusters}, seat_.rank);
+    Tile tile =
+        tiling_.tile_of(group_, {job_ - group_jobs_.begin, job_, seat_.clusters}, seat_.rank);
     tile.is_last = reader_.done() && job_ + seat_.clusters >= window_end_;
     return tile;
   }

@@ -76,8 +76,7 @@ struct alignas(kSwizzleBytes) OutputSlot {
 
 inline constexpr auto kStageBytes = []<int... kKernel>(std::integer_sequence<int, kKernel...>) {
   return std::array{int{sizeof(Stage<kKernel>)}...};
-}
-(std::make_integer_sequence<int, kKernelCount>{});
+}(std::make_integer_sequence<int, kKernelCount>{});
 
 /// Where a math warp's output waits for TMA.
 enum class OutputBuffer : int {

@@ -1,4 +1,7 @@
 // The opt-in check of routing values.
+#include <algorithm>
+
+#include "core/portable.h"
 #include "host/checker.h"
 #include "octile/gemm.h"
 
@@ -23,7 +26,13 @@ void check_routing(const Routing& routing, int groups, int64_t rows) {
     if (value < least || value > most) {
       check.fail(name, "[", i, "] is ", value, "; it must be ", least, " to ", most);
     }
-    if (routing.kind == Kind::kOffsets) least = value;
+    if (routing.kind != Kind::kOffsets) continue;
+    const int64_t start = detail::round_up(least, std::max(routing.alignment, 1));
+    if (least < value && value < start) {
+      check.fail(name, "[", i, "] is ", value, ", but with alignment ", routing.alignment,
+                 " that group starts at ", start);
+    }
+    least = value;
   }
 }
 

@@ -74,7 +74,8 @@ class Estimate {
                   megabytes(request.rows, 1.0 * request.k_blocks * kStageRowBytes)) {}
 
   [[nodiscard]] double total_us() const {
-    const double chain_us = rounds_ * k_blocks_ * block_us() + (rounds_ - 1) * (kTileUs + output_us());
+    const double chain_us =
+        rounds_ * k_blocks_ * block_us() + (rounds_ - 1) * (kTileUs + output_us());
     const double memory = memory_us();
     const double body_us = soft_max({chain_us, memory, energy_us()}, kKernelOverlap);
     return body_us * std::exp(correction(memory * memory / (body_us * body_us))) + ends_us();
@@ -130,7 +131,8 @@ class Estimate {
 
   [[nodiscard]] double memory_us() const {
     const double stages = std::clamp<double>(rounds_ * k_blocks_, 1, plan_.stages);
-    const double in_flight_mb = 1e-6 * ctas_ / cluster_.rows * stages * tile_cols() * kStageRowBytes;
+    const double in_flight_mb =
+        1e-6 * ctas_ / cluster_.rows * stages * tile_cols() * kStageRowBytes;
     // The longer a tile takes, the further apart two that read the same weights can drift.
     const double reread =
         request_.has_unequal_rows() ? kDriftShare * std::min(1.0, k_blocks_ / 56) : kRereadShare;
@@ -163,6 +165,8 @@ class Estimate {
     add(kThreeWarpgroups, shape_.math_groups == 3);
     add(kTwoSlabs, shape_.slabs == 2);
     add(kOneWarpgroup, shape_.math_groups == 1);
+    add(kColumnScalesForTwoSlabs,
+        shape_.layout == Layout::kPerRow && shape_.height() == 2 * kSlabRows && rounds_ > 2);
     add(kWideOutput, rounds_ > 1 ? work_.group_slabs * width() * output_mb_ / total_mb_ : 0);
     return sum;
   }

@@ -40,7 +40,8 @@ std::optional<std::array<Unflattening, 2>> plan_unflattening(Product& product, S
   Problem& problem = product.problem;
   const auto plan = [&](Matrix& operand, int rows) {
     const Matrix padded{scratch.take(int64_t{rows} * problem.k), 0, problem.k, 1, operand.dtype};
-    return Unflattening{std::exchange(operand, padded), padded, product.groups, rows, *product.flat_k};
+    return Unflattening{std::exchange(operand, padded), padded, product.groups, rows,
+                        *product.flat_k};
   };
   return std::array{plan(problem.tokens, problem.m), plan(problem.weights, problem.n)};
 }

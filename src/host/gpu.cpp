@@ -101,8 +101,9 @@ void load_kernels() {
   }
   for (const void* entry :
        {quantize_entry(DType::kBFloat16), quantize_entry(DType::kFloat16),
-        quantize_entry(DType::kFloat32), dequantize_entry(), repack_entry(), unflatten_entry(), row_runs_entry(),
-        list_setup_entry<kShortListCapacity>(), list_setup_entry<kLongListCapacity>()}) {
+        quantize_entry(DType::kFloat32), dequantize_entry(), repack_entry(), unflatten_entry(),
+        row_runs_entry(), list_setup_entry<kShortListCapacity>(),
+        list_setup_entry<kLongListCapacity>()}) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, entry), "load a kernel");
   }

@@ -72,7 +72,8 @@ void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
   const int64_t weight_bytes =
       int64_t{request.groups} * request.cols * request.k_blocks * kStageRowBytes;
   // Fetching ahead pays only once the stream is long enough to make up for its slower start.
-  plan.fetch_ahead = weight_bytes > (request.rows <= 64 ? 48 << 20 : 24 << 20) || request.rows > 256;
+  plan.fetch_ahead =
+      weight_bytes > (request.rows <= 64 ? 48 << 20 : 24 << 20) || request.rows > 256;
   const bool is_dense = request.grouping == Grouping::kUniform;
   plan.prefetch_blocks = is_dense ? std::clamp(kPrefetchBytes / grid_block_bytes, 1, 8) : 1;
   plan.handover_blocks = 4;

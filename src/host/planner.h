@@ -27,7 +27,8 @@ struct PlanRequest {
 
   [[nodiscard]] Extent extent() const { return {rows, cols, k_blocks}; }
   [[nodiscard]] bool has_unequal_rows() const {
-    return grouping == Grouping::kOffsets || grouping == Grouping::kCounts || grouping == Grouping::kRuns;
+    return grouping == Grouping::kOffsets || grouping == Grouping::kCounts ||
+           grouping == Grouping::kRuns;
   }
   [[nodiscard]] bool limits_sms() const { return num_sms > 0 && num_sms < hardware.sms; }
   friend bool operator==(const PlanRequest&, const PlanRequest&) = default;

@@ -20,7 +20,7 @@ class ProblemBuilder {
   }
 
   /// `out_shape` is the output's shape in all but its last dimension.
-  Problem build(TensorView out_shape) {
+  Problem build(TensorView out_shape, bool is_grouped_over_k = false) {
     const TensorView& a = a_.data;
     const TensorView& b = b_.data;
     if (b.size(-1) != a.size(-1)) {
@@ -37,7 +37,8 @@ class ProblemBuilder {
                     .tokens = as_matrix(a),
                     .weights = as_matrix(b),
                     .token_scales = token_scales_.scales()};
-    if (weight_scales.one_per_row) {
+    // An empty sum must not meet a scale, which may be padding and hold anything.
+    if (weight_scales.one_per_row && problem.k > 0 && !is_grouped_over_k) {
       problem.output.column_scales = weight_scales.scales().values.transposed();
     } else {
       problem.weight_scales = weight_scales.scales();
@@ -133,9 +134,9 @@ int check_flat_k(const Checker& check, const TensorView& a, const TensorView& b,
                  const Problem& padded) {
   const int64_t k = a.size(0) / padded.m;
   if (k > padded.k || a.size(0) != k * padded.m || b.size(0) != k * padded.n) {
-    check.fail("a and b have ", a.size(0), " and ", b.size(0), " elements, but their scales say M = ",
-               padded.m, ", N = ", padded.n, " and K up to ", padded.k,
-               "; they must have M * K and N * K");
+    check.fail("a and b have ", a.size(0), " and ", b.size(0),
+               " elements, but their scales say M = ", padded.m, ", N = ", padded.n,
+               " and K up to ", padded.k, "; they must have M * K and N * K");
   }
   return static_cast<int>(k);
 }
@@ -261,8 +262,10 @@ Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorV
   check.routing("offsets", offsets, offsets.size(0), "the end of each group");
   Groups groups{.count = check.group_count("offsets", offsets.size(0))};
   take_routing(groups, Grouping::kKOffsets, offsets);
+  groups.skips_empty_sums = options.accumulate && !options.bias;
 
-  const Problem problem = builder.build({.rank = 3, .shape = {groups.count, padded_a.data.size(0)}});
+  const Problem problem = builder.build({.rank = 3, .shape = {groups.count, padded_a.data.size(0)}},
+                                        /*is_grouped_over_k=*/true);
   check_out_apart_from_inputs(check, a, b, out, options);
   check.apart("out", out, "offsets", offsets);
   validate_tile_count(check, groups.count * most_tiles(problem.m, problem.n));

@@ -139,7 +139,8 @@ class Epilogue {
         // Columns that TMA adds a second time must be zeros then.
         const int zero_cols = adds<kType>(binding) ? Chunks::repeated_cols(chunk) : 0;
         fill_slot<kType, Chunks::kCols>(slots_[has_one_slot ? 0 : slot],
-                                        sums[Chunks::slab(chunk)] + Chunks::first_col(chunk) / 2, zero_cols);
+                                        sums[Chunks::slab(chunk)] + Chunks::first_col(chunk) / 2,
+                                        zero_cols);
         if (has_one_slot) {
           hand_over<kType>(binding, tile, out_col, chunk, 1);
         } else if (slot == kSlots - 1 || chunk == Chunks::kCount - 1) {
@@ -164,7 +165,7 @@ class Epilogue {
       const int origin[] = {out_col + Chunks::first_col(first_chunk + slot), kWarpRows - area.rows,
                             area.first_row + area.rows, tile.group * binding.output_group_step};
       adds<kType>(binding) ? add_box(binding.output_map, origin, &slots_[slot])
-           : store_box(binding.output_map, origin, &slots_[slot]);
+                           : store_box(binding.output_map, origin, &slots_[slot]);
     }
     commit_stores();
   }

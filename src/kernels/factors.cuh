@@ -13,7 +13,8 @@ namespace octile::detail {
 /// The scales of a thread's two rows in one of its slabs. `position` is theirs in its first slab.
 template <class Config>
 OCTILE_DEVICE float2 read_row_scales(const typename Config::Stage& stage, int position, int slab) {
-  return *reinterpret_cast<const float2*>(stage.left_scales + position + Config::first_left_row(0, slab));
+  return *reinterpret_cast<const float2*>(stage.left_scales + position +
+                                          Config::first_left_row(0, slab));
 }
 
 /// When runs of columns share a scale.
@@ -26,7 +27,8 @@ class BlockFactors {
   template <int kSlabs>
   OCTILE_DEVICE void read_ahead(const Stage& stage, int position) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) rows_[slab] = read_row_scales<Config>(stage, position, slab);
+    for (int slab = 0; slab < kSlabs; ++slab)
+      rows_[slab] = read_row_scales<Config>(stage, position, slab);
 #pragma unroll
     for (int run = 0; run < Stage::kRightScales; ++run) runs_[run] = stage.right_scales[run];
   }
@@ -71,7 +73,8 @@ class ColumnFactors {
   template <int kSlabs>
   OCTILE_DEVICE void read_ahead(const Stage& stage, int position) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) rows_[slab] = read_row_scales<Config>(stage, position, slab);
+    for (int slab = 0; slab < kSlabs; ++slab)
+      rows_[slab] = read_row_scales<Config>(stage, position, slab);
   }
 
   OCTILE_DEVICE void prepare(const Stage& stage, int slab, int /*first_col*/) {

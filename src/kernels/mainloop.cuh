@@ -57,7 +57,7 @@ class Mainloop {
     bool next_is_full = multiply_stage<kSlabs, /*kIsFirst=*/true>(sums);
     for (--k_blocks; k_blocks > 0;) {
       if (!next_is_full) wait_for_stage<kSlabs>();
-        // While the loads keep ahead, a block costs a single branch.
+      // While the loads keep ahead, a block costs a single branch.
 #pragma unroll 1
       do {
         next_is_full = multiply_stage<kSlabs, /*kIsFirst=*/false>(sums);

@@ -43,14 +43,15 @@ struct ScaleSource {
     const Matrix& values = scales.values;
     const int bytes = element_bytes(values.dtype);
     const bool is_e8m0 = values.dtype == DType::kFloat8E8M0;
-    return {values.data,
-            values.group_stride * bytes,
-            values.row_stride * bytes,
-            values.row_stride * bytes * (kBlock >> scales.row_shift),
-            values.col_stride * bytes,
-            scales.row_shift,
-            is_e8m0,
-            values.data == nullptr || (!is_e8m0 && values.has_aligned_rows(16) && k_blocks % 4 == 0)};
+    return {
+        values.data,
+        values.group_stride * bytes,
+        values.row_stride * bytes,
+        values.row_stride * bytes * (kBlock >> scales.row_shift),
+        values.col_stride * bytes,
+        scales.row_shift,
+        is_e8m0,
+        values.data == nullptr || (!is_e8m0 && values.has_aligned_rows(16) && k_blocks % 4 == 0)};
   }
 };
 

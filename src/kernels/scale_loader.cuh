@@ -1,9 +1,9 @@
 // The two warps that put each K block's scales into its stage. They go through registers, so they
 // may lie in any strides and type, and no kernel has to rearrange them first.
 //
-// wgmma leaves shared memory few free cycles, and L1 is the same hardware. A load takes a cycle for
-// each line that it touches, and `cp.async` one for each lane. So a round of several K blocks is
-// loaded at once, as a vector where the scales are row-major, while the round before it is stored.
+// wgmma leaves shared memory few free cycles, and L1 is the same hardware. Copying floats one by one
+// with `cp.async` takes too many of them. So a round of several K blocks is loaded at once, as a
+// vector where the scales are row-major, while the round before it is stored.
 #pragma once
 
 #include "kernels/output_chores.cuh"
@@ -60,7 +60,8 @@ class ScaleGather {
 #pragma unroll
         for (int i = 0; i < kRound; ++i, address += source_.block_bytes) {
           if (i >= blocks) continue;
-          vector.bits[i] = is_e8m0<kAccess>() ? *address : *reinterpret_cast<const uint32_t*>(address);
+          vector.bits[i] =
+              is_e8m0<kAccess>() ? *address : *reinterpret_cast<const uint32_t*>(address);
         }
       }
     }
@@ -200,7 +201,7 @@ OCTILE_DEVICE void load_scales(const GemmParams& params) {
     scales.fill(stage);
     // These warps are a few stages ahead of the math, and have the time.
     const Output& output = Config::binding(params, tile).output;
-    if (output.accumulate && params.plan.handover_blocks != 5) prefetch_old_output<Config, kScaleLanes>(output, tile);
+    if (output.accumulate) prefetch_old_output<Config, kScaleLanes>(output, tile);
     if (!Config::kIsList) zero_padding<Config, kScaleLanes>(output, tile);
     tiles.pop_as_warp();
   }

@@ -1,8 +1,8 @@
 // Adds up the sums of a cluster whose CTAs each took a part of K.
 //
 // The rows of math warp w belong to CTA w % k_splits. The other CTAs send their sums from registers
-// straight into that CTA's inbox, and its warp adds them in order of rank, so the bits are the same
-// on every run. An inbox is used once: a grid that splits K has a cluster for every job.
+// straight into that CTA's inbox, and its warp adds them to its own by rank, so the bits are the
+// same on every run. An inbox is used once: a grid that splits K has a cluster for every job.
 #pragma once
 
 #include "kernels/pipeline.cuh"

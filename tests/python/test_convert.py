@@ -7,8 +7,7 @@ import torch
 from torch.nn import Embedding, Linear, ModuleDict, Sequential
 
 import oracle
-from octile import nn
-from octile import convert
+from octile import convert, nn
 from oracle import E4M3
 from support import assert_same
 

@@ -50,6 +50,7 @@ def test_empty_output(device, m, n):
 def test_k_of_zero(device, m):
     a, b = per_row(m, 0), per_block(256, 0)
     check(a, b)
+    check(a, (b[0], torch.full((256, 1), torch.nan)))
     bias = integers(256, dtype=torch.float32)
     assert_same(octile.gemm(a, b, bias=bias), bias.expand(m, 256))
     out = torch.full((m, 256), 5.0)

@@ -212,6 +212,12 @@ def test_check_routing_names_the_first_bad_entry(device, form, values, message):
         octile.grouped_gemm(a, per_block(3, 8, 128), check_routing=True, **{form: int32(values)})
 
 
+def test_check_routing_knows_the_alignment(device):
+    a, b = per_row(200, 128), per_block(2, 8, 128)
+    with pytest.raises(ValueError, match=r"offsets\[1\] is 120, .* starts at 128"):
+        octile.grouped_gemm(a, b, offsets=int32([100, 120]), alignment=128, check_routing=True)
+
+
 def test_check_routing_passes_good_routing(device):
     ids, ends = layout(SIZES["few_rows"], 16)
     check(ids, len(ends), indices=ids, check_routing=True)

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import oracle
-from octile import nn
-from octile import convert
+from octile import convert, nn
 from support import assert_same
 
 transformers = pytest.importorskip("transformers")

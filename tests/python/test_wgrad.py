@@ -78,6 +78,16 @@ def test_nothing_to_do(device):
     assert_same(octile.grouped_wgrad(a, b, offsets=int32([0, 0])), torch.zeros(2, 8, 16))
 
 
+@pytest.mark.parametrize("k", [128, 256])
+def test_empty_groups_never_meet_a_scale(device, k):
+    operand = integers(200, k), torch.full((200, k // 128), torch.nan)
+    ends = int32([0, 0])
+    assert_same(octile.grouped_wgrad(operand, operand, offsets=ends), torch.zeros(2, 200, 200))
+    out = torch.full((2, 200, 200), 1e-40)
+    octile.grouped_wgrad(operand, operand, out=out, accumulate=True, offsets=ends)
+    assert_same(out, torch.full_like(out, 1e-40))
+
+
 def test_bad_offsets_stay_in_bounds(device):
     a, b = per_row(8, 256), per_row(16, 256)
     result = octile.grouped_wgrad(a, b, offsets=int32([-4, 2**31 - 1, 7]))

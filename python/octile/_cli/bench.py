@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import octile
-from octile._bench import peers, report
+from octile._bench import overheads, peers, report
 from octile._bench.measure import WrongResultError, measure
 from octile._bench.suites import SUITES, Shape
 from octile._bench.workloads import BUILDERS
@@ -55,6 +55,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="your own shapes: MxNxK, wgrad:MxNxK, or OP:GxMxNxK where OP is batched, masked, "
         "contiguous, k_grouped or list",
     )
+    parser.add_argument(
+        "--overheads",
+        action="store_true",
+        help="first measure start-up, host time and the quantizers (on a GPU)",
+    )
     parser.add_argument("--json", type=_new_file, metavar="FILE", help="write the results here")
     parser.add_argument("--plot", type=_new_file, metavar="FILE", help="a .png, .svg or .pdf")
     add_device_argument(parser)
@@ -81,6 +86,11 @@ def run(arguments: argparse.Namespace) -> None:
         print("DeepGEMM is not installed, so cuBLAS is the only peer.")
     elif on_gpu:
         environment["deep_gemm"] = str(getattr(peers.deep_gemm(), "__version__", "unknown"))
+
+    if arguments.overheads:
+        if not on_gpu:
+            raise CommandError("--overheads needs a GPU")
+        print(*overheads.measure(device), sep="\n", end="\n\n")
 
     selection = _selection(arguments, on_gpu)
     results = []

@@ -1,0 +1,69 @@
+"""What surrounds the products on a GPU: start-up, host time, and the quantizers."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+import octile
+from octile._bench.timing import Batch, race
+
+_ROWS, _COLUMNS = 8192, 7168
+
+
+def _host_us(call: Callable[[], object], calls: int = 1) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - started) * 1e6 / calls
+
+
+def _host_times(device: torch.device) -> Iterator[str]:
+    """Its first line is true only if this process has not used Octile on the GPU yet."""
+
+    def product(m: int, n: int, k: int) -> Callable[[], object]:
+        a, b = (torch.ones(rows, k, device=device).to(torch.float8_e4m3fn) for rows in (m, n))
+        a_scales = torch.ones(m, k // 128, device=device)
+        b_scales = torch.ones(n // 128, k // 128, device=device)
+        out = a.new_empty((m, n), dtype=torch.bfloat16)
+        return lambda: octile.gemm((a, a_scales), (b, b_scales), out=out)
+
+    small = product(16, 256, 512)
+    yield f"first call in the process: {_host_us(small) / 1e3:.1f} ms (target 200)"
+    slowest = max(_host_us(product(m, n, 2048)) for m in (3, 70, 500, 3000) for n in (640, 4096))
+    yield f"first call on a new shape, slowest of 8: {slowest / 1e3:.2f} ms (target 1)"
+    eager = statistics.median(_host_us(small, 300) for _ in range(9))
+    yield f"host time of an eager call: {eager:.1f} us (target 10)"
+
+
+def _quantizers(device: torch.device) -> Iterator[str]:
+    inputs = [torch.randn(_ROWS, _COLUMNS, device=device, dtype=torch.bfloat16) for _ in range(3)]
+    ends = torch.linspace(_ROWS / 32 - 7, _ROWS, 32, device=device).int()
+    kept: dict[int, object] = {}  # so that calls do not take turns on one output, inside L2
+    # Each with the bytes that it moves for an element.
+    cases: dict[str, tuple[Callable[[Tensor], object], int]] = {
+        "copy": (torch.clone, 4),
+        "quantize 1x128": (octile.quantize, 3),
+        "quantize 128x128": (lambda x: octile.quantize(x, (128, 128)), 3),
+        "transposed 1x128": (octile.quantize_transposed, 3),
+        "with transpose 1x128": (octile.quantize_with_transpose, 4),
+        "with transpose 128x128": (lambda x: octile.quantize_with_transpose(x, (128, 128)), 4),
+        "with transpose, 32 groups": (lambda x: octile.quantize_with_transpose(x, offsets=ends), 4),
+    }
+
+    def batch(call: Callable[[Tensor], object]) -> Batch:
+        return Batch(lambda i: kept.update({i: call(inputs[i])}), len(inputs), 100, on_gpu=True)
+
+    times = race({name: batch(call) for name, (call, _) in cases.items()})
+    rates = {name: size * _ROWS * _COLUMNS / times[name] / 1e6 for name, (_, size) in cases.items()}
+    for name, rate in rates.items():
+        share = rate / rates["copy"]
+        yield f"{name}, {_ROWS}x{_COLUMNS}: {times[name]:.1f} us, {rate:.2f} TB/s, {share:.0%} of copy"
+
+
+def measure(device: torch.device) -> Iterator[str]:
+    yield from _host_times(device)
+    yield from _quantizers(device)
