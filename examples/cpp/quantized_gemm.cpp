@@ -69,7 +69,8 @@ Device choose_device() {
   return has_hopper ? Device::cuda() : Device::cpu();
 }
 
-double relative_error(std::span<const float> x, std::span<const float> w, std::span<const float> y) {
+double relative_error(std::span<const float> x, std::span<const float> w,
+                      std::span<const float> y) {
   double error = 0;
   double norm = 0;
   for (int64_t row = 0; row < kM; ++row) {

@@ -1,9 +1,9 @@
 // The two warps that put each K block's scales into its stage. They go through registers, so they
 // may lie in any strides and type, and no kernel has to rearrange them first.
 //
-// wgmma leaves shared memory few free cycles, and L1 is the same hardware. Copying floats one by one
-// with `cp.async` takes too many of them. So a round of several K blocks is loaded at once, as a
-// vector where the scales are row-major, while the round before it is stored.
+// wgmma leaves shared memory few free cycles, and L1 is the same hardware. Copying floats one by
+// one with `cp.async` takes too many of them. So a round of several K blocks is loaded at once, as
+// a vector where the scales are row-major, while the round before it is stored.
 #pragma once
 
 #include "kernels/output_chores.cuh"

@@ -61,7 +61,8 @@ def _quantizers(device: torch.device) -> Iterator[str]:
     rates = {name: size * _ROWS * _COLUMNS / times[name] / 1e6 for name, (_, size) in cases.items()}
     for name, rate in rates.items():
         share = rate / rates["copy"]
-        yield f"{name}, {_ROWS}x{_COLUMNS}: {times[name]:.1f} us, {rate:.2f} TB/s, {share:.0%} of copy"
+        size = f"{_ROWS}x{_COLUMNS}"
+        yield f"{name}, {size}: {times[name]:.1f} us, {rate:.2f} TB/s, {share:.0%} of copy"
 
 
 def measure(device: torch.device) -> Iterator[str]:
