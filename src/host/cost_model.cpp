@@ -163,6 +163,10 @@ class Estimate {
     add(kSharesSm, ctas_per_sm_ > 1);
     add(kIdleSms, 1 - work_.jobs * cluster_.size() / slots);
     add(kThreeWarpgroups, shape_.math_groups == 3);
+    // A group that just outgrows one tall tile leaves a warpgroup idle in each of its two.
+    const bool divides_groups = request_.has_unequal_rows() && work_.job_rows > 1.3;
+    add(kThreeWarpgroupsInDividedGroups,
+        shape_.math_groups == 3 && divides_groups ? 1 / work_.job_rows : 0);
     add(kTwoSlabs, shape_.slabs == 2);
     add(kOneWarpgroup, shape_.math_groups == 1);
     add(kColumnScalesForTwoSlabs,

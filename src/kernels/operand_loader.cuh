@@ -106,8 +106,8 @@ class OperandLoader {
   /// always safe, since L2 sees that kernel's writes. Loading is safe only if the weights are
   /// promised to be constant. Returns how many blocks it loaded.
   OCTILE_DEVICE int start_up(const Tile& tile, const Boxes& boxes) {
-    const int loaded = params_.constant_weights ? lesser(tile.k_blocks, params_.shared.stages) : 0;
     const int prefetched = lesser(tile.k_blocks, params_.plan.prefetch_blocks);
+    const int loaded = params_.constant_weights ? lesser(prefetched, params_.shared.stages) : 0;
     StageCursor<Stage> ahead = stage_;
 #pragma unroll 1
     for (int block = 0; block < loaded; ++block, ahead.advance()) {
