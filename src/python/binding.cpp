@@ -1,7 +1,8 @@
 // The Python binding. It uses only tvm-ffi's C ABI, so one binary serves every Python and torch.
 //
 // Arguments are positional and flat, in the order that python/octile/ passes them. A call that
-// needs more scratch memory than it was given launches nothing, and returns the size it needs.
+// needs more scratch memory than it was given launches nothing, and returns the size it needs. So
+// does one that is given None for scratch, which serves to check the arguments.
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
@@ -54,6 +55,7 @@ class Arguments {
       : call_(call), values_(values, count) {}
 
   [[nodiscard]] bool done() const { return values_.empty(); }
+  [[nodiscard]] bool only_checks() const { return only_checks_; }
 
   /// Skips the next argument if it is None.
   bool skip_none() {
@@ -154,6 +156,8 @@ class Arguments {
     options.constant_weights = flag("constant_weights");
     read(static_cast<LaunchOptions&>(options));
     if (done()) return;
+    only_checks_ = skip_none();
+    if (only_checks_) return;
     const TensorView scratch = tensor("scratch");
     options.scratch = {static_cast<std::byte*>(scratch.data), static_cast<size_t>(scratch.size(0))};
   }
@@ -200,6 +204,7 @@ class Arguments {
   const char* call_;
   std::span<const TVMFFIAny> values_;
   int gpu_ = -1;
+  bool only_checks_ = false;
 };
 
 TVMFFIAny result(size_t integer) {
@@ -233,10 +238,11 @@ int translate_errors(TVMFFIAny* out, Body body) noexcept {
 
 /// Runs an operation if it has enough scratch, and otherwise returns how much it needs.
 template <auto kValidate, class... Tensors>
-TVMFFIAny run_with_scratch(const GemmOptions& options, const Tensors&... tensors) {
+TVMFFIAny run_with_scratch(Arguments& args, const Tensors&... tensors) {
+  const GemmOptions options = args.gemm_options();
   const auto product = kValidate(tensors..., options);
   const size_t needed = scratch_bytes(product);
-  if (needed > options.scratch.size()) return result(needed);
+  if (args.only_checks() || needed > options.scratch.size()) return result(needed);
   run(product, options);
   return {};
 }
@@ -245,7 +251,7 @@ TVMFFIAny call_gemm(Arguments& args) {
   const Operand a = args.operand("a", "a's scales");
   const Operand b = args.operand("b", "b's scales");
   const TensorView out = args.tensor("out");
-  return run_with_scratch<validate_gemm>(args.gemm_options(), a, b, out);
+  return run_with_scratch<validate_gemm>(args, a, b, out);
 }
 
 TVMFFIAny call_grouped_gemm(Arguments& args) {
@@ -253,7 +259,7 @@ TVMFFIAny call_grouped_gemm(Arguments& args) {
   const Operand b = args.operand("b", "b's scales");
   const Routing routing = args.routing();
   const TensorView out = args.tensor("out");
-  return run_with_scratch<validate_grouped_gemm>(args.gemm_options(), a, b, routing, out);
+  return run_with_scratch<validate_grouped_gemm>(args, a, b, routing, out);
 }
 
 TVMFFIAny call_grouped_wgrad(Arguments& args) {
@@ -261,7 +267,7 @@ TVMFFIAny call_grouped_wgrad(Arguments& args) {
   const Operand b = args.operand("b", "b's scales");
   const TensorView offsets = args.tensor("offsets");
   const TensorView out = args.tensor("out");
-  return run_with_scratch<validate_grouped_wgrad>(args.gemm_options(), a, b, offsets, out);
+  return run_with_scratch<validate_grouped_wgrad>(args, a, b, offsets, out);
 }
 
 TVMFFIAny call_check_routing(Arguments& args) {

@@ -52,6 +52,19 @@ def test_c_is_added(device, dtype, c_is):
     assert_same(d, expected)
 
 
+def test_a_refused_call_does_not_copy_c(device):
+    a, (b, b_scales) = per_row(5, 256), per_row(8, 256)
+    c, d = torch.ones(1, 5, 8), torch.zeros(1, 5, 8)
+    not_fp8 = b.float()
+    with pytest.raises(ValueError, match="float32"):
+        deep_gemm.fp8_gemm_nt(a, (not_fp8, b_scales), d[0], c[0])
+    with pytest.raises(ValueError, match="float32"):
+        deep_gemm.k_grouped_fp8_gemm_nt_contiguous(
+            a, (not_fp8, b_scales), d, [256], int32([256]), c
+        )
+    assert not d.any()
+
+
 def test_skip_head_mid(device):
     a, b, output = per_row(5, 128), per_block(48, 128), Guarded(5, 2 * 32)
     deep_gemm.fp8_gemm_nt_skip_head_mid(a, b, output.out, (16, 8, 8))

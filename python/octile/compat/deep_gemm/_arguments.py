@@ -62,25 +62,33 @@ def check_recipe(
         check_block(call, "b", b[0].shape, require_tensor(call, "b's scales", b[1]), b_block)
 
 
-def start_from(call: str, d: Tensor, c: Tensor) -> bool:
-    """Puts `c` in `d`, for the product to be added to it. Returns True, for `accumulate`."""
-    if c is d or settings.compile_mode:
-        return True
+def pending_copy(call: str, c: Tensor | None, d: Tensor) -> Pair | None:
+    """`(c, d)`, if `c` has to be put in `d` before the product is added to it."""
+    if c is None or c is d:
+        return None
     if require_tensor(call, "c", c).shape != require_tensor(call, "d", d).shape:
         raise ValueError(
             f"{call}: c has shape {list(c.shape)} but d has shape {list(d.shape)}; they must match"
         )
-    if (c.data_ptr(), c.stride(), c.dtype) != (d.data_ptr(), d.stride(), d.dtype):
-        d.detach().copy_(c.detach())
-    return True
+    same = (c.data_ptr(), c.stride(), c.dtype) == (d.data_ptr(), d.stride(), d.dtype)
+    return None if same else (c.detach(), d.detach())
 
 
-def launch(call: str, function: Callable[..., int | None], arguments: tuple[Any, ...]) -> None:
+def launch(
+    call: str,
+    function: Callable[..., int | None],
+    arguments: tuple[Any, ...],
+    copy: Pair | None = None,
+) -> None:
     """Calls the library with `arguments`, which end with head_splits, and then the settings."""
     if settings.compile_mode:
         return
     arguments += (settings.num_sms, settings.batch_invariant, False, settings.pdl)
     try:
+        if copy is not None:
+            function(*arguments, None)  # only checks, so that a bad call leaves `d` as it was
+            source, destination = copy
+            destination.copy_(source)
         needed = function(*arguments)
         if needed:
             function(*arguments, empty(arguments[0], (needed,), "scratch"))

@@ -10,8 +10,8 @@ from octile.compat.deep_gemm._arguments import (
     Recipe,
     check_recipe,
     launch,
+    pending_copy,
     scaled,
-    start_from,
     transposed,
 )
 
@@ -42,8 +42,8 @@ def fp8_gemm_nt(
     b_data, b_scales = split(call, "b", b)
     if recipe or recipe_a or recipe_b:
         check_recipe(call, a, b, recipe, recipe_a, recipe_b)
-    accumulate = c is not None and start_from(call, d, c)
-    launch(call, _gemm, (a_data, a_scales, b_data, b_scales, d, None, None, accumulate, None))
+    arguments = (a_data, a_scales, b_data, b_scales, d, None, None, c is not None, None)
+    launch(call, _gemm, arguments, pending_copy(call, c, d))
 
 
 def fp8_gemm_nn(
@@ -135,5 +135,4 @@ def fp8_einsum(
     b = _permuted("b", b[0], b_axes), _permuted("b's scales", b[1], b_axes)
     out = _permuted("d", require_tensor(call, "d", d), d_axes)
     check_recipe(call, a, b, recipe, None, None)
-    accumulate = c is not None and start_from(call, d, c)
-    launch(call, _gemm, (*a, *b, out, None, None, accumulate, None))
+    launch(call, _gemm, (*a, *b, out, None, None, c is not None, None), pending_copy(call, c, d))

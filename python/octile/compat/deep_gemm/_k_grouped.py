@@ -13,8 +13,8 @@ from octile.compat.deep_gemm._arguments import (
     check_block,
     check_recipe,
     launch,
+    pending_copy,
     scaled,
-    start_from,
     transposed,
 )
 from octile.compat.deep_gemm._settings import settings
@@ -44,8 +44,8 @@ def _run(call: str, a: Pair, b: Pair, d: Tensor, lengths: Tensor, c: Tensor | No
     if settings.compile_mode:
         return
     ends = lengths.cumsum(0, dtype=torch.int32)
-    accumulate = c is not None and start_from(call, d, c)
-    launch(call, _grouped_wgrad, (*a, *b, ends, d, None, None, accumulate, None))
+    arguments = (*a, *b, ends, d, None, None, c is not None, None)
+    launch(call, _grouped_wgrad, arguments, pending_copy(call, c, d))
 
 
 def _check_wgrad_recipe(call: str, recipe: Recipe) -> None:
