@@ -21,7 +21,7 @@ _DEFAULT_AMAX_FLOOR = 1e-4
 _TMA_ALIGNMENT = 16
 
 
-def _scales_shape(call: str, shape: Sequence[int], block: Block) -> list[int]:
+def scales_shape(call: str, shape: Sequence[int], block: Block) -> list[int]:
     if not isinstance(block, (tuple, list)) or tuple(block) not in ((1, BLOCK), (BLOCK, BLOCK)):
         raise ValueError(f"{call}: block is {block}; it must be (1, 128) or (128, 128)")
     sizes = list(shape)
@@ -31,8 +31,8 @@ def _scales_shape(call: str, shape: Sequence[int], block: Block) -> list[int]:
 
 
 def _new_quantized(call: str, x: Tensor, block: Block) -> Quantized:
-    scales_shape = _scales_shape(call, x.shape, block)
-    return Quantized(empty(x, x.shape, "fp8"), empty(x, scales_shape, "scales"))
+    shape = scales_shape(call, x.shape, block)
+    return Quantized(empty(x, x.shape, "fp8"), empty(x, shape, "scales"))
 
 
 def _new_transposed(call: str, x: Tensor, block: Block, offsets: Tensor | None) -> Quantized:
@@ -45,7 +45,7 @@ def _new_transposed(call: str, x: Tensor, block: Block, offsets: Tensor | None) 
     # Any number of tokens becomes K here, so rows are padded to spare the GEMM a repacking.
     pitch = ceil_div(rows, _TMA_ALIGNMENT) * _TMA_ALIGNMENT
     data = empty(x, (*leading, columns, pitch), "fp8")[..., :rows]
-    *_, scale_rows, k_blocks = _scales_shape(call, data.shape, block)
+    *_, scale_rows, k_blocks = scales_shape(call, data.shape, block)
     if block[0] == BLOCK:
         return Quantized(data, empty(x, (*leading, scale_rows, k_blocks), "scales"))
     # With the scales of one K block side by side, they are written and read in whole lines.
@@ -79,7 +79,7 @@ def quantize(
     else:
         data, scales = split("quantize", "out", out)
         result = Quantized(data, require_tensor("quantize", "out's scales", scales))
-        expected = _scales_shape("quantize", x.shape, block)
+        expected = scales_shape("quantize", x.shape, block)
         if list(result.scales.shape) != expected:
             raise ValueError(
                 f"quantize: out's scales has shape {list(result.scales.shape)}; "

@@ -29,8 +29,8 @@ bool suits_tma_store(const Problem& problem, const KernelShape& shape);
 /// Sets `output.vectorized`, once the output's address is final.
 void note_alignment(Output& output);
 
-/// `rows_are_known` says that every group has exactly the problem's rows. `binding` starts as
-/// zeros.
+/// `rows_are_known` says that every group has exactly the problem's rows.
+/// `binding` starts as zeros.
 void bind(Binding& binding, const Gpu& gpu, const Problem& problem, int groups, const Plan& plan,
           bool rows_are_known);
 

@@ -60,8 +60,8 @@ OCTILE_DEVICE void grow_warpgroup_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-/// Stores four 8x8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i
-/// / 8.
+/// Stores four 8x8 matrices of 16-bit values.
+/// Lane i gives the address of row i % 8 of matrix i / 8.
 OCTILE_DEVICE void store_matrices(void* row, uint4 fragments) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :

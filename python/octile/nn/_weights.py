@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 import octile
+from octile._quantize import scales_shape
 from octile.nn._autograd import WEIGHT_BLOCK
 
 E4M3 = torch.float8_e4m3fn
@@ -17,14 +18,10 @@ PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 SCALES = "weight_scale_inv"
 
 
-def _scales_shape(weight: Tensor) -> tuple[int, ...]:
-    *groups, rows, columns = weight.shape
-    return (*groups, math.ceil(rows / WEIGHT_BLOCK[0]), math.ceil(columns / WEIGHT_BLOCK[1]))
-
-
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     if weight.is_meta:
-        scales = weight.new_empty(_scales_shape(weight), dtype=torch.float32)
+        shape = scales_shape("quantize", weight.shape, WEIGHT_BLOCK)
+        scales = weight.new_empty(shape, dtype=torch.float32)
         return weight.new_empty(weight.shape, dtype=E4M3), scales
     return octile.quantize(weight.detach(), WEIGHT_BLOCK)
 
@@ -140,8 +137,10 @@ class WeightedLayer(torch.nn.Module):
                 )
         elif scales is None:
             raise ValueError(f"{problem} but no {SCALES} comes with it; load the two together")
-        elif scales.shape != _scales_shape(weight):
+        elif list(scales.shape) != (
+            expected := scales_shape("load_state_dict", weight.shape, WEIGHT_BLOCK)
+        ):
             raise ValueError(
                 f"{problem} and scales of shape {list(scales.shape)}; they must be "
-                f"{list(_scales_shape(weight))}, one for each 128x128 block"
+                f"{expected}, one for each 128x128 block"
             )
