@@ -63,6 +63,7 @@ struct Groups {
   int alignment = 1;
   bool zero_padding = false;
   bool skips_empty_sums = false;  // a group with no K would only add zeros
+  bool holds_lengths = false;     // with kKOffsets: the groups' lengths, instead of their ends
 
   [[nodiscard]] OCTILE_PORTABLE bool is_routed() const { return grouping != Grouping::kUniform; }
   [[nodiscard]] OCTILE_PORTABLE int value(int group) const {
@@ -97,6 +98,14 @@ class OffsetReader {
     return {begin, greater(begin, end)};
   }
 
+  /// The same along K, where `groups` may hold lengths.
+  OCTILE_PORTABLE Span next_along_k(const Groups& groups, int position, int limit) {
+    int value = position < groups.count ? groups.value(position) : 0;
+    if (groups.holds_lengths)
+      value = passed_ + Lanes::running_sum(clamp(value, 0, limit - passed_));
+    return next(value, limit, 1);
+  }
+
  private:
   int passed_ = 0;
 };
@@ -129,8 +138,7 @@ OCTILE_PORTABLE PaddedBlock find_padded_block(const Groups& groups, int limit, i
   OffsetReader<Lanes> offsets;
   BlockPacker<Lanes> packer;
   for (int first = 0; first < groups.count; first += Lanes::kCount) {
-    const int position = first + Lanes::index();
-    const Span group = offsets.next(position < groups.count ? groups.value(position) : 0, limit, 1);
+    const Span group = offsets.next_along_k(groups, first + Lanes::index(), limit);
     const Span blocks = packer.next(group);
     if (block >= Lanes::from_last(blocks.end)) continue;
     const bool is_mine = blocks.begin <= block && block < blocks.end;
@@ -164,7 +172,7 @@ class GroupReader {
       const int end = exists ? groups_.value(position) : 0;
       take_rows(group, offsets_.next(end, rows, groups_.alignment), rows);
     } else if (groups_.grouping == Grouping::kKOffsets) {
-      take_k_blocks(group, exists ? groups_.value(position) : 0);
+      take_k_blocks(group);
     } else if (!exists) {
       return {};
     } else if (groups_.grouping == Grouping::kCounts) {
@@ -188,9 +196,9 @@ class GroupReader {
     }
   }
 
-  OCTILE_PORTABLE void take_k_blocks(Group& group, int end_offset) {
+  OCTILE_PORTABLE void take_k_blocks(Group& group) {
     const int limit = groups_.extent.k_blocks;
-    const Span blocks = packer_.next(offsets_.next(end_offset, limit * kBlock, 1));
+    const Span blocks = packer_.next(offsets_.next_along_k(groups_, group.index, limit * kBlock));
     group.first_k_block = lesser(blocks.begin, limit);
     group.extent.k_blocks = lesser(blocks.end, limit) - group.first_k_block;
     if (groups_.skips_empty_sums && group.extent.k_blocks == 0) group.extent.rows = 0;

@@ -35,7 +35,7 @@ PlanRequest product_request(const Product& product, const Hardware& hardware,
 }
 
 /// Points a product with flat operands at room for their padded copies.
-std::optional<std::array<Unflattening, 2>> plan_unflattening(Product& product, Scratch& scratch) {
+std::optional<UnflattenParams> plan_unflattening(Product& product, Scratch& scratch) {
   if (!product.flat_k) return std::nullopt;
   Problem& problem = product.problem;
   const auto plan = [&](Matrix& operand, int rows) {
@@ -43,12 +43,12 @@ std::optional<std::array<Unflattening, 2>> plan_unflattening(Product& product, S
     return Unflattening{std::exchange(operand, padded), padded, product.groups, rows,
                         *product.flat_k};
   };
-  return std::array{plan(problem.tokens, problem.m), plan(problem.weights, problem.n)};
+  return UnflattenParams{{plan(problem.tokens, problem.m), plan(problem.weights, problem.n)}};
 }
 
 /// What has to be written to scratch memory before a product's kernel can run.
 struct Preparations {
-  std::optional<std::array<Unflattening, 2>> unflattenings;
+  std::optional<UnflattenParams> unflattenings;
   Repacks repacks;
   std::optional<RowRunsParams> row_runs;
 
@@ -64,9 +64,8 @@ struct Preparations {
 
   void launch(const Gpu& gpu, const ExecutionOptions& options) const {
     if (unflattenings) {
-      for (const Unflattening& job : *unflattenings) {
-        gpu.launch(unflatten_entry(), {copy_ctas(gpu, options), kUnflattenThreads}, &job, options);
-      }
+      gpu.launch(unflatten_entry(), {copy_ctas(gpu, options), UnflattenParams::kThreads},
+                 &*unflattenings, options);
     }
     repacks.launch(gpu, options);
     if (!row_runs) return;
@@ -84,7 +83,7 @@ void run_on_cpu(Product product, const ExecutionOptions& options) {
   if (auto jobs = plan_unflattening(product, unplaced)) {
     const std::array operands{&product.problem.tokens, &product.problem.weights};
     for (size_t i = 0; i < operands.size(); ++i) {
-      Unflattening& job = (*jobs)[i];
+      Unflattening& job = jobs->operands[i];
       padded[i].resize(int64_t{job.rows} * product.problem.k);
       operands[i]->data = job.padded.data = padded[i].data();
       cpu::unflatten(job);

@@ -33,9 +33,13 @@ struct RepackParams {
 };
 const void* repack_entry();
 
-/// Any grid. It takes Unflattening.
+/// Any grid.
+struct UnflattenParams {
+  static constexpr int kThreads = 256;
+
+  Unflattening operands[2];
+};
 const void* unflatten_entry();
-inline constexpr int kUnflattenThreads = 256;
 
 /// Turns an expert id per row into RowRuns. The grid is one cluster.
 struct RowRunsParams {

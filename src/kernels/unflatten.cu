@@ -5,26 +5,31 @@
 namespace octile::detail {
 namespace {
 
-__global__ void __launch_bounds__(kUnflattenThreads)
-    unflatten_kernel(const __grid_constant__ Unflattening job) {
+OCTILE_DEVICE void unflatten(const Unflattening& job) {
+  constexpr int kWarps = UnflattenParams::kThreads / kWarpSize;
   constexpr int kBytesPerLane = kBlock / kWarpSize;
   const BlockGrid grid{1, ceil_div(job.rows, kBlock), job.groups.extent.k_blocks};
   const int warp = warp_index();
   const int k = lane_index() * kBytesPerLane;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-
   for (int64_t index = blockIdx.x; index < grid.count(); index += gridDim.x) {
     const auto [matrix, row_block, k_block] = grid.locate(index);
     const PaddedBlock block = find_padded_block<WarpLanes>(job.groups, job.total_k, k_block);
     const int end_row = lesser(job.rows, (row_block + 1) * kBlock);
 #pragma unroll 4
-    for (int row = row_block * kBlock + warp; row < end_row; row += kUnflattenThreads / kWarpSize) {
+    for (int row = row_block * kBlock + warp; row < end_row; row += kWarps) {
       *reinterpret_cast<uchar4*>(job.padded_block(row, k_block) + k) = {
           job.byte(block, row, k), job.byte(block, row, k + 1), job.byte(block, row, k + 2),
           job.byte(block, row, k + 3)};
     }
   }
+}
+
+__global__ void __launch_bounds__(UnflattenParams::kThreads, 4)
+    unflatten_kernel(const __grid_constant__ UnflattenParams params) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+#pragma unroll 1
+  for (const Unflattening& job : params.operands) unflatten(job);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """What DeepGEMM's products have in common: operands, recipes, `c`, and the launch."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,10 @@ Recipe = tuple[int, int, int]
 """The rows of `a`, the rows of `b`, and the K that one scale covers."""
 Block = tuple[int, int]
 """The rows and the K that one scale covers."""
+Shape = tuple[int, ...]
+
+REMEMBERED_CHECKS = 4096
+"""Checks on shapes cost microseconds in Python, and a model repeats its shapes."""
 
 
 def scaled(call: str, name: str, operand: Pair) -> Pair:
@@ -28,7 +33,7 @@ def transposed(call: str, name: str, operand: Pair) -> Pair:
     return data.mT, scales.mT if scales.ndim >= 2 else scales
 
 
-def check_block(call: str, name: str, shape: Sequence[int], scales: Tensor, block: Block) -> None:
+def check_block(call: str, name: str, shape: Shape, found: Shape, block: Block) -> None:
     """The library goes by the scales' shape alone, so that must say what the recipe says."""
     rows, k = block
     if k != BLOCK or (rows != 1 and rows != BLOCK):
@@ -39,7 +44,6 @@ def check_block(call: str, name: str, shape: Sequence[int], scales: Tensor, bloc
     if len(shape) < 2:
         raise ValueError(f"{call}: {name} has shape {list(shape)}; it must be a matrix")
     expected = (-(-shape[-2] // rows), -(-shape[-1] // k))
-    found = scales.shape
     if len(found) < 2 or (found[-2], found[-1]) != expected:
         raise ValueError(
             f"{call}: {name}'s scales has shape {list(found)} but the recipe's {rows}x{k} blocks "
@@ -47,8 +51,16 @@ def check_block(call: str, name: str, shape: Sequence[int], scales: Tensor, bloc
         )
 
 
-def check_recipe(
-    call: str, a: Pair, b: Pair, recipe: Recipe | None, a_block: Block | None, b_block: Block | None
+@functools.lru_cache(maxsize=REMEMBERED_CHECKS)
+def check_recipe_shapes(
+    call: str,
+    a: Shape,
+    a_scales: Shape,
+    b: Shape,
+    b_scales: Shape,
+    recipe: Recipe | None,
+    a_block: Block | None,
+    b_block: Block | None,
 ) -> None:
     if recipe is not None:
         if a_block is not None or b_block is not None:
@@ -57,9 +69,18 @@ def check_recipe(
             raise ValueError(f"{call}: recipe is {recipe}; it must be (a's rows, b's rows, K)")
         a_block, b_block = (recipe[0], recipe[2]), (recipe[1], recipe[2])
     if a_block is not None:
-        check_block(call, "a", a[0].shape, require_tensor(call, "a's scales", a[1]), a_block)
+        check_block(call, "a", a, a_scales, a_block)
     if b_block is not None:
-        check_block(call, "b", b[0].shape, require_tensor(call, "b's scales", b[1]), b_block)
+        check_block(call, "b", b, b_scales, b_block)
+
+
+def check_recipe(
+    call: str, a: Pair, b: Pair, recipe: Recipe | None, a_block: Block | None, b_block: Block | None
+) -> None:
+    check_recipe_shapes(
+        call, a[0].shape, getattr(a[1], "shape", ()), b[0].shape, getattr(b[1], "shape", ()),
+        recipe and tuple(recipe), a_block and tuple(a_block), b_block and tuple(b_block),
+    )  # fmt: skip
 
 
 def pending_copy(call: str, c: Tensor | None, d: Tensor) -> Pair | None:

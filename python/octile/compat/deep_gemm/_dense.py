@@ -1,14 +1,18 @@
 """DeepGEMM's dense and batched products. `compiled_dims` and `disable_ue8m0_cast` do nothing."""
 
-from torch import Tensor
+import functools
+
+from torch import Size, Tensor
 
 from octile._native import library
-from octile._operands import require_tensor, split
+from octile._operands import split
 from octile.compat.deep_gemm._arguments import (
+    REMEMBERED_CHECKS,
     Block,
     Pair,
     Recipe,
     check_recipe,
+    check_recipe_shapes,
     launch,
     pending_copy,
     scaled,
@@ -16,12 +20,14 @@ from octile.compat.deep_gemm._arguments import (
 )
 
 _gemm = library.gemm
+_permuted_gemm = library.permuted_gemm
 
-# For each expression, the axes of a, b and d in the order of [h, M, K], [h, N, K] and [h, M, N].
+# For each expression, the axes of a, b and d in the order of [h, M, K], [h, N, K] and [h, M, N],
+# as three decimal digits.
 _EINSUM_AXES = {
-    "bhr,hdr->bhd": ((1, 0, 2), None, (1, 0, 2)),
-    "bhd,hdr->bhr": ((1, 0, 2), (0, 2, 1), (1, 0, 2)),
-    "bhd,bhr->hdr": ((1, 2, 0), (1, 2, 0), None),
+    "bhr,hdr->bhd": (102, 12, 102),
+    "bhd,hdr->bhr": (102, 21, 102),
+    "bhd,bhr->hdr": (120, 120, 12),
 }
 
 
@@ -111,10 +117,20 @@ def fp8_gemm_nt_skip_head_mid(
     launch(call, _gemm, (*operands, d, None, None, False, *head_splits))
 
 
-def _permuted(name: str, tensor: Tensor, axes: tuple[int, int, int] | None) -> Tensor:
-    if tensor.ndim != 3:
-        raise ValueError(f"fp8_einsum: {name} has shape {list(tensor.shape)}; it must have 3 axes")
-    return tensor if axes is None else tensor.permute(axes)
+@functools.lru_cache(maxsize=REMEMBERED_CHECKS)
+def _check_einsum_recipe(
+    expr: str, a: Size, a_scales: Size, b: Size, b_scales: Size, recipe: Recipe | None
+) -> None:
+    def permuted(name: str, shape: Size, axes: int) -> tuple[int, ...]:
+        if len(shape) != 3:
+            raise ValueError(f"fp8_einsum: {name} has shape {list(shape)}; it must have 3 axes")
+        return tuple(shape[int(digit)] for digit in f"{axes:03}")
+
+    a_axes, b_axes, _ = _EINSUM_AXES[expr]
+    check_recipe_shapes(
+        "fp8_einsum", permuted("a", a, a_axes), permuted("a's scales", a_scales, a_axes),
+        permuted("b", b, b_axes), permuted("b's scales", b_scales, b_axes), recipe, None, None,
+    )  # fmt: skip
 
 
 def fp8_einsum(
@@ -130,9 +146,11 @@ def fp8_einsum(
     if expr not in _EINSUM_AXES:
         raise ValueError(f"{call}: expr is {expr!r}; it must be one of {list(_EINSUM_AXES)}")
     a_axes, b_axes, d_axes = _EINSUM_AXES[expr]
-    a, b = scaled(call, "a", a), scaled(call, "b", b)
-    a = _permuted("a", a[0], a_axes), _permuted("a's scales", a[1], a_axes)
-    b = _permuted("b", b[0], b_axes), _permuted("b's scales", b[1], b_axes)
-    out = _permuted("d", require_tensor(call, "d", d), d_axes)
-    check_recipe(call, a, b, recipe, None, None)
-    launch(call, _gemm, (*a, *b, out, None, None, c is not None, None), pending_copy(call, c, d))
+    (a_data, a_scales), (b_data, b_scales) = scaled(call, "a", a), scaled(call, "b", b)
+    _check_einsum_recipe(
+        expr, a_data.shape, a_scales.shape, b_data.shape, b_scales.shape, recipe and tuple(recipe)
+    )
+    launch(call, _permuted_gemm, (
+        a_data, a_axes, a_scales, a_axes, b_data, b_axes, b_scales, b_axes, d, d_axes, None, None,
+        c is not None, None,
+    ), pending_copy(call, c, d))  # fmt: skip

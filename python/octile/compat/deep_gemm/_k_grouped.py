@@ -1,5 +1,6 @@
 """DeepGEMM's weight gradients, grouped over K into `d` `[G, M, N]`."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor
 from octile._native import library
 from octile._operands import BLOCK, ceil_div, require_tensor
 from octile.compat.deep_gemm._arguments import (
+    REMEMBERED_CHECKS,
     Pair,
     Recipe,
+    Shape,
     check_block,
     check_recipe,
     launch,
@@ -19,7 +22,7 @@ from octile.compat.deep_gemm._arguments import (
 )
 from octile.compat.deep_gemm._settings import settings
 
-_grouped_wgrad = library.grouped_wgrad
+_grouped_wgrad = library.grouped_wgrad_of_lengths
 
 
 def _layout(call: str, grouped_layout: Tensor | None, ks_tensor: Tensor | None) -> Tensor:
@@ -29,22 +32,30 @@ def _layout(call: str, grouped_layout: Tensor | None, ks_tensor: Tensor | None) 
     return require_tensor(call, "grouped_layout", layout)
 
 
-def _check_lengths(call: str, name: str, operand: Pair, rows: int, lengths: Sequence[int]) -> None:
-    data, scales = operand
-    if data.numel() != rows * sum(lengths):
-        raise ValueError(
-            f"{call}: {name} has {data.numel()} elements but ks_cpu is {list(lengths)}; for "
-            f"{rows} rows it must have {rows * sum(lengths)}"
-        )
-    blocks = sum(ceil_div(length, BLOCK) for length in lengths)
-    check_block(call, name, (rows, blocks * BLOCK), scales, (1, BLOCK))
+def _check_lengths(call: str, a: Pair, b: Pair, m: int, n: int, lengths: Sequence[int]) -> None:
+    sizes = (a[0].numel(), a[1].shape, m), (b[0].numel(), b[1].shape, n)
+    _check_sizes(call, sizes, tuple(lengths))
+
+
+@functools.lru_cache(maxsize=REMEMBERED_CHECKS)
+def _check_sizes(
+    call: str, sizes: tuple[tuple[int, Shape, int], ...], lengths: tuple[int, ...]
+) -> None:
+    k = sum(lengths)
+    padded_k = sum(ceil_div(length, BLOCK) for length in lengths) * BLOCK
+    for name, (elements, scales, rows) in zip("ab", sizes, strict=True):
+        if elements != rows * k:
+            raise ValueError(
+                f"{call}: {name} has {elements} elements but ks_cpu is {list(lengths)}; for "
+                f"{rows} rows it must have {rows * k}"
+            )
+        check_block(call, name, (rows, padded_k), scales, (1, BLOCK))
 
 
 def _run(call: str, a: Pair, b: Pair, d: Tensor, lengths: Tensor, c: Tensor | None) -> None:
-    if settings.compile_mode:
-        return
-    ends = lengths.cumsum(0, dtype=torch.int32)
-    arguments = (*a, *b, ends, d, None, None, c is not None, None)
+    if lengths.dtype is not torch.int32:
+        lengths = lengths.int()
+    arguments = (*a, *b, lengths, d, None, None, c is not None, None)
     launch(call, _grouped_wgrad, arguments, pending_copy(call, c, d))
 
 
@@ -77,12 +88,12 @@ def k_grouped_fp8_gemm_nt_contiguous(
     _check_wgrad_recipe(call, recipe)
     if use_psum_layout:
         raise ValueError(f"{call}: use_psum_layout is set, but flat data have no gaps; drop it")
-    if require_tensor(call, "d", d).ndim != 3:
-        raise ValueError(f"{call}: d has shape {list(d.shape)}; it must be [G, M, N]")
+    if len(shape := require_tensor(call, "d", d).shape) != 3:
+        raise ValueError(f"{call}: d has shape {list(shape)}; it must be [G, M, N]")
     if lengths := ks_cpu or ks:
-        _check_lengths(call, "a", a, d.shape[1], lengths)
-        _check_lengths(call, "b", b, d.shape[2], lengths)
-    a, b = (a_data.reshape(-1), a_scales), (b_data.reshape(-1), b_scales)
+        _check_lengths(call, a, b, shape[1], shape[2], lengths)
+    if a_data.ndim != 1 or b_data.ndim != 1:
+        a, b = (a_data.reshape(-1), a_scales), (b_data.reshape(-1), b_scales)
     _run(call, a, b, d, _layout(call, grouped_layout, ks_tensor), c)
 
 
@@ -128,8 +139,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
     elif lengths is None:
         raise ValueError(f"{call}: ks_cpu is None; without use_psum_layout it must be given")
     else:
-        _check_lengths(call, "a", a, len(a[0]), lengths)
-        _check_lengths(call, "b", b, len(b[0]), lengths)
+        _check_lengths(call, a, b, len(a[0]), len(b[0]), lengths)
         if any(length % BLOCK for length in lengths):
             a, b = _flattened(a, lengths), _flattened(b, lengths)
     _run(call, a, b, d, layout, c)

@@ -46,7 +46,9 @@ def transform_sf_into_required_layout(
     rows = recipe[1] if len(recipe) == 3 and not is_sfa else recipe[0]
     groups = () if num_groups is None else (num_groups,)
     name = "a" if is_sfa else "b"
-    check_block(call, name, (*groups, mn, k), require_tensor(call, "sf", sf), (rows, recipe[-1]))
+    check_block(
+        call, name, (*groups, mn, k), require_tensor(call, "sf", sf).shape, (rows, recipe[-1])
+    )
     if sf.shape[:-2] != groups:
         raise ValueError(
             f"{call}: sf has shape {list(sf.shape)} but num_groups is {num_groups}; it must be "
