@@ -41,6 +41,7 @@ target_compile_options(
 add_library(
   octile STATIC
   src/cpu/gemm.cpp
+  src/cpu/moe.cpp
   src/cpu/parallel.cpp
   src/cpu/quantize.cpp
   src/cpu/tile_product.cpp
@@ -51,17 +52,23 @@ add_library(
   src/host/gemm.cpp
   src/host/gemm_list.cpp
   src/host/gpu.cpp
+  src/host/moe.cpp
   src/host/overlap.cpp
   src/host/planner.cpp
   src/host/quantize.cpp
   src/host/validate.cpp
   src/host/validate_list.cpp
+  src/host/validate_moe.cpp
   src/host/views.cpp
+  src/host/weights.cpp
+  src/kernels/combine.cu
   src/kernels/dequantize.cu
   src/kernels/list_setup.cu
   src/kernels/quantize.cu
   src/kernels/repack.cu
+  src/kernels/route_tokens.cu
   src/kernels/row_runs.cu
+  src/kernels/sort_choices.cu
   src/kernels/unflatten.cu)
 add_library(octile::octile ALIAS octile)
 target_compile_features(octile PUBLIC cxx_std_20)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <optional>
 #include <span>
 #include <variant>
@@ -45,7 +46,28 @@ struct OutputOptions {
   std::optional<HeadSplits> head_splits;
 };
 
-struct GemmOptions : ExecutionOptions, OutputOptions {};
+/// The activation `g * sigmoid(alpha * g) * (u + beta)`, which by default is SwiGLU. `limit` first
+/// caps `g` above, and `u` on both sides.
+struct Gate {
+  float alpha = 1.0F;
+  float beta = 0.0F;
+  float limit = std::numeric_limits<float>::infinity();
+};
+
+/// Makes `out` the e4m3 data of an operand with 1x128 scales, as `quantize` would.
+struct QuantizedOutput {
+  TensorView scales;  ///< FP32 `[..., M, ceil(N/128)]`.
+  float amax_floor = 1e-4F;
+  bool power_of_two = false;
+};
+
+struct GemmOptions : ExecutionOptions, OutputOptions {
+  /// `b` and `bias` have 2N rows, N for `g` and then N for `u`, and `out` has N columns. The
+  /// activation comes after the bias and before `out_scale`. `grouped_wgrad` does not take it.
+  std::optional<Gate> gate;
+  /// Needs `gate`.
+  std::optional<QuantizedOutput> quantized_out;
+};
 
 /// `out = a @ b.T`, for `a` `[..., M, K]` and `b` `[N, K]`, or `a` `[B, M, K]` and `b` `[B, N, K]`.
 /// The data are e4m3. `out` is BF16, FP16, FP32 or e4m3, which saturates.

@@ -5,5 +5,6 @@
 #include "octile/gemm.h"
 #include "octile/gemm_list.h"
 #include "octile/info.h"
+#include "octile/moe.h"
 #include "octile/quantize.h"
 #include "octile/tensor.h"

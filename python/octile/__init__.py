@@ -3,8 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
+from octile._gate import Gate
 from octile._gemm import gemm, grouped_gemm, grouped_wgrad
 from octile._gemm_list import GemmList, gemm_list
+from octile._moe import RoutedTokens, moe, moe_combine, moe_route
 from octile._native import build_info as _build_info
 from octile._operands import Quantized
 from octile._quantize import dequantize, quantize, quantize_transposed, quantize_with_transpose
@@ -12,13 +14,18 @@ from octile._quantize import dequantize, quantize, quantize_transposed, quantize
 __version__ = _build_info().version
 
 __all__ = [
+    "Gate",
     "GemmList",
     "Quantized",
+    "RoutedTokens",
     "dequantize",
     "gemm",
     "gemm_list",
     "grouped_gemm",
     "grouped_wgrad",
+    "moe",
+    "moe_combine",
+    "moe_route",
     "quantize",
     "quantize_transposed",
     "quantize_with_transpose",

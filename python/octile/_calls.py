@@ -16,8 +16,13 @@ def _quantize_transposed(x: object, data: object, scales: object, *options: obje
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gemm": library.gemm,
+    "gated_gemm": library.gated_gemm,
     "grouped_gemm": library.grouped_gemm,
+    "gated_grouped_gemm": library.gated_grouped_gemm,
     "grouped_wgrad": library.grouped_wgrad,
+    "moe": library.moe,
+    "moe_route": library.moe_route,
+    "moe_combine": library.moe_combine,
     "quantize": library.quantize,
     "quantize_transposed": _quantize_transposed,
     "quantize_with_transpose": _quantize_with_transpose,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 
-Contents = Literal["fp8", "scales", "scratch", "output"]
+Contents = Literal["fp8", "scales", "scratch", "routing", "output"]
 
 if TYPE_CHECKING or HAS_TORCH:
     import torch
@@ -20,6 +20,7 @@ if TYPE_CHECKING or HAS_TORCH:
         "fp8": torch.float8_e4m3fn,
         "scales": torch.float32,
         "scratch": torch.uint8,
+        "routing": torch.int32,
         "output": torch.bfloat16,
     }
 else:
@@ -32,7 +33,13 @@ else:
 
 
 # CuPy and NumPy have neither e4m3 nor bfloat16 of their own.
-_ARRAY_DTYPES = {"fp8": "uint8", "scales": "float32", "scratch": "uint8", "output": "float32"}
+_ARRAY_DTYPES = {
+    "fp8": "uint8",
+    "scales": "float32",
+    "scratch": "uint8",
+    "routing": "int32",
+    "output": "float32",
+}
 
 
 def array_module(value: object) -> ModuleType | None:

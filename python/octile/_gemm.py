@@ -1,12 +1,31 @@
 """Dense, batched and grouped products. The library checks the arguments; this only allocates."""
 
+from typing import TYPE_CHECKING, Any, TypeVar
+
 from octile._calls import call as call_library
 from octile._dispatch import dispatch
 from octile._frameworks import DType, Tensor, element_count, on_host
+from octile._gate import Gate, gate_arguments, quantized_output, wants_quantized
 from octile._native import library
-from octile._operands import BLOCK, Operand, check_out_dtype, new_output, require_tensor, split
+from octile._operands import (
+    BLOCK,
+    DEFAULT_AMAX_FLOOR,
+    Operand,
+    Quantized,
+    check_out_dtype,
+    new_output,
+    require_tensor,
+    split,
+)
 
 HeadSplits = tuple[int, int, int]
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    _Out = typing_extensions.TypeVar("_Out", bound=Tensor | Quantized, default=Tensor)
+else:
+    _Out = TypeVar("_Out")
 
 
 def _flat_head_splits(call: str, head_splits: HeadSplits) -> HeadSplits:
@@ -24,21 +43,52 @@ def output_shape(a: Tensor, b: Tensor, head_splits: HeadSplits | None = None) ->
     return (*a.shape[:-1], columns)
 
 
+def _plain_output(
+    call: str, a: Tensor, b: Tensor, out: Any, dtype: Any, accumulate: bool, head_splits: Any
+) -> Any:
+    if wants_quantized(out, dtype):
+        raise ValueError(f"{call}: a quantized output needs gate; use quantize afterwards")
+    if out is None:
+        return new_output(call, a, output_shape(a, b, head_splits), dtype, accumulate)
+    if dtype is not None:
+        check_out_dtype(call, out, dtype)
+    return out
+
+
+def _gated_output(
+    call: str, a: Tensor, b: Tensor, out: Any, dtype: Any, accumulate: bool
+) -> tuple[Any, Tensor, Tensor | None]:
+    """The result, its data and its scales."""
+    *leading, columns = output_shape(a, b)
+    shape = (*leading, columns // 2)
+    if wants_quantized(out, dtype):
+        result = quantized_output(call, a, shape, out, dtype)
+        return result, result.data, result.scales
+    if out is None:
+        out = new_output(call, a, shape, dtype, accumulate)
+    elif dtype is not None:
+        check_out_dtype(call, out, dtype)
+    return out, out, None
+
+
 def gemm(
     a: Operand,
     b: Operand,
     bias: Tensor | None = None,
-    out: Tensor | None = None,
-    out_dtype: DType | None = None,
+    out: _Out | None = None,
+    out_dtype: DType | type[_Out] | None = None,
     accumulate: bool = False,
     *,
     out_scale: float | Tensor | None = None,
     head_splits: HeadSplits | None = None,
+    gate: Gate | None = None,
+    amax_floor: float = DEFAULT_AMAX_FLOOR,
+    power_of_two: bool = False,
     num_sms: int | None = None,
     batch_invariant: bool = False,
     constant_weights: bool = False,
     pdl: bool = True,
-) -> Tensor:
+) -> _Out:
     """Returns `(a @ b.T + bias) * out_scale`, summed in FP32 and rounded once.
 
     Args:
@@ -52,6 +102,9 @@ def gemm(
         out_scale: A number, or one float32 element on the device.
         head_splits: `(left, gap, right)`: leave `gap` columns of `out` untouched after the first
             `left` of every `left + right` columns of the result.
+        gate: Apply this activation after the bias. `b` and `bias` then have `2 * N` rows, the
+            gate's first. With `out_dtype=Quantized`, or a pair as `out`, the result is also
+            quantized in 1x128 blocks, under `amax_floor` and `power_of_two`.
         num_sms: Occupy at most this many SMs.
         batch_invariant: Give a row the same bits whatever rows come with it.
         constant_weights: Promise that no kernel that may still be running writes `b`'s data.
@@ -60,24 +113,24 @@ def gemm(
     a_data, a_scales = split("gemm", "a", a)
     b_data, b_scales = split("gemm", "b", b)
     heads = (None,) if head_splits is None else _flat_head_splits("gemm", head_splits)
-    if out is None:
-        shape = output_shape(a_data, b_data, head_splits)
-        out = new_output("gemm", a_data, shape, out_dtype, accumulate)
-    elif out_dtype is not None:
-        check_out_dtype("gemm", out, out_dtype)
-    dispatch(
-        "gemm", a_data, a_scales, b_data, b_scales, out, bias, out_scale, accumulate, *heads,
-        num_sms, batch_invariant, constant_weights, pdl,
-    )  # fmt: skip
-    return out
+    rest = (bias, out_scale, accumulate, *heads, num_sms, batch_invariant, constant_weights, pdl)
+    result: _Out
+    if gate is None:
+        result = _plain_output("gemm", a_data, b_data, out, out_dtype, accumulate, head_splits)
+        dispatch("gemm", a_data, a_scales, b_data, b_scales, result, *rest)
+    else:
+        result, data, scales = _gated_output("gemm", a_data, b_data, out, out_dtype, accumulate)
+        gating = (*gate_arguments("gemm", gate), scales, amax_floor, power_of_two)
+        dispatch("gated_gemm", a_data, a_scales, b_data, b_scales, *gating, data, *rest)
+    return result
 
 
 def grouped_gemm(
     a: Operand,
     b: Operand,
     bias: Tensor | None = None,
-    out: Tensor | None = None,
-    out_dtype: DType | None = None,
+    out: _Out | None = None,
+    out_dtype: DType | type[_Out] | None = None,
     accumulate: bool = False,
     *,
     offsets: Tensor | None = None,
@@ -89,11 +142,14 @@ def grouped_gemm(
     check_routing: bool = False,
     out_scale: float | Tensor | None = None,
     head_splits: HeadSplits | None = None,
+    gate: Gate | None = None,
+    amax_floor: float = DEFAULT_AMAX_FLOOR,
+    power_of_two: bool = False,
     num_sms: int | None = None,
     batch_invariant: bool = False,
     constant_weights: bool = False,
     pdl: bool = True,
-) -> Tensor:
+) -> _Out:
     """Multiplies each group of `a`'s rows by its expert in `b` `[G, N, K]`.
 
     Give exactly one of `offsets`, `indices` and `counts`, as int32 on the tensors' device. Rows of
@@ -126,16 +182,17 @@ def grouped_gemm(
         call_library(library.check_routing, copy, kind, copy, *layout, *sizes)
 
     heads = (None,) if head_splits is None else _flat_head_splits(call, head_splits)
-    if out is None:
-        shape = output_shape(a_data, b_data, head_splits)
-        out = new_output(call, a_data, shape, out_dtype, accumulate)
-    elif out_dtype is not None:
-        check_out_dtype(call, out, out_dtype)
-    dispatch(
-        "grouped_gemm", a_data, a_scales, b_data, b_scales, kind, values, *layout, out, bias,
-        out_scale, accumulate, *heads, num_sms, batch_invariant, constant_weights, pdl,
-    )  # fmt: skip
-    return out
+    inputs = (a_data, a_scales, b_data, b_scales, kind, values, *layout)
+    rest = (bias, out_scale, accumulate, *heads, num_sms, batch_invariant, constant_weights, pdl)
+    result: _Out
+    if gate is None:
+        result = _plain_output(call, a_data, b_data, out, out_dtype, accumulate, head_splits)
+        dispatch(call, *inputs, result, *rest)
+    else:
+        result, data, scales = _gated_output(call, a_data, b_data, out, out_dtype, accumulate)
+        gating = (*gate_arguments(call, gate), scales, amax_floor, power_of_two)
+        dispatch("gated_grouped_gemm", *inputs, *gating, data, *rest)
+    return result
 
 
 def _wgrad_rows(data: Tensor, scales: Tensor | None) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 from octile._frameworks import DType, Tensor, empty, is_tensor
 
 BLOCK = 128
+DEFAULT_AMAX_FLOOR = 1e-4
 
 
 class Quantized(NamedTuple):

@@ -16,6 +16,7 @@ class Kernel(NamedTuple):
     tile_cols: int
     is_list: bool
     operands: str
+    is_gated: bool
 
 
 class Plan(NamedTuple):
@@ -37,6 +38,8 @@ class Plan(NamedTuple):
     def __str__(self) -> str:
         kernel = kernels()[self.kernel]
         text = f"{kernel.tile_rows}x{kernel.tile_cols} {kernel.layout}"
+        if kernel.is_gated:
+            text += " gated"
         if self.k_splits > 1:
             return f"{text}, K/{self.k_splits}"
         if self.cluster_rows * self.cluster_cols > 1:
@@ -47,8 +50,8 @@ class Plan(NamedTuple):
 @functools.cache
 def kernels() -> list[Kernel]:
     return [
-        Kernel(layout, int(rows), int(cols), is_list == "1", operands)
-        for layout, rows, cols, is_list, operands in records(library.kernels())
+        Kernel(layout, int(rows), int(cols), is_list == "1", operands, is_gated == "1")
+        for layout, rows, cols, is_list, operands, is_gated in records(library.kernels())
     ]
 
 

@@ -6,6 +6,7 @@ from octile._dispatch import dispatch
 from octile._frameworks import DType, Tensor, element_count, empty
 from octile._operands import (
     BLOCK,
+    DEFAULT_AMAX_FLOOR,
     Operand,
     Quantized,
     ceil_div,
@@ -17,7 +18,6 @@ from octile._operands import (
 
 Block = tuple[int, int]
 
-_DEFAULT_AMAX_FLOOR = 1e-4
 _TMA_ALIGNMENT = 16
 
 
@@ -56,7 +56,7 @@ def quantize(
     x: Tensor,
     block: Block = (1, BLOCK),
     *,
-    amax_floor: float = _DEFAULT_AMAX_FLOOR,
+    amax_floor: float = DEFAULT_AMAX_FLOOR,
     power_of_two: bool = False,
     counts: Tensor | None = None,
     out: tuple[Tensor, Tensor] | None = None,
@@ -93,7 +93,7 @@ def quantize_transposed(
     x: Tensor,
     block: Block = (1, BLOCK),
     *,
-    amax_floor: float = _DEFAULT_AMAX_FLOOR,
+    amax_floor: float = DEFAULT_AMAX_FLOOR,
     power_of_two: bool = False,
     offsets: Tensor | None = None,
     pdl: bool = True,
@@ -114,7 +114,7 @@ def quantize_with_transpose(
     x: Tensor,
     block: Block = (1, BLOCK),
     *,
-    amax_floor: float = _DEFAULT_AMAX_FLOOR,
+    amax_floor: float = DEFAULT_AMAX_FLOOR,
     power_of_two: bool = False,
     offsets: Tensor | None = None,
     pdl: bool = True,

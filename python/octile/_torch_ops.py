@@ -19,13 +19,18 @@ _OUTPUT = (
     "SymInt[]? head_splits"
 )
 _EXECUTION = "SymInt? num_sms, bool batch_invariant, bool constant_weights, bool pdl"
+_GATE = "float alpha, float beta, float limit"
+_SCALE_RULE = "float amax_floor, bool power_of_two"
+_GATING = f"{_GATE}, Tensor(b!)? out_scales, {_SCALE_RULE}"
 _QUANTIZED = "Tensor x, Tensor(a!) data, Tensor(b!) scales"
-_QUANTIZING = "float amax_floor, bool power_of_two, Tensor? counts, Tensor? offsets, bool pdl"
+_QUANTIZING = f"{_SCALE_RULE}, Tensor? counts, Tensor? offsets, bool pdl"
 
 # The arguments that come before each product's output.
 _PRODUCT_INPUTS = {
     "gemm": _OPERANDS,
     "grouped_gemm": f"{_OPERANDS}, {_ROUTING}",
+    "gated_gemm": f"{_OPERANDS}, {_GATING}",
+    "gated_grouped_gemm": f"{_OPERANDS}, {_ROUTING}, {_GATING}",
     "grouped_wgrad": f"{_OPERANDS}, Tensor offsets",
 }
 _INPUT_COUNTS = {name: len(inputs.split(",")) for name, inputs in _PRODUCT_INPUTS.items()}
@@ -36,6 +41,16 @@ _QUANTIZERS = {
         f"{_QUANTIZED}, Tensor(c!) direct_data, Tensor(d!) direct_scales, {_QUANTIZING}"
     ),
 }
+_MOE = (
+    "Tensor x, Tensor? x_scales, Tensor w_gate_up, Tensor? gate_up_scales, Tensor w_down, "
+    f"Tensor? down_scales, Tensor topk_ids, Tensor topk_weights, Tensor(a!) out, {_GATE}, "
+    f"Tensor? gate_up_bias, Tensor? down_bias, Tensor? expert_map, {_SCALE_RULE}, {_EXECUTION}"
+)
+_ROUTE = (
+    "Tensor x, Tensor? x_scales, Tensor topk_ids, Tensor(a!) data, Tensor(b!) scales, "
+    f"Tensor(c!) offsets, Tensor(d!) rows, Tensor? expert_map, {_SCALE_RULE}, bool pdl"
+)
+_COMBINE = "Tensor y, Tensor rows, Tensor topk_weights, Tensor(a!) out, bool pdl"
 _LIST = (
     "Tensor[] a, Tensor?[] a_scales, Tensor[] b, Tensor?[] b_scales, Tensor(a!)[] out, "
     "Tensor?[] bias, float[] out_scale, Tensor?[] out_scale_tensor, bool accumulate, "
@@ -58,8 +73,12 @@ def _scales(scales: Any) -> Any:
     return _retyped(scales, torch.uint8, torch.float8_e8m0fnu)
 
 
-def _with_e8m0(a: object, a_scales: object, b: object, b_scales: object, *rest: Any) -> Any:
-    return a, _scales(a_scales), b, _scales(b_scales), *rest
+def _with_e8m0(arguments: Sequence[Any], operands: int) -> tuple[Any, ...]:
+    """`arguments` start with this many pairs of data and scales."""
+    return tuple(
+        _scales(value) if index % 2 and index < 2 * operands else value
+        for index, value in enumerate(arguments)
+    )
 
 
 def call_op(name: str, arguments: tuple[Any, ...]) -> None:
@@ -75,7 +94,7 @@ def call_op(name: str, arguments: tuple[Any, ...]) -> None:
 
 def _product_kernel(name: str) -> Callable[..., None]:
     def kernel(*arguments: Any) -> None:
-        *start, number, tensor, accumulate, heads = _with_e8m0(*arguments[:-4])
+        *start, number, tensor, accumulate, heads = _with_e8m0(arguments[:-4], 2)
         output = (number if tensor is None else tensor, accumulate, *(heads or [None]))
         run_with_scratch(FUNCTIONS[name], (*start, *output, *arguments[-4:]))
 
@@ -93,13 +112,13 @@ def call_list_op(problems: Sequence[Sequence[Any]], options: Sequence[object]) -
 def _list_kernel(*arguments: Any) -> None:
     problems = [
         (*tensors, number if tensor is None else tensor)
-        for *tensors, number, tensor in zip(*_with_e8m0(*arguments[:8]), strict=True)
+        for *tensors, number, tensor in zip(*_with_e8m0(arguments[:8], 2), strict=True)
     ]
     prepare_list(problems, arguments[8:]).run()
 
 
-def _dequantize_kernel(data: Tensor, scales: Tensor | None, out: Tensor, pdl: bool) -> None:
-    FUNCTIONS["dequantize"](data, _scales(scales), out, pdl)
+def _plain_kernel(name: str, operands: int) -> Callable[..., None]:
+    return lambda *arguments: run_with_scratch(FUNCTIONS[name], _with_e8m0(arguments, operands))
 
 
 _library = torch.library.Library("octile", "FRAGMENT")
@@ -118,4 +137,11 @@ for _name, _inputs in _PRODUCT_INPUTS.items():
 for _name, _parameters in _QUANTIZERS.items():
     _register(_name, _parameters, FUNCTIONS[_name])
 _register("gemm_list", _LIST, _list_kernel)
-_register("dequantize", "Tensor data, Tensor? scales, Tensor(a!) out, bool pdl", _dequantize_kernel)
+_register(
+    "dequantize",
+    "Tensor data, Tensor? scales, Tensor(a!) out, bool pdl",
+    _plain_kernel("dequantize", 1),
+)
+_register("moe", _MOE, _plain_kernel("moe", 3))
+_register("moe_route", _ROUTE, _plain_kernel("moe_route", 1))
+_register("moe_combine", _COMBINE, FUNCTIONS["moe_combine"])

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "core/gating.h"
 #include "core/numeric.h"
 #include "core/tile.h"
 
@@ -27,6 +28,7 @@ struct KernelShape {
   int ctas_per_sm = 1;
   bool is_list = false;
   DType operands = DType::kFloat8E4M3;
+  bool is_gated = false;  // the right operand is half gate and half up
 
   [[nodiscard]] constexpr bool swapped() const { return layout == Layout::kSwapped; }
   [[nodiscard]] constexpr int math_warps() const { return math_groups * kWarpsPerGroup; }
@@ -35,8 +37,13 @@ struct KernelShape {
   }
   [[nodiscard]] constexpr int height() const { return math_groups * slabs * kSlabRows; }
 
+  [[nodiscard]] constexpr int weight_rows() const { return swapped() ? height() : width; }
+  /// How much of the width is left to store.
+  [[nodiscard]] constexpr int out_width() const { return is_gated ? width / 2 : width; }
+
   [[nodiscard]] constexpr TileShape tile() const {
-    return swapped() ? TileShape{width, height(), width} : TileShape{height(), width, kSlabRows};
+    return swapped() ? TileShape{width, height(), width}
+                     : TileShape{height(), out_width(), kSlabRows};
   }
 
   /// The sums and one wgmma's result must both fit in registers, so the widest tile takes two.
@@ -44,24 +51,36 @@ struct KernelShape {
 
   /// How many rows of the right operand are sure to share a scale, wherever the tile starts.
   [[nodiscard]] constexpr int rows_per_right_scale() const {
-    return layout == Layout::kPerBlock ? lesser(width & -width, kBlock) : 1;
+    if (layout != Layout::kPerBlock) return 1;
+    return is_gated ? Gating::kScaleRun : lesser(width & -width, kBlock);
   }
 
   [[nodiscard]] constexpr int sums_per_thread() const { return slabs * width / 2; }
 
   /// How many output slots hold a warp's share of a tile, in 16 bits.
   [[nodiscard]] constexpr int slots_per_tile() const {
-    return swapped() ? 1 : slabs * ceil_div(width, 64);
+    return swapped() ? 1 : slabs * ceil_div(out_width(), 64);
   }
 
   /// TMA stores boxes that are 128 bytes wide, and the tile must be as wide as one.
   [[nodiscard]] constexpr bool can_store_by_tma(DType output) const {
-    return !swapped() && width * element_bytes(output) >= 128;
+    return !swapped() && out_width() * element_bytes(output) >= 128;
   }
 
   /// Larger tiles would spend more on exchanging their sums than a split saves.
-  [[nodiscard]] constexpr bool can_split_k() const { return !is_list && slabs * width <= 192; }
+  [[nodiscard]] constexpr bool can_split_k() const {
+    return !is_list && height() * width <= 128 * 192;
+  }
 };
+
+/// A gated tile's output is one block wide, so that it can be quantized on the spot.
+constexpr KernelShape gated(Layout layout, int math_groups) {
+  return {.layout = layout,
+          .math_groups = math_groups,
+          .slabs = 1,
+          .width = 2 * kBlock,
+          .is_gated = true};
+}
 
 inline constexpr std::array kKernels = std::to_array<KernelShape>({
     {Layout::kSwapped, 1, 1, 16, 4},
@@ -90,6 +109,9 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     {Layout::kPerBlock, 2, 1, 256, 1, true},
     {Layout::kPerBlock, 2, 1, 256, 1, true, DType::kBFloat16},
     {Layout::kPerBlock, 2, 1, 256, 1, true, DType::kFloat16},
+    gated(Layout::kPerBlock, 1),
+    gated(Layout::kPerBlock, 2),
+    gated(Layout::kPerRow, 2),
 });
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());

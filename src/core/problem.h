@@ -19,12 +19,14 @@ struct Problem {
   int m = 0;
   int n = 0;
   int k = 0;
+  bool is_gated = false;  // see Gating
   Matrix tokens;
   Matrix weights;
   Scales token_scales;
   Scales weight_scales;
   Output output;
 
+  [[nodiscard]] OCTILE_PORTABLE int weight_rows() const { return is_gated ? 2 * n : n; }
   [[nodiscard]] OCTILE_PORTABLE Extent extent() const {
     return {m, n, ceil_div(k, k_per_stage(tokens.dtype))};
   }

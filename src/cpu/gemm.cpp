@@ -1,37 +1,63 @@
 #include "cpu/gemm.h"
 
+#include <algorithm>
+
 #include "core/lanes.h"
 #include "core/scheduler.h"
 #include "cpu/parallel.h"
+#include "cpu/quantize.h"
 #include "cpu/tile_product.h"
 
 namespace octile::detail::cpu {
 namespace {
 
-void store(const Output& output, const Tile& tile, const TileProduct& product) {
-  const bool changes_sums = output.changes_sums();
+/// Sets `values` to one of a tile's rows, as it is to be stored but for any quantization.
+void finish_row(const Problem& problem, const Gating& gating, const Tile& tile,
+                const TileProduct& product, int row, std::span<float> values) {
+  const Output& output = problem.output;
   const float out_scale = output.load_scale();
-  for (int row = 0; row < tile.rows + tile.padding_rows; ++row) {
-    for (int i = 0; i < tile.cols; ++i) {
-      const int col = tile.first_col + i;
-      float value = row < tile.rows ? product.sum(row, i) : 0.0F;
-      if (changes_sums && row < tile.rows) {
-        value = finish_sum(value, output.column_scales.load_or(1.0F, tile.group, 0, col),
-                           output.bias.load_or(0.0F, tile.group, 0, col), out_scale);
-      }
-      output.store(tile.group, tile.first_row + row, col, value);
+  const auto finished = [&](int half, int i, float scale) {
+    const float sum = product.sum(row, half * tile.cols + i);
+    if (!output.changes_sums()) return sum;
+    const int col = half * problem.n + tile.first_col + i;
+    return finish_sum(sum, output.column_scales.load_or(1.0F, tile.group, 0, col),
+                      output.bias.load_or(0.0F, tile.group, 0, col), scale);
+  };
+  for (int i = 0; i < tile.cols; ++i) {
+    if (problem.is_gated) {
+      values[i] = out_scale * gating.activate(gating.limited_gate(finished(0, i, 1.0F)),
+                                              gating.limited_up(finished(1, i, 1.0F)));
+    } else {
+      values[i] = finished(0, i, out_scale);
+    }
+  }
+}
+
+void store(const Problem& problem, const Gating& gating, const Tile& tile,
+           const TileProduct& product) {
+  std::vector<float> values(tile.cols);
+  for (int i = 0; i < tile.rows + tile.padding_rows && tile.cols > 0; ++i) {
+    const int row = tile.first_row + i;
+    if (i < tile.rows) finish_row(problem, gating, tile, product, i, values);
+    if (i == tile.rows) std::ranges::fill(values, 0.0F);
+    if (gating.quantizes()) {
+      gating.store_scale(tile.group, row, tile.first_col, divide_by_scale(gating.rule, values));
+    }
+    for (int col = 0; col < tile.cols; ++col) {
+      problem.output.store(tile.group, row, tile.first_col + col, values[col]);
     }
   }
 }
 
 void run_cluster(std::span<const Problem> problems, const Groups& groups, const Plan& plan,
-                 int cluster) {
+                 const Gating& gating, int cluster) {
   const int splits = plan.cluster.k_splits;
   std::vector<TileProduct> parts;  // allocated only if there is work
   for (int rank = 0; rank < plan.cluster.size(); ++rank) {
     Scheduler<SingleLane> scheduler(groups, plan.tiling(), {cluster, plan.clusters, rank});
     while (scheduler.advance()) {
-      if (parts.empty()) parts.resize(splits > 1 ? 2 : 1, TileProduct(plan.shape().tile()));
+      if (parts.empty())
+        parts.resize(splits > 1 ? 2 : 1, TileProduct(plan.shape(), gating.up_scale_row));
       const Tile tile = scheduler.tile();
       const Problem& problem = problems[groups.grouping == Grouping::kList ? tile.group : 0];
       // A cluster that splits K has a single job, so its ranks' tiles come one after another.
@@ -41,21 +67,22 @@ void run_cluster(std::span<const Problem> problems, const Groups& groups, const 
       } else {
         parts[0].compute(problem, tile);
       }
-      if (splits == 1 || rank == splits - 1) store(problem.output, tile, parts[0]);
+      if (splits == 1 || rank == splits - 1) store(problem, gating, tile, parts[0]);
     }
   }
 }
 
 }  // namespace
 
-void gemm(std::span<const Problem> problems, const Groups& groups, const Plan& plan) {
+void gemm(std::span<const Problem> problems, const Groups& groups, const Plan& plan,
+          const Gating& gating) {
   double operations = 0;
   for (const Problem& problem : problems) {
     const double matrices = problem.output.values.group_stride != 0 ? groups.count : 1;
-    operations += matrices * round_up(problem.m, 16) * problem.n * (problem.k + kBlock);
+    operations += matrices * round_up(problem.m, 16) * problem.weight_rows() * (problem.k + kBlock);
   }
   parallel_for(plan.clusters, operations, [&](int64_t cluster) {
-    run_cluster(problems, groups, plan, static_cast<int>(cluster));
+    run_cluster(problems, groups, plan, gating, static_cast<int>(cluster));
   });
 }
 

@@ -5,13 +5,15 @@
 #include <vector>
 
 #include "core/flat_groups.h"
+#include "core/gating.h"
 #include "core/plan.h"
 #include "core/problem.h"
 
 namespace octile::detail::cpu {
 
 /// `problems` has one problem for each group of a list, and otherwise just one.
-void gemm(std::span<const Problem> problems, const Groups& groups, const Plan& plan);
+void gemm(std::span<const Problem> problems, const Groups& groups, const Plan& plan,
+          const Gating& gating = {});
 
 void unflatten(const Unflattening& job);
 

@@ -9,9 +9,6 @@
 namespace octile::detail::cpu {
 namespace {
 
-/// A conversion costs about as much as this many of a product's multiply-adds.
-constexpr double kOperationsPerElement = 200;
-
 /// Where a block of values goes in one orientation. A line is a row of that output.
 struct Destination {
   int matrix;
@@ -69,6 +66,15 @@ void quantize_block(const Quantization& job, BlockGrid::Position position) {
 }
 
 }  // namespace
+
+float divide_by_scale(const ScaleRule& rule, std::span<float> values) {
+  uint32_t amax = 0;
+  for (const float value : values) amax = std::max(amax, magnitude_bits(value));
+  const float scale = rule.scale_for(amax);
+  const float inverse = 1.0F / scale;
+  for (float& value : values) value *= inverse;
+  return scale;
+}
 
 void quantize(const Quantization& job) {
   const BlockGrid grid = job.blocks();

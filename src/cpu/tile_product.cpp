@@ -80,10 +80,12 @@ OCTILE_VECTORIZED void multiply_panel(const Panel& panel, size_t depth) {
 
 }  // namespace
 
-TileProduct::TileProduct(TileShape shape)
-    : padded_rows_(round_up<size_t>(shape.rows, kPanelRows)),
+TileProduct::TileProduct(const KernelShape& shape, int up_scale_row)
+    : halves_(shape.is_gated ? 2 : 1),
+      up_scale_row_(up_scale_row),
+      padded_rows_(round_up<size_t>(shape.tile().rows, kPanelRows)),
       tokens_(padded_rows_ * kBlock),
-      weights_(round_up<size_t>(shape.cols, kPanelCols) * kBlock),
+      weights_(round_up<size_t>(shape.weight_rows(), kPanelCols) * kBlock),
       token_scales_(padded_rows_),
       weight_scales_(weights_.size() / kBlock),
       sums_(padded_rows_ * weight_scales_.size()) {}
@@ -95,7 +97,7 @@ void TileProduct::compute(const Problem& problem, const Tile& tile) {
     const int depth = std::min(block_depth, problem.k - block * block_depth);
     load_block(problem, tile, block, depth);
     for (size_t row = 0; row < static_cast<size_t>(tile.rows); row += kPanelRows) {
-      for (size_t col = 0; col < static_cast<size_t>(tile.cols); col += kPanelCols) {
+      for (size_t col = 0; col < static_cast<size_t>(halves_) * tile.cols; col += kPanelCols) {
         multiply_panel({&tokens_[row * kBlock], &weights_[col * kBlock], &token_scales_[row],
                         &weight_scales_[col], &sums_[col * padded_rows_ + row], padded_rows_},
                        depth);
@@ -119,11 +121,12 @@ void TileProduct::load_block(const Problem& problem, const Tile& tile, int k_blo
     for (int k = 0; k < depth; ++k) lane[k * kPanelRows] = values[k];
     token_scales_[i] = problem.token_scales.at(tile.group, row, k_block);
   }
-  for (int i = 0; i < tile.cols; ++i) {
-    const int row = tile.first_col + i;
-    decode_row(problem.weights, problem.weights.offset(tile.group, row, first_k), depth,
-               &weights_[static_cast<size_t>(i) * kBlock]);
-    weight_scales_[i] = problem.weight_scales.at(tile.group, row, k_block);
+  for (int i = 0; i < halves_ * tile.cols; ++i) {
+    const int half = i / tile.cols;
+    const int row = tile.first_col + i % tile.cols;
+    decode_row(problem.weights, problem.weights.offset(tile.group, half * problem.n + row, first_k),
+               depth, &weights_[static_cast<size_t>(i) * kBlock]);
+    weight_scales_[i] = problem.weight_scales.at(tile.group, half * up_scale_row_ + row, k_block);
   }
 }
 

@@ -3,8 +3,8 @@
 
 #include <vector>
 
+#include "core/kernel_table.h"
 #include "core/problem.h"
-#include "core/tile.h"
 
 namespace octile::detail::cpu {
 
@@ -13,7 +13,8 @@ namespace octile::detail::cpu {
 /// neither on its neighbours nor on the tile.
 class TileProduct {
  public:
-  explicit TileProduct(TileShape shape);
+  /// In a gated problem, the tile's up columns follow its gate columns.
+  TileProduct(const KernelShape& shape, int up_scale_row);
 
   void compute(const Problem& problem, const Tile& tile);
   /// Adds another part of the same tile's K range.
@@ -24,6 +25,8 @@ class TileProduct {
  private:
   void load_block(const Problem& problem, const Tile& tile, int k_block, int depth);
 
+  int halves_;
+  int up_scale_row_;
   size_t padded_rows_;
   std::vector<float> tokens_;   // panels of [K][rows of a panel]
   std::vector<float> weights_;  // [col][K]

@@ -65,7 +65,7 @@ void bind_operand(CUtensorMap (&maps)[kRungs], BoxLadder<kRungs>& ladder, const 
 
 Repacks::Repacks(Problem& problem, int groups, Scratch& scratch)
     : tokens(plan_repack(problem.tokens, groups, problem.m, problem.k, scratch)),
-      weights(plan_repack(problem.weights, groups, problem.n, problem.k, scratch)) {}
+      weights(plan_repack(problem.weights, groups, problem.weight_rows(), problem.k, scratch)) {}
 
 int copy_ctas(const Gpu& gpu, const ExecutionOptions& options) {
   constexpr int kCtasPerSm = 8;
@@ -113,7 +113,7 @@ void bind(Binding& binding, const Gpu& gpu, const Problem& problem, int groups, 
                  problem.tokens.dtype, token_heights(problem, tiling, rows_are_known),
                  plan.cluster.cols, plan.fetch_ahead);
     bind_operand(binding.weight_maps, binding.weight_boxes, gpu,
-                 operand_geometry(problem.weights, groups, problem.n, problem.k),
+                 operand_geometry(problem.weights, groups, problem.weight_rows(), problem.k),
                  problem.weights.dtype,
                  weight_heights(problem, tiling.tile.cols, !plan.shape().is_list),
                  plan.cluster.rows, plan.fetch_ahead);

@@ -168,5 +168,17 @@ void Checker::apart(std::string_view name, const TensorView& output, std::string
   if (may_overlap(output, other)) fail(name, " overlaps ", other_name, "; give it its own memory");
 }
 
+void Checker::all_apart(std::initializer_list<Named> outputs,
+                        std::initializer_list<Named> inputs) const {
+  const auto check_pair = [&](const Named& output, const Named& other) {
+    if (output.tensor != nullptr && other.tensor != nullptr)
+      apart(output.name, *output.tensor, other.name, *other.tensor);
+  };
+  for (const Named* output = outputs.begin(); output != outputs.end(); ++output) {
+    for (const Named& input : inputs) check_pair(*output, input);
+    for (const Named& earlier : std::span(outputs.begin(), output)) check_pair(*output, earlier);
+  }
+}
+
 }  // namespace detail
 }  // namespace octile

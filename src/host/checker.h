@@ -24,6 +24,17 @@ bool has_one_element(const TensorView& tensor);
 bool same_shape(const TensorView& a, const TensorView& b);
 
 using DTypes = std::initializer_list<DType>;
+inline constexpr DTypes kPlainTypes = {DType::kBFloat16, DType::kFloat16, DType::kFloat32};
+
+/// An argument. It has no tensor if it was left out.
+struct Named {
+  std::string_view name;
+  const TensorView* tensor;
+};
+
+inline const TensorView* address_of(const std::optional<TensorView>& tensor) {
+  return tensor ? &*tensor : nullptr;
+}
 
 /// Checks one call's arguments. Nothing is formatted until a check fails.
 class Checker {
@@ -55,6 +66,8 @@ class Checker {
   void writable(std::string_view name, const TensorView& output) const;
   void apart(std::string_view name, const TensorView& output, std::string_view other_name,
              const TensorView& other) const;
+  /// Checks that the outputs overlap neither one another nor an input.
+  void all_apart(std::initializer_list<Named> outputs, std::initializer_list<Named> inputs) const;
 
   /// The device of the first tensor checked.
   [[nodiscard]] Device device() const { return device_; }

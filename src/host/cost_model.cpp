@@ -68,7 +68,7 @@ class Estimate {
         k_blocks_(ceil_div(request.k_blocks, cluster_.k_splits)),
         ctas_(std::min<double>(work_.jobs, plan.clusters) * cluster_.size()),
         ctas_per_sm_(std::ceil(ctas_ / usable_sms() - 1e-9)),
-        weight_mb_(megabytes(request.cols, 1.0 * request.k_blocks * kStageRowBytes)),
+        weight_mb_(megabytes(request.weight_rows(), 1.0 * request.k_blocks * kStageRowBytes)),
         output_mb_(megabytes(request.rows, 1.0 * request.cols * request.output_bytes)),
         total_mb_(weight_mb_ + output_mb_ +
                   megabytes(request.rows, 1.0 * request.k_blocks * kStageRowBytes)) {}
@@ -88,7 +88,7 @@ class Estimate {
   [[nodiscard]] int usable_sms() const {
     return request_.hardware.clusters[cluster_.size()] * cluster_.size();
   }
-  [[nodiscard]] int tile_cols() const { return shape_.tile().cols; }
+  [[nodiscard]] int weight_rows() const { return shape_.weight_rows(); }
   [[nodiscard]] double column_scales() const { return shape_.layout != Layout::kPerBlock ? 1 : 0; }
   [[nodiscard]] bool multicasts() const { return cluster_.sharers() > 1; }
   [[nodiscard]] double width() const { return 1.0 * shape_.width / kBlock; }
@@ -99,7 +99,7 @@ class Estimate {
   /// What a CTA asks L2 for in a K block, in units of 256 rows.
   [[nodiscard]] double requests() const {
     return (work_.rows * (1 - kSharedTokensSaving * (cluster_.cols - 1)) +
-            tile_cols() * (1 - kSharedWeightsSaving * (cluster_.rows - 1))) /
+            weight_rows() * (1 - kSharedWeightsSaving * (cluster_.rows - 1))) /
            256;
   }
 
@@ -108,7 +108,7 @@ class Estimate {
     const double steps = work_.group_slabs * shape_.width / shape_.mma_width();
     const double scaling =
         work_.group_slabs * width() * (kStepUsPerWidth + kColumnScaleStepUs * column_scales());
-    const double ingest = kIngestUs * (work_.rows + tile_cols()) / 256;
+    const double ingest = kIngestUs * (work_.rows + weight_rows()) / 256;
     const double latency =
         (kLoadLatencyUs +
          kColdWeightsLatencyUs * std::min(1.0, 2 / (work_.job_rows * cluster_.rows)) +
@@ -132,7 +132,7 @@ class Estimate {
   [[nodiscard]] double memory_us() const {
     const double stages = std::clamp<double>(rounds_ * k_blocks_, 1, plan_.stages);
     const double in_flight_mb =
-        1e-6 * ctas_ / cluster_.rows * stages * tile_cols() * kStageRowBytes;
+        1e-6 * ctas_ / cluster_.rows * stages * weight_rows() * kStageRowBytes;
     // The longer a tile takes, the further apart two that read the same weights can drift.
     const double reread =
         request_.has_unequal_rows() ? kDriftShare * std::min(1.0, k_blocks_ / 56) : kRereadShare;

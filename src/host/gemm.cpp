@@ -18,6 +18,13 @@ PlanRequest product_request(const Product& product, const Hardware& hardware,
   PlanRequest request = request_for(product.problem, hardware, options);
   request.grouping = groups.grouping;
   request.groups = groups.count;
+  request.has_few_rows =
+      (groups.grouping == Grouping::kOffsets || groups.grouping == Grouping::kCounts) &&
+      product.problem.m <= PlanRequest::kFewRows;
+  const Scales& scales = product.problem.weight_scales;
+  if (scales.values.row_stride != 0 && product.gating.up_scale_row % Gating::kScaleRun != 0) {
+    request.per_row_weight_scales = true;
+  }
   if (groups.grouping == Grouping::kKOffsets) {
     request.k_blocks = ceil_div(request.k_blocks, groups.count);
   } else if (groups.grouping == Grouping::kOffsets || groups.grouping == Grouping::kRuns) {
@@ -94,7 +101,7 @@ void run_on_cpu(Product product, const ExecutionOptions& options) {
     runs = cpu::find_row_runs(product.row_ids());
     product.groups.routing = runs.data();
   }
-  cpu::gemm({&product.problem, 1}, product.groups, plan);
+  cpu::gemm({&product.problem, 1}, product.groups, plan, product.gating);
 }
 
 void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& options) {
@@ -107,6 +114,7 @@ void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& option
   bind(params.binding, gpu, product.problem, product.groups.count, params.plan,
        grouping == Grouping::kUniform || grouping == Grouping::kKOffsets);
   params.groups = product.groups;
+  params.gating = product.gating;
   params.constant_weights = options.constant_weights && !preparations.repacks.weights;
   preparations.launch(gpu, options);
   launch_gemm(gpu, params, options);

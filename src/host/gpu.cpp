@@ -102,7 +102,9 @@ void load_kernels() {
   for (const void* entry :
        {quantize_entry(DType::kBFloat16), quantize_entry(DType::kFloat16),
         quantize_entry(DType::kFloat32), dequantize_entry(), repack_entry(), unflatten_entry(),
-        row_runs_entry(), list_setup_entry<kShortListCapacity>(),
+        row_runs_entry(), sort_choices_entry(), route_tokens_entry(),
+        combine_entry(DType::kBFloat16), combine_entry(DType::kFloat16),
+        combine_entry(DType::kFloat32), list_setup_entry<kShortListCapacity>(),
         list_setup_entry<kLongListCapacity>()}) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, entry), "load a kernel");

@@ -10,13 +10,19 @@
 namespace octile::detail {
 namespace {
 
-int total_jobs(const Plan& plan, const PlanRequest& request) {
-  return request.groups * plan.tiling().jobs(request.extent());
+bool knows_most_jobs(const PlanRequest& request) {
+  return request.grouping == Grouping::kUniform || request.has_few_rows;
+}
+
+int most_jobs(const Plan& plan, const PlanRequest& request) {
+  Extent extent = request.extent();
+  if (request.has_few_rows) extent.rows = PlanRequest::kFewRows;
+  return request.groups * plan.tiling().jobs(extent);
 }
 
 bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
   return shape.is_list == (request.grouping == Grouping::kList) &&
-         shape.operands == request.operands &&
+         shape.operands == request.operands && shape.is_gated == request.is_gated &&
          !(shape.layout == Layout::kPerBlock && request.per_row_weight_scales);
 }
 
@@ -27,15 +33,16 @@ int cluster_capacity(const PlanRequest& request, int cluster_size, int ctas_per_
 }
 
 int choose_clusters(const Plan& plan, const PlanRequest& request, int capacity) {
-  if (request.grouping != Grouping::kUniform) return capacity;
+  if (!knows_most_jobs(request)) return capacity;
+  const int jobs = most_jobs(plan, request);
+  if (request.has_few_rows) return std::min(jobs, capacity);
   // The fewest clusters that finish in as few rounds.
-  const int jobs = total_jobs(plan, request);
   return ceil_div(jobs, ceil_div(jobs, capacity));
 }
 
 /// Whether it is certain that no CTA gets a second tile.
 bool has_one_round(const Plan& plan, const PlanRequest& request) {
-  return request.grouping == Grouping::kUniform && plan.clusters >= total_jobs(plan, request);
+  return knows_most_jobs(request) && plan.clusters >= most_jobs(plan, request);
 }
 
 int least_stages(const Plan& plan) {
@@ -56,7 +63,8 @@ void fill_with_stages(Plan& plan, const PlanRequest& request, int budget_bytes) 
 /// The band that makes the jobs in flight cover a square, which reads the least from memory.
 int choose_band(const Plan& plan, const PlanRequest& request) {
   const TileShape tile = plan.shape().tile();
-  const double aspect = 1.0 * tile.cols * plan.cluster.cols / (tile.rows * plan.cluster.rows);
+  const double aspect =
+      1.0 * plan.shape().weight_rows() * plan.cluster.cols / (tile.rows * plan.cluster.rows);
   const int ideal = std::max(1, static_cast<int>(std::lround(std::sqrt(plan.clusters * aspect))));
   const int job_rows = plan.tiling().job_rows(request.extent());
   return job_rows <= ideal ? ideal : ceil_div(job_rows, ceil_div(job_rows, ideal + ideal / 4));
@@ -66,11 +74,11 @@ void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
   // About what memory delivers between one kernel's last load and the next one's first.
   constexpr int kPrefetchBytes = 4 << 20;
   const int grid_block_bytes =
-      plan.clusters * plan.cluster.size() * plan.shape().tile().cols * kStageRowBytes;
+      plan.clusters * plan.cluster.size() * plan.shape().weight_rows() * kStageRowBytes;
   plan.band = choose_band(plan, request);
   plan.stream_weights = plan.tiling().job_rows(request.extent()) == 1;
   const int64_t weight_bytes =
-      int64_t{request.groups} * request.cols * request.k_blocks * kStageRowBytes;
+      int64_t{request.groups} * request.weight_rows() * request.k_blocks * kStageRowBytes;
   // Fetching ahead pays only once the stream is long enough to make up for its slower start.
   plan.fetch_ahead =
       weight_bytes > (request.rows <= 64 ? 48 << 20 : 24 << 20) || request.rows > 256;
@@ -131,7 +139,8 @@ PlanRequest request_for(const Problem& problem, const Hardware& hardware,
           .output_bytes = element_bytes(output.values.dtype) * (output.accumulate ? 2 : 1),
           .per_row_weight_scales = problem.weight_scales.differ_within_block(),
           .batch_invariant = options.batch_invariant,
-          .num_sms = options.num_sms};
+          .num_sms = options.num_sms,
+          .is_gated = problem.is_gated};
 }
 
 std::vector<Candidate> candidate_plans(const PlanRequest& request) {
@@ -142,7 +151,7 @@ std::vector<Candidate> candidate_plans(const PlanRequest& request) {
     add_candidates(plans, request, kernel, {});
     if (request.rows > tile.rows) add_candidates(plans, request, kernel, {.rows = 2});
     if (request.cols > tile.cols) add_candidates(plans, request, kernel, {.cols = 2});
-    if (request.grouping != Grouping::kUniform || request.batch_invariant) continue;
+    if (!knows_most_jobs(request) || request.batch_invariant) continue;
     for (int splits = 2; splits <= std::min(kMaxKSplits, request.k_blocks); ++splits) {
       add_candidates(plans, request, kernel, {.k_splits = splits});
     }

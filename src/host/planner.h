@@ -24,8 +24,14 @@ struct PlanRequest {
   bool per_row_weight_scales = false;
   bool batch_invariant = false;
   int num_sms = 0;
+  bool is_gated = false;
+  /// Whether routed groups are sure to be no more than `groups`, of at most kFewRows rows each.
+  bool has_few_rows = false;
+
+  static constexpr int kFewRows = kSlabRows;
 
   [[nodiscard]] Extent extent() const { return {rows, cols, k_blocks}; }
+  [[nodiscard]] int weight_rows() const { return is_gated ? 2 * cols : cols; }
   [[nodiscard]] bool has_unequal_rows() const {
     return grouping == Grouping::kOffsets || grouping == Grouping::kCounts ||
            grouping == Grouping::kRuns;

@@ -2,7 +2,6 @@
 #include "octile/quantize.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "cpu/quantize.h"
@@ -14,55 +13,31 @@ namespace octile {
 namespace detail {
 namespace {
 
-constexpr DTypes kPlainTypes = {DType::kBFloat16, DType::kFloat16, DType::kFloat32};
-
-struct OutputNames {
-  std::string_view data;
-  std::string_view scales;
-};
-constexpr OutputNames kOut{"out", "out's scales"};
-constexpr OutputNames kTransposed{"transposed", "transposed's scales"};
+constexpr OperandNames kOut{"out", "out's scales"};
+constexpr OperandNames kTransposed{"transposed", "transposed's scales"};
 
 Quantization check_input(Checker& check, const TensorView& x, const QuantizeOptions& options) {
   check.tensor("x", x, kPlainTypes);
   check.rank("x", x, 1, kMaxRank, "[..., rows, K]");
-  if (!(options.amax_floor >= 0) || std::isinf(options.amax_floor)) {
-    check.fail("amax_floor is ", options.amax_floor, "; it must be finite and not negative");
-  }
   const int rows = x.rank > 1 ? static_cast<int>(x.size(-2)) : 1;
   return {.input = as_matrix(x),
           .groups = {.extent = {rows, static_cast<int>(x.size(-1))}},
           .matrices = x.rank > 2 ? static_cast<int>(x.size(-3)) : 1,
           .transposed_cols = rows,
-          .rule = {options.amax_floor, options.power_of_two}};
+          .rule = check_scale_rule(check, options.amax_floor, options.power_of_two)};
 }
 
-/// Unlike an input's, an output's scales cannot be broadcast.
-QuantizedMatrix check_output(Checker& check, OutputNames names, const Operand& out,
-                             const TensorView& shape, const TensorView& x) {
-  check.tensor(names.data, out.data, {DType::kFloat8E4M3});
-  check.shape(names.data, out.data, shape);
-  if (!out.scales) check.fail(names.data, " has no scales; give it a tensor for them");
-  const TensorView& scales = *out.scales;
-  check.tensor(names.scales, scales, {DType::kFloat32});
-
-  const auto [per_row, per_block] = ScaleShapes(shape);
-  if (!same_shape(scales, per_row) && !same_shape(scales, per_block)) {
-    check.fail(names.scales, " has shape ", ShapeOf{scales}, "; it must be ", ShapeOf{per_row},
-               " (1x128) or ", ShapeOf{per_block}, " (128x128)");
-  }
-  check.writable(names.data, out.data);
-  check.writable(names.scales, scales);
-  check.apart(names.data, out.data, "x", x);
-  check.apart(names.scales, scales, "x", x);
-  check.apart(names.scales, scales, names.data, out.data);
-  return {as_matrix(out.data), {as_matrix(scales), same_shape(scales, per_row) ? 0 : kBlockShift}};
-}
-
-void check_apart(const Checker& check, OutputNames names, const Operand& out,
+void check_apart(const Checker& check, OperandNames names, const Operand& out,
                  std::string_view other_name, const TensorView& other) {
   check.apart(names.data, out.data, other_name, other);
   check.apart(names.scales, *out.scales, other_name, other);
+}
+
+QuantizedMatrix check_output(Checker& check, OperandNames names, const Operand& out,
+                             const TensorView& shape, const TensorView& x) {
+  const QuantizedMatrix output = check_quantized_output(check, names, out, shape);
+  check_apart(check, names, out, "x", x);
+  return output;
 }
 
 /// The kernel reads along rows. A column-major input is the transpose of one that suits it.
@@ -162,7 +137,7 @@ void dequantize(const Operand& x, const TensorView& out, const LaunchOptions& op
   Checker check("dequantize");
   check.tensor("x", x.data, {DType::kFloat8E4M3});
   check.rank("x", x.data, 1, kMaxRank, "[..., rows, K]");
-  const ScalesView scales = check_scales(check, "x", "x's scales", x);
+  const ScalesView scales = check_scales(check, {"x", "x's scales"}, x);
   check.tensor("out", out, kPlainTypes);
   check.shape("out", out, x.data);
   check.writable("out", out);

@@ -16,6 +16,8 @@ class Scratch {
   static constexpr size_t kAlignment = 256;
 
   Scratch() = default;
+  /// For memory that is known to be enough.
+  explicit Scratch(void* memory) : base_(reinterpret_cast<uintptr_t>(memory)) {}
 
   /// Fails unless `memory` has `needed` bytes.
   Scratch(const Checker& check, std::span<std::byte> memory, size_t needed)

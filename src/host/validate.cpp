@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "host/weights.h"
+
 namespace octile::detail {
 namespace {
 
@@ -19,6 +21,18 @@ class ProblemBuilder {
     check.tensor("out", out, kOutputTypes);
   }
 
+  /// Comes before `build`.
+  void take_gate(const GemmOptions& options) {
+    if (options.quantized_out) quantized_out_ = &*options.quantized_out;
+    if (options.quantized_out && (!options.gate || options.accumulate)) {
+      check_.fail("a quantized output needs gate, and cannot accumulate; use quantize afterwards");
+    }
+    if (!options.gate) return;
+    if (options.head_splits) check_.fail("got gate as well as head_splits; leave one out");
+    is_gated_ = true;
+    gating_ = check_gate(check_, *options.gate);
+  }
+
   /// `out_shape` is the output's shape in all but its last dimension.
   Problem build(TensorView out_shape, bool is_grouped_over_k = false) {
     const TensorView& a = a_.data;
@@ -28,32 +42,28 @@ class ProblemBuilder {
                   b.rank == 3 ? "[G, N, K]" : "[N, K]",
                   b.size(-2) == a.size(-1) ? " (is it transposed?)" : "");
     }
-    token_scales_ = check_scales(check_, "a", "a's scales", a_);
-    const ScalesView weight_scales = check_scales(check_, "b", "b's scales", b_);
+    token_scales_ = check_scales(check_, {"a", "a's scales"}, a_);
 
     Problem problem{.m = a.rank > 1 ? static_cast<int>(a.size(-2)) : 1,
-                    .n = static_cast<int>(b.size(-2)),
                     .k = static_cast<int>(a.size(-1)),
+                    .is_gated = is_gated_,
                     .tokens = as_matrix(a),
-                    .weights = as_matrix(b),
                     .token_scales = token_scales_.scales()};
-    // An empty sum must not meet a scale, which may be padding and hold anything.
-    if (weight_scales.one_per_row && problem.k > 0 && !is_grouped_over_k) {
-      problem.output.column_scales = weight_scales.scales().values.transposed();
-    } else {
-      problem.weight_scales = weight_scales.scales();
-    }
+    gating_.up_scale_row =
+        take_weights(check_, {"b", "b's scales"}, b_, problem, is_grouped_over_k);
     out_shape.shape[out_shape.rank - 1] = take_head_splits(problem);
     check_.shape("out", out_, out_shape);
     check_.writable("out", out_);
     problem.output.values = as_matrix(out_);
     problem.output.accumulate = options_.accumulate;
-    take_bias(problem);
+    if (options_.bias) problem.output.bias = check_bias(check_, "bias", *options_.bias, "b", b);
     take_out_scale(problem.output);
+    if (quantized_out_ != nullptr) take_quantized_out(*quantized_out_);
     return problem;
   }
 
   [[nodiscard]] const ScalesView& token_scales() const { return token_scales_; }
+  [[nodiscard]] const Gating& gating() const { return gating_; }
 
  private:
   /// Returns the output's width.
@@ -72,18 +82,11 @@ class ProblemBuilder {
     return problem.n + problem.n / head_cols * gap;
   }
 
-  void take_bias(Problem& problem) {
-    if (!options_.bias) return;
-    const TensorView& bias = *options_.bias;
-    const TensorView& b = b_.data;
-    check_.tensor("bias", bias, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
-    const bool per_group = bias.rank == 2 && b.rank == 3 && bias.size(0) == b.size(0);
-    if ((bias.rank != 1 && !per_group) || bias.size(-1) != problem.n) {
-      check_.fail("bias has shape ", ShapeOf{bias}, " but b has shape ", ShapeOf{b},
-                  "; bias must be [N]", b.rank == 3 ? " or [G, N]" : "");
-    }
-    Matrix& matrix = problem.output.bias = as_matrix(bias);
-    std::swap(matrix.group_stride, matrix.row_stride);
+  void take_quantized_out(const QuantizedOutput& out) {
+    gating_.out_scales =
+        check_per_row_output(check_, {"out", "out's scales"}, {out_, out.scales}, out_)
+            .scales.values;
+    gating_.rule = check_scale_rule(check_, out.amax_floor, out.power_of_two);
   }
 
   void take_out_scale(Output& output) {
@@ -105,13 +108,24 @@ class ProblemBuilder {
   const TensorView& out_;
   const OutputOptions& options_;
   ScalesView token_scales_;
+  bool is_gated_ = false;
+  Gating gating_;
+  const QuantizedOutput* quantized_out_ = nullptr;
 };
 
+const TensorView* out_scales(const GemmOptions& options) {
+  return options.quantized_out ? &options.quantized_out->scales : nullptr;
+}
+
 void check_out_apart_from_inputs(const Checker& check, const Operand& a, const Operand& b,
-                                 const TensorView& out, const OutputOptions& options) {
-  for_each_input(a, b, options, [&](std::string_view name, const TensorView& input) {
+                                 const TensorView& out, const GemmOptions& options,
+                                 Named routing = {}) {
+  const auto check_input = [&](std::string_view name, const TensorView& input) {
     check.apart("out", out, name, input);
-  });
+    if (options.quantized_out) check.apart("out's scales", *out_scales(options), name, input);
+  };
+  for_each_input(a, b, options, check_input);
+  if (routing.tensor != nullptr) check_input(routing.name, *routing.tensor);
 }
 
 /// A flat operand, with the shape that its scales say it has once its groups are padded.
@@ -169,7 +183,8 @@ Product DenseProduct::operator[](int64_t index) const {
   Product product = first;
   Problem& problem = product.problem;
   if (axes) {
-    axes->select(index, {&problem.output.values, &problem.tokens, &problem.token_scales.values});
+    axes->select(index, {&problem.output.values, &problem.tokens, &problem.token_scales.values,
+                         &product.gating.out_scales});
   }
   return product;
 }
@@ -179,11 +194,13 @@ DenseProduct validate_gemm(const Operand& a, const Operand& b, const TensorView&
   Checker check("gemm");
   validate_execution(check, options);
   ProblemBuilder builder(check, a, b, out, options);
+  builder.take_gate(options);
   check.rank("a", a.data, 1, kMaxRank, "[..., M, K]");
   check.rank("b", b.data, 2, 3, "[N, K] or [B, N, K]");
   if (b.data.rank == 3) check_batches_match(check, a.data, b.data);
 
-  DenseProduct dense{{.problem = builder.build(a.data), .device = check.device()}};
+  DenseProduct dense{
+      {.problem = builder.build(a.data), .device = check.device(), .gating = builder.gating()}};
   check_out_apart_from_inputs(check, a, b, out, options);
   Product& product = dense.first;
   if (is_empty(out)) {
@@ -192,7 +209,8 @@ DenseProduct validate_gemm(const Operand& a, const Operand& b, const TensorView&
     product.groups.count = static_cast<int>(b.data.size(0));
   } else if (a.data.rank > 2) {
     const ScalesView& scales = builder.token_scales();
-    dense.axes.emplace(LeadingAxes::Tensors{&out, &a.data, &scales.values}, scales.row_shift != 0);
+    dense.axes.emplace(LeadingAxes::Tensors{&out, &a.data, &scales.values, out_scales(options)},
+                       scales.row_shift != 0);
     product.problem.m = dense.axes->rows();
     product.groups.count = dense.axes->groups();
   }
@@ -207,6 +225,7 @@ Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing&
   Checker check("grouped_gemm");
   validate_execution(check, options);
   ProblemBuilder builder(check, a, b, out, options);
+  builder.take_gate(options);
   check.rank("b", b.data, 3, 3, "[G, N, K]");
   Groups groups{.count = check.group_count("b", b.data.size(0)),
                 .alignment = routing.alignment,
@@ -239,19 +258,24 @@ Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing&
   if (routing.zero_padding && options.accumulate) {
     check.fail("zero_padding would erase rows that accumulate keeps; leave one of them out");
   }
+  if (routing.zero_padding && options.quantized_out) {
+    check.fail(
+        "got zero_padding for a quantized output, whose padding has no scales; leave it out");
+  }
 
   const Problem problem = builder.build(a.data);
-  check_out_apart_from_inputs(check, a, b, out, options);
-  check.apart("out", out, "the routing", routing.values);
+  check_out_apart_from_inputs(check, a, b, out, options, {"the routing", &routing.values});
   validate_tile_count(check, row_tiles * most_tiles(1, problem.n));
   groups.extent = problem.extent();
-  return {problem, groups, check.device(), routing.expected_rows};
+  return {problem, groups, check.device(), routing.expected_rows, std::nullopt, builder.gating()};
 }
 
 Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
                                const TensorView& out, const GemmOptions& options) {
   Checker check("grouped_wgrad");
   validate_execution(check, options);
+  if (options.gate || options.quantized_out)
+    check.fail("a weight gradient takes no gate; leave it out");
   const bool is_flat = a.data.rank == 1 && b.data.rank == 1;
   const Operand padded_a = is_flat ? as_if_padded(check, "a", a) : a;
   const Operand padded_b = is_flat ? as_if_padded(check, "b", b) : b;
@@ -266,8 +290,7 @@ Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorV
 
   const Problem problem = builder.build({.rank = 3, .shape = {groups.count, padded_a.data.size(0)}},
                                         /*is_grouped_over_k=*/true);
-  check_out_apart_from_inputs(check, a, b, out, options);
-  check.apart("out", out, "offsets", offsets);
+  check_out_apart_from_inputs(check, a, b, out, options, {"offsets", &offsets});
   validate_tile_count(check, groups.count * most_tiles(problem.m, problem.n));
   groups.extent = problem.extent();
   Product product{problem, groups, check.device()};

@@ -1,6 +1,7 @@
 // Checks a product's arguments, and lowers them to a Problem.
 #pragma once
 
+#include "core/gating.h"
 #include "core/problem.h"
 #include "host/views.h"
 #include "octile/gemm.h"
@@ -15,6 +16,7 @@ struct Product {
   int expected_rows = 0;  // in a group; 0 if not known
   /// If set, the operands are flat groups with this much K in all, still to be padded.
   std::optional<int> flat_k;
+  Gating gating;
 
   /// With kRuns, `groups.routing` holds an id per row until the back end has made runs of them.
   [[nodiscard]] RowIds row_ids() const {

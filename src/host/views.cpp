@@ -1,6 +1,7 @@
 #include "host/views.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <span>
 #include <utility>
@@ -40,9 +41,9 @@ Scales ScalesView::scales() const {
   return {matrix, row_shift};
 }
 
-ScalesView check_scales(Checker& check, std::string_view name, std::string_view scales_name,
-                        const Operand& operand) {
+ScalesView check_scales(Checker& check, OperandNames names, const Operand& operand) {
   if (!operand.scales) return {};
+  const auto [name, scales_name] = names;
   const TensorView& data = operand.data;
   const TensorView& scales = *operand.scales;
   if (scales.dtype == DType::kInt32) {
@@ -68,8 +69,45 @@ ScalesView check_scales(Checker& check, std::string_view name, std::string_view 
              ShapeOf{per_block}, " (128x128), one of these with a size of 1, or a scalar");
 }
 
+QuantizedMatrix check_quantized_output(Checker& check, OperandNames names, const Operand& out,
+                                       const TensorView& shape) {
+  check.tensor(names.data, out.data, {DType::kFloat8E4M3});
+  check.shape(names.data, out.data, shape);
+  if (!out.scales) check.fail(names.data, " has no scales; give it a tensor for them");
+  const TensorView& scales = *out.scales;
+  check.tensor(names.scales, scales, {DType::kFloat32});
+
+  const auto [per_row, per_block] = ScaleShapes(shape);
+  if (!same_shape(scales, per_row) && !same_shape(scales, per_block)) {
+    check.fail(names.scales, " has shape ", ShapeOf{scales}, "; it must be ", ShapeOf{per_row},
+               " (1x128) or ", ShapeOf{per_block}, " (128x128)");
+  }
+  check.writable(names.data, out.data);
+  check.writable(names.scales, scales);
+  check.apart(names.scales, scales, names.data, out.data);
+  return {as_matrix(out.data), {as_matrix(scales), same_shape(scales, per_row) ? 0 : kBlockShift}};
+}
+
+QuantizedMatrix check_per_row_output(Checker& check, OperandNames names, const Operand& out,
+                                     const TensorView& shape) {
+  if (out.scales) {
+    check.tensor(names.scales, *out.scales, {DType::kFloat32});
+    check.shape(names.scales, *out.scales, ScaleShapes(shape).per_row);
+  }
+  return check_quantized_output(check, names, out, shape);
+}
+
+ScaleRule check_scale_rule(const Checker& check, float amax_floor, bool power_of_two) {
+  if (!(amax_floor >= 0) || std::isinf(amax_floor)) {
+    check.fail("amax_floor is ", amax_floor, "; it must be finite and not negative");
+  }
+  return {amax_floor, power_of_two};
+}
+
 LeadingAxes::LeadingAxes(const Tensors& tensors, bool keep_rows) {
-  for (int t = 0; t < kTensors; ++t) data_[t] = is_empty(*tensors[t]) ? nullptr : tensors[t]->data;
+  for (int t = 0; t < kTensors; ++t) {
+    if (tensors[t] != nullptr && !is_empty(*tensors[t])) data_[t] = tensors[t]->data;
+  }
   const TensorView& first = *tensors[0];
   const int count = std::max(first.rank - 1, 0);
   for (int i = 0; i < count; ++i) {
@@ -107,7 +145,7 @@ int64_t LeadingAxes::launches() const {
 }
 
 void LeadingAxes::select(int64_t launch, const Matrices& matrices) const {
-  for (int t = 0; t < kTensors; ++t) {
+  for (int t = 0; t < kTensors && matrices[t] != nullptr; ++t) {
     int64_t offset = 0;
     int64_t rest = launch;
     for (int i = 2; rest > 0; rest /= axes_[i++].size) {

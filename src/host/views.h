@@ -4,8 +4,7 @@
 #include <array>
 #include <string_view>
 
-#include "core/groups.h"
-#include "core/matrix.h"
+#include "core/quantization.h"
 #include "host/checker.h"
 
 namespace octile::detail {
@@ -34,15 +33,28 @@ struct ScalesView {
   [[nodiscard]] Scales scales() const;
 };
 
-/// Checks an operand's scales against its data, which must have been checked.
-ScalesView check_scales(Checker& check, std::string_view name, std::string_view scales_name,
-                        const Operand& operand);
+struct OperandNames {
+  std::string_view data;
+  std::string_view scales;
+};
 
-/// The leading dimensions that three tensors share, merged as far as their strides allow. One
+/// Checks an operand's scales against its data, which must have been checked.
+ScalesView check_scales(Checker& check, OperandNames names, const Operand& operand);
+
+/// Checks an operand that is to be written, whose scales cannot be broadcast.
+QuantizedMatrix check_quantized_output(Checker& check, OperandNames names, const Operand& out,
+                                       const TensorView& shape);
+/// The same, where only 1x128 blocks will do.
+QuantizedMatrix check_per_row_output(Checker& check, OperandNames names, const Operand& out,
+                                     const TensorView& shape);
+
+ScaleRule check_scale_rule(const Checker& check, float amax_floor, bool power_of_two);
+
+/// The leading dimensions that up to four tensors share, merged as far as their strides allow. One
 /// launch covers `rows` and `groups`. Only unusual views leave further dimensions to loop over.
 class LeadingAxes {
  public:
-  static constexpr int kTensors = 3;
+  static constexpr int kTensors = 4;
   using Tensors = std::array<const TensorView*, kTensors>;
   using Matrices = std::array<Matrix*, kTensors>;
 

@@ -14,6 +14,7 @@ struct Config {
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr bool kScalePerColumn = kShape.layout != Layout::kPerBlock;
   static constexpr bool kIsList = kShape.is_list;
+  static constexpr bool kIsGated = kShape.is_gated;
   static constexpr bool kCanSplitK = kShape.can_split_k();
   template <DType kOutput>
   static constexpr bool kCanStoreByTma = kShape.can_store_by_tma(kOutput);
@@ -26,6 +27,7 @@ struct Config {
 
   static constexpr int kSlabs = kShape.slabs;
   static constexpr int kWidth = kShape.width;
+  static constexpr int kOutWidth = kShape.out_width();
   static constexpr int kMmaWidth = kShape.mma_width();
   static constexpr int kRowsPerRightScale = kShape.rows_per_right_scale();
   static constexpr int kSlotsPerTile = kShape.slots_per_tile();
@@ -41,6 +43,7 @@ struct Config {
                                                                                 : 56;
   static constexpr int kMathRegisters = lesser(
       232, (kLaunchRegisters * (kMathGroups + 1) - kProducerRegisters) / kMathGroups / 8 * 8);
+  static constexpr bool kMovesRegisters = kMathRegisters > kLaunchRegisters;
 
   /// One math thread's share of a tile, in wgmma's layout (see sm90/wgmma.cuh).
   using SlabSums = float[kWidth / 2];

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "core/flat_groups.h"
+#include "core/moe.h"
 #include "core/quantization.h"
 #include "kernels/params.h"
 #include "octile/gemm_list.h"
+#include "octile/moe.h"
 
 namespace octile::detail {
 
@@ -50,6 +52,46 @@ struct RowRunsParams {
   RowRuns runs;
 };
 const void* row_runs_entry();
+
+/// A CTA for each kSortExpertsPerCta experts, and one at least. It takes Sorting.
+const void* sort_choices_entry();
+inline constexpr int kSortThreads = 1024;
+inline constexpr int kSortExpertsPerCta = 32;
+
+/// A grid with a CTA for each piece of each token, and a thread for each octet.
+struct TokenPieces {
+  static constexpr int kThreads = 256;
+  static constexpr int kCols = kThreads * kOctet;
+  static_assert(kThreads >= kMaxTopK);
+
+  struct Position {
+    int token;
+    int col;
+  };
+
+  int tokens;
+  int hidden;
+
+  [[nodiscard]] constexpr int per_token() const { return greater(ceil_div(hidden, kCols), 1); }
+  [[nodiscard]] constexpr int64_t count() const { return int64_t{tokens} * per_token(); }
+  [[nodiscard]] constexpr Position locate(unsigned cta, unsigned thread) const {
+    const unsigned token = cta / per_token();
+    return {static_cast<int>(token),
+            static_cast<int>((cta - token * per_token()) * kCols + thread * kOctet)};
+  }
+};
+
+/// The grid is TokenPieces and then, if it sorts, a warp for each expert.
+struct RouteParams {
+  static constexpr int kMostChoicesToSort = 512;
+
+  TokenRouting job;
+  bool sorts;
+};
+const void* route_tokens_entry();
+
+/// The grid is TokenPieces. It takes Combination.
+const void* combine_entry(DType input);
 
 /// Writes the bindings and extents of some of a list's problems, a warp for each.
 struct ListSetupHeader {

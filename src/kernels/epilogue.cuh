@@ -5,6 +5,7 @@
 // stored by the warp itself, a row's worth of lanes at a time.
 #pragma once
 
+#include "kernels/gate.cuh"
 #include "kernels/output_slot.cuh"
 #include "kernels/pipeline.cuh"
 #include "sm90/tma.cuh"
@@ -39,10 +40,15 @@ class Epilogue {
   OCTILE_DEVICE void store(const Tile& tile, typename Config::Sums& sums) const {
     const Binding& binding = Config::binding(params_, tile);
     const Output& output = binding.output;
-    if constexpr (Config::template kCanStoreByTma<DType::kBFloat16>) {
-      if (binding.is_plain_bf16) return store_by_tma<DType::kBFloat16>(binding, tile, sums);
+    if constexpr (Config::kIsGated) {
+      finish_gated(output, tile, sums);
+    } else {
+      if constexpr (Config::template kCanStoreByTma<DType::kBFloat16>) {
+        if (binding.is_plain_bf16) return store_by_tma<DType::kBFloat16>(binding, tile, sums);
+      }
+      const float out_scale = output.load_scale();
+      output.has_column_terms() ? finish(output, tile, out_scale, sums) : scale(out_scale, sums);
     }
-    output.has_column_terms() ? finish(output, tile, sums) : scale(output.load_scale(), sums);
     if (Config::kSwapped || !binding.has_output_map) return store_by_lanes(output, tile, sums);
 
     const DType dtype = output.values.dtype;
@@ -53,7 +59,7 @@ class Epilogue {
   }
 
  private:
-  static constexpr int kWidth = Config::kWidth;
+  static constexpr int kWidth = Config::kOutWidth;
 
   /// The part of the output that one of this warp's slabs covers.
   struct Patch {
@@ -97,19 +103,19 @@ class Epilogue {
 
   /// Applies the column scales, the bias and the output scale. Each lane fetches one column's
   /// values, and hands them to the lanes that hold that column.
-  OCTILE_DEVICE void finish(const Output& output, const Tile& tile,
+  OCTILE_DEVICE void finish(const Output& output, const Tile& tile, float out_scale,
                             typename Config::Sums& sums) const {
     static_assert(!Config::kSwapped || Config::kSlabs == 1);
-    constexpr int kCols = Config::kSwapped ? kWarpRows : kWidth;
+    constexpr int kCols = Config::kSwapped ? kWarpRows : Config::kWidth;
     const int lane = lane_index();
     const Patch area = patch(tile, 0);
-    const float out_scale = output.load_scale();
 #pragma unroll
     for (int first = 0; first < kCols; first += kWarpSize) {
-      const int col = area.first_col + lesser(first + lane, area.cols - 1);
+      const int half = Config::kIsGated && first >= kWidth ? params_.groups.extent.cols : 0;
+      const int col = half + area.first_col + lesser(first % kWidth + lane, area.cols - 1);
       const float scales = output.column_scales.load_or(1.0F, tile.group, 0, col);
       const float biases = output.bias.load_or(0.0F, tile.group, 0, col);
-      const int end = Config::kSwapped ? kWidth : lesser(first + kWarpSize, int{kWidth});
+      const int end = Config::kSwapped ? kWidth : lesser(first + kWarpSize, int{kCols});
 #pragma unroll
       for (int i = first / 2; i < end / 2; ++i) {
         const int source =
@@ -119,6 +125,24 @@ class Epilogue {
 #pragma unroll
         for (SlabSums& slab : sums) slab[i] = finish_sum(slab[i], scale, bias, out_scale);
       }
+    }
+  }
+
+  OCTILE_DEVICE void finish_gated(const Output& output, const Tile& tile,
+                                  typename Config::Sums& sums) const {
+    const Gating& gating = params_.gating;
+    if (output.has_column_terms()) finish(output, tile, 1.0F, sums);
+    activate(gating, sums[0]);
+    if (output.changes_sums()) scale(output.load_scale(), sums);
+    if (!gating.quantizes()) return;
+    const float2 scales = quantize_rows(gating.rule, tile.cols, sums[0]);
+    // Of the four lanes that hold a pair of rows, two store a scale each.
+    const Patch area = patch(tile, 0);
+    const int part = lane_index() % 4;
+    const int row = lane_index() / 4 + part * 8;
+    if (row < area.rows) {
+      gating.store_scale(tile.group, area.first_row + row, tile.first_col,
+                         part == 0 ? scales.x : scales.y);
     }
   }
 

@@ -60,10 +60,10 @@ class BlockFactors {
 /// registers allow are read once for all slabs, and the rest when their turn comes.
 template <class Config>
 class ColumnFactors {
-  static_assert(Config::kMmaWidth == Config::kWidth);
-  static constexpr int kQuads = Config::kWidth / 16;
+  static_assert(Config::kMmaWidth == Config::kWidth || Config::kSlabs == 1);
+  static constexpr int kQuads = Config::kMmaWidth / 16;
   static constexpr int kSpareRegisters =
-      Config::kMathRegisters - (Config::kSlabs + 1) * Config::kWidth / 2 - 24;
+      Config::kMathRegisters - (Config::kSlabs * Config::kWidth + Config::kMmaWidth) / 2 - 24;
   static constexpr int kEarlyQuads = clamp(kSpareRegisters / 4, 1, kQuads);
 
  public:
@@ -77,10 +77,10 @@ class ColumnFactors {
       rows_[slab] = read_row_scales<Config>(stage, position, slab);
   }
 
-  OCTILE_DEVICE void prepare(const Stage& stage, int slab, int /*first_col*/) {
+  OCTILE_DEVICE void prepare(const Stage& stage, int slab, int first_col) {
     slab_rows_ = rows_[slab];
     if (slab > 0) return;
-    quads_ = reinterpret_cast<const float4*>(stage.right_scales) + lane_index() % 4;
+    quads_ = reinterpret_cast<const float4*>(stage.right_scales + first_col) + lane_index() % 4;
 #pragma unroll
     for (int quad = 0; quad < kEarlyQuads; ++quad) early_[quad] = quads_[4 * quad];
   }

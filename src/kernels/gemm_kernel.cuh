@@ -40,10 +40,10 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
   announce_barrier_inits();
 
   if (warp < Config::kMathWarps) {
-    grow_warpgroup_registers<Config::kMathRegisters>();
+    if constexpr (Config::kMovesRegisters) grow_warpgroup_registers<Config::kMathRegisters>();
     compute_tiles<Config>(params, warp);
   } else {
-    shrink_warpgroup_registers<Config::kProducerRegisters>();
+    if constexpr (Config::kMovesRegisters) shrink_warpgroup_registers<Config::kProducerRegisters>();
     const int producer = warp - Config::kMathWarps;
     if (producer < kScaleWarps) {
       load_scales<Config>(params);

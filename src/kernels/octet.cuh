@@ -55,6 +55,18 @@ OCTILE_DEVICE uint2 pack_e4m3(const Octet& values) {
           __nv_fp8x4_e4m3(float4{values[4], values[5], values[6], values[7]}).__x};
 }
 
+/// Stores up to `count` packed values, as one vector if they are whole and aligned.
+OCTILE_DEVICE void store_e4m3(uint8_t* target, int64_t stride, uint2 packed, int count,
+                              bool is_whole) {
+  if (is_whole) {
+    *reinterpret_cast<uint2*>(target) = packed;
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < lesser(count, int{kOctet}); ++i)
+      target[i * stride] = __byte_perm(packed.x, packed.y, i);
+  }
+}
+
 OCTILE_DEVICE void load_octet(const void* data, int64_t index, DType dtype, Octet& values) {
   if (dtype == DType::kFloat32) {
     const auto* quads = reinterpret_cast<const float4*>(static_cast<const float*>(data) + index);
@@ -83,6 +95,27 @@ OCTILE_DEVICE void store_octet(void* data, int64_t index, DType dtype, const Oct
     auto* quads = reinterpret_cast<float4*>(static_cast<float*>(data) + index);
     quads[0] = {values[0], values[1], values[2], values[3]};
     quads[1] = {values[4], values[5], values[6], values[7]};
+  }
+}
+
+/// Loads up to `count` elements in any strides, and zeros after them. `col` is a multiple of 8.
+OCTILE_DEVICE void load_partial_octet(const Matrix& matrix, int row, int col, int count,
+                                      Octet& values) {
+  if (count >= kOctet && matrix.has_aligned_octets()) {
+    return load_octet(matrix.data, matrix.offset(0, row, col), matrix.dtype, values);
+  }
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) values[i] = i < count ? matrix.load(0, row, col + i) : 0.0F;
+}
+
+OCTILE_DEVICE void store_partial_octet(const Matrix& matrix, int row, int col, int count,
+                                       const Octet& values) {
+  if (count >= kOctet && matrix.has_aligned_octets()) {
+    return store_octet(matrix.data, matrix.offset(0, row, col), matrix.dtype, values);
+  }
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    if (i < count) matrix.store(0, row, col + i, values[i]);
   }
 }
 

@@ -40,6 +40,12 @@ class OperandBox {
     }
   }
 
+  [[nodiscard]] OCTILE_DEVICE OperandBox moved_down(int rows) const {
+    OperandBox moved = *this;
+    moved.row_ += rows;
+    return moved;
+  }
+
   OCTILE_DEVICE void prefetch(int k, CachePolicy policy) const {
     prefetch_box(*map_, {k, row_, group_}, policy);
   }
@@ -116,6 +122,7 @@ class OperandLoader {
 #pragma unroll 1
     for (int block = loaded; block < prefetched; ++block) {
       boxes.weights.prefetch(k_of(tile, block), weight_policy_);
+      if (Config::kIsGated) up_box(boxes).prefetch(k_of(tile, block), weight_policy_);
     }
     wait_for_previous_kernel();
 #pragma unroll 1
@@ -140,8 +147,15 @@ class OperandLoader {
 
   /// The stage is full once the tokens have followed.
   OCTILE_DEVICE void load_weights(const Boxes& boxes, Stage& stage, int k) const {
-    arrive_expecting(stage.full, boxes.tokens.bytes() + boxes.weights.bytes());
+    constexpr int kWeightBoxes = Config::kIsGated ? 2 : 1;
+    arrive_expecting(stage.full, boxes.tokens.bytes() + kWeightBoxes * boxes.weights.bytes());
     boxes.weights.load(Config::kSwapped ? stage.left : stage.right, k, stage.full, weight_policy_);
+    if constexpr (Config::kIsGated) {
+      up_box(boxes).load(stage.right + Config::kOutWidth, k, stage.full, weight_policy_);
+    }
+  }
+  [[nodiscard]] OCTILE_DEVICE auto up_box(const Boxes& boxes) const {
+    return boxes.weights.moved_down(params_.groups.extent.cols);
   }
   OCTILE_DEVICE static void load_tokens(const Boxes& boxes, Stage& stage, int k) {
     boxes.tokens.load(Config::kSwapped ? stage.right : stage.left, k, stage.full,

@@ -93,6 +93,7 @@ struct GemmParams {
   Plan plan;
   SharedLayout shared;
   bool constant_weights;
+  Gating gating;
 };
 
 }  // namespace octile::detail

@@ -1,7 +1,7 @@
 // The quantizer. A CTA reads a 128x128 block once, keeps it in registers, and writes it as e4m3 in
 // either orientation or both, with a scale for each row of the output or one for the whole block.
 #include "kernels/entries.h"
-#include "kernels/octet.cuh"
+#include "kernels/raw_octet.cuh"
 #include "sm90/grid.cuh"
 
 namespace octile::detail {
@@ -11,60 +11,6 @@ namespace {
 constexpr int kPatchesPerSide = kBlock / kOctet;
 constexpr int kWarps = kQuantizeThreads / kWarpSize;
 static_assert(kPatchesPerSide * kPatchesPerSide == kQuantizeThreads);
-
-/// Eight inputs, as they lie in memory. 16-bit ones stay packed, to leave room for more CTAs.
-template <DType kType>
-class RawOctet {
- public:
-  OCTILE_DEVICE void load_vector(const Matrix& matrix, int64_t offset) {
-    const auto* source =
-        reinterpret_cast<const uint4*>(static_cast<const Element*>(matrix.data) + offset);
-#pragma unroll
-    for (int i = 0; i < kWords; i += 4) reinterpret_cast<uint4&>(words_[i]) = source[i / 4];
-  }
-
-  OCTILE_DEVICE void load_elements(const Matrix& matrix, int64_t offset, int count) {
-    const Element* source = static_cast<const Element*>(matrix.data) + offset;
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i, source += matrix.col_stride) {
-      if (i < count) words_[i / kPerWord] |= uint32_t{*source} << (i % kPerWord * 16);
-    }
-  }
-
-  OCTILE_DEVICE float operator[](int i) const {
-    if constexpr (kPerWord == 1) {
-      return __uint_as_float(words_[i]);
-    } else {
-      const float2 pair = unpack_pair<kType>(words_[i / 2]);
-      return i % 2 == 0 ? pair.x : pair.y;
-    }
-  }
-
-  /// Keeps, in each place, the larger of this magnitude and the other's.
-  OCTILE_DEVICE void raise_to(const RawOctet& other) {
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) words_[i] = larger(words_[i], other.words_[i] & kMagnitude);
-  }
-
-  [[nodiscard]] OCTILE_DEVICE uint32_t amax_bits() const {
-    RawOctet all;
-#pragma unroll
-    for (const uint32_t word : words_) all.words_[0] = larger(all.words_[0], word & kMagnitude);
-    return greater(magnitude_bits(all[0]), magnitude_bits(all[kPerWord - 1]));
-  }
-
- private:
-  static constexpr int kPerWord = 4 / element_bytes(kType);
-  static constexpr int kWords = kOctet / kPerWord;
-  static constexpr uint32_t kMagnitude = kPerWord == 1 ? 0x7FFFFFFF : 0x7FFF7FFF;
-  using Element = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
-
-  OCTILE_DEVICE static uint32_t larger(uint32_t a, uint32_t b) {
-    return kPerWord == 1 ? greater(a, b) : __vmaxu2(a, b);
-  }
-
-  alignas(16) uint32_t words_[kWords] = {};
-};
 
 /// One orientation of the block. A line is a row of that output, and has one scale.
 struct Lines {
@@ -111,15 +57,7 @@ struct Destination {
       Octet values;
 #pragma unroll
       for (int j = 0; j < kOctet; ++j) values[j] = value(i, j) * shared.inverse_scale[line + i];
-      const uint2 packed = pack_e4m3(values);
-      if (whole) {
-        *reinterpret_cast<uint2*>(target) = packed;
-      } else {
-#pragma unroll 1
-        for (int j = 0; j < lesser(length - start, int{kOctet}); ++j) {
-          target[j * data.col_stride] = __byte_perm(packed.x, packed.y, j);
-        }
-      }
+      store_e4m3(target, data.col_stride, pack_e4m3(values), length - start, whole);
     }
   }
 };

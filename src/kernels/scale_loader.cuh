@@ -69,7 +69,7 @@ class ScaleGather {
   }
 
   template <ScaleAccess kAccess>
-  OCTILE_DEVICE void store(const Round& round, int block, float (&stage_scales)[kCount]) const {
+  OCTILE_DEVICE void store(const Round& round, int block, float* stage_scales) const {
     float* place = stage_scales + (kStep == 1 ? scale_position(lane()) : lane());
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -104,12 +104,13 @@ class TileScales {
   using Stage = typename Config::Stage;
 
   // Rounds start on multiples of their length, to keep vectors aligned.
-  OCTILE_DEVICE TileScales(const Binding& binding, const Tile& tile)
-      : binding_(binding),
+  OCTILE_DEVICE TileScales(const GemmParams& params, const Tile& tile)
+      : binding_(Config::binding(params, tile)),
         skipped_(uniform(tile.k_blocks > 0 ? tile.first_k_block % kRound : 0)),
         blocks_(uniform(skipped_ + tile.k_blocks)),
         left_(gather<Left, Config::kSwapped>(tile)),
-        right_(gather<Right, !Config::kSwapped>(tile)) {}
+        right_(gather<Right, !Config::kSwapped>(tile)),
+        up_(gather<Right, true>(tile, params.gating.up_scale_row)) {}
 
   /// Fills in a stage for each of the tile's K blocks.
   OCTILE_DEVICE void fill(StageCursor<Stage>& stage) {
@@ -130,23 +131,27 @@ class TileScales {
   }
 
  private:
+  static constexpr int kRightParts = Config::kIsGated ? 2 : 1;
+  static constexpr int kPartScales = Stage::kRightScales / kRightParts;
   static constexpr int kPasses =
-      ceil_div(Stage::kLeftRows, kScaleLanes) + ceil_div(Stage::kRightScales, kScaleLanes);
+      ceil_div(Stage::kLeftRows, kScaleLanes) + kRightParts * ceil_div(kPartScales, kScaleLanes);
   /// The longest round of which two fit in registers, beside about 22 for addresses.
   static constexpr int kLongestRound = (Config::kProducerRegisters - 22) / (2 * kPasses);
   static constexpr int kRound = kLongestRound >= 4 ? 4 : kLongestRound >= 2 ? 2 : 1;
   using Left = ScaleGather<Stage::kLeftRows, 1, kRound>;
-  using Right = ScaleGather<Stage::kRightScales, Config::kRowsPerRightScale, kRound>;
+  using Right = ScaleGather<kPartScales, Config::kRowsPerRightScale, kRound>;
 
   struct Round {
     typename Left::Round left;
     typename Right::Round right;
+    typename Right::Round up;
   };
 
   template <class Gather, bool kWeights>
-  OCTILE_DEVICE Gather gather(const Tile& tile) const {
+  OCTILE_DEVICE Gather gather(const Tile& tile, int row_offset = 0) const {
     const int block = tile.first_k_block - skipped_;
-    if (kWeights) return {binding_.weight_scales, tile.group, tile.first_col, tile.cols, block};
+    if (kWeights)
+      return {binding_.weight_scales, tile.group, tile.first_col + row_offset, tile.cols, block};
     return {binding_.token_scales, tile.group, tile.first_row, tile.rows, block};
   }
 
@@ -154,6 +159,7 @@ class TileScales {
   OCTILE_DEVICE void load(Round& round, int blocks) {
     left_.template load<kAccess>(round.left, blocks);
     right_.template load<kAccess>(round.right, blocks);
+    if constexpr (Config::kIsGated) up_.template load<kAccess>(round.up, blocks);
   }
 
   template <ScaleAccess kAccess>
@@ -171,6 +177,8 @@ class TileScales {
         stage.wait_until_empty();
         left_.template store<kAccess>(round.left, i, stage->left_scales);
         right_.template store<kAccess>(round.right, i, stage->right_scales);
+        if constexpr (Config::kIsGated)
+          up_.template store<kAccess>(round.up, i, stage->right_scales + kPartScales);
         __syncwarp();
         if (lane_index() == 0) arrive(stage->full);
         stage.advance();
@@ -183,6 +191,7 @@ class TileScales {
   int blocks_;   // those, and the tile's
   Left left_;
   Right right_;
+  Right up_;  // in a gated tile, where `right_` is the gate's
 };
 
 template <class Config>
@@ -193,7 +202,7 @@ OCTILE_DEVICE void load_scales(const GemmParams& params) {
   for (bool is_first = true;; is_first = false) {
     const Tile& tile = tiles.front();
     if (!uniform(tile.exists())) break;
-    TileScales<Config> scales(Config::binding(params, tile), tile);
+    TileScales<Config> scales(params, tile);
     if (is_first) {
       scales.prefetch_weight_scales();
       wait_for_previous_kernel();

@@ -47,6 +47,12 @@ class Arguments {
   Arguments(const char* call, const TVMFFIAny* values, int count)
       : call_(call), values_(values, count) {}
 
+  /// For errors, where users know the call by another name.
+  Arguments& renamed(const char* call) {
+    call_ = call;
+    return *this;
+  }
+
   [[nodiscard]] bool done() const { return values_.empty(); }
   [[nodiscard]] bool only_checks() const { return only_checks_; }
 
@@ -167,11 +173,27 @@ class Arguments {
     options.scratch = {static_cast<std::byte*>(scratch.data), static_cast<size_t>(scratch.size(0))};
   }
 
-  GemmOptions gemm_options() {
-    GemmOptions options;
+  void read(GemmOptions& options) {
     read(static_cast<OutputOptions&>(options));
     read(static_cast<ExecutionOptions&>(options));
-    return options;
+  }
+
+  Gate gate() { return {number("gate's alpha"), number("gate's beta"), number("gate's limit")}; }
+
+  /// The options of a gated product that come before its output.
+  void read_gating(GemmOptions& options) {
+    options.gate = gate();
+    const std::optional<TensorView> scales = optional_tensor("out's scales");
+    const float amax_floor = number("amax_floor");
+    const bool power_of_two = flag("power_of_two");
+    if (scales) options.quantized_out = {*scales, amax_floor, power_of_two};
+  }
+
+  /// What `RouteOptions` and `MoeOptions` have in common.
+  void read_route_options(auto& options) {
+    options.expert_map = optional_tensor("expert_map");
+    options.amax_floor = number("amax_floor");
+    options.power_of_two = flag("power_of_two");
   }
 
   Routing routing() {

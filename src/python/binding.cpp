@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "host/gemm.h"
+#include "host/moe.h"
 #include "host/planner.h"
 #include "python/borrowed_scratch.h"
 #include "python/export.h"
@@ -26,32 +27,45 @@ TVMFFIAny run_with_scratch(const Arguments& args, const Job& job, ExecutionOptio
   return {};
 }
 
-TVMFFIAny run_gemm(Arguments& args, const Operand& a, const Operand& b, const TensorView& out) {
-  const GemmOptions options = args.gemm_options();
+TVMFFIAny run_gemm(Arguments& args, bool is_gated) {
+  const Operand a = args.operand("a", "a's scales");
+  const Operand b = args.operand("b", "b's scales");
+  GemmOptions options;
+  if (is_gated) args.read_gating(options);
+  const TensorView out = args.tensor("out");
+  args.read(options);
   return run_with_scratch(args, validate_gemm(a, b, out, options), options);
 }
 
-TVMFFIAny call_gemm(Arguments& args) {
-  const Operand a = args.operand("a", "a's scales");
-  const Operand b = args.operand("b", "b's scales");
-  return run_gemm(args, a, b, args.tensor("out"));
-}
+TVMFFIAny call_gemm(Arguments& args) { return run_gemm(args, false); }
+TVMFFIAny call_gated_gemm(Arguments& args) { return run_gemm(args.renamed("gemm"), true); }
 
 /// A batched `gemm` whose tensors each come with the order of their three axes. Permuting them in
 /// Python would take as long as the rest of the call.
 TVMFFIAny call_permuted_gemm(Arguments& args) {
+  args.renamed("gemm");
   const Operand a{args.permuted_tensor("a"), args.permuted_tensor("a's scales")};
   const Operand b{args.permuted_tensor("b"), args.permuted_tensor("b's scales")};
-  return run_gemm(args, a, b, args.permuted_tensor("out"));
+  const TensorView out = args.permuted_tensor("out");
+  GemmOptions options;
+  args.read(options);
+  return run_with_scratch(args, validate_gemm(a, b, out, options), options);
 }
 
-TVMFFIAny call_grouped_gemm(Arguments& args) {
+TVMFFIAny run_grouped_gemm(Arguments& args, bool is_gated) {
   const Operand a = args.operand("a", "a's scales");
   const Operand b = args.operand("b", "b's scales");
   const Routing routing = args.routing();
+  GemmOptions options;
+  if (is_gated) args.read_gating(options);
   const TensorView out = args.tensor("out");
-  const GemmOptions options = args.gemm_options();
+  args.read(options);
   return run_with_scratch(args, validate_grouped_gemm(a, b, routing, out, options), options);
+}
+
+TVMFFIAny call_grouped_gemm(Arguments& args) { return run_grouped_gemm(args, false); }
+TVMFFIAny call_gated_grouped_gemm(Arguments& args) {
+  return run_grouped_gemm(args.renamed("grouped_gemm"), true);
 }
 
 TVMFFIAny run_grouped_wgrad(Arguments& args, bool has_lengths) {
@@ -59,14 +73,58 @@ TVMFFIAny run_grouped_wgrad(Arguments& args, bool has_lengths) {
   const Operand b = args.operand("b", "b's scales");
   const TensorView offsets = args.tensor("offsets");
   const TensorView out = args.tensor("out");
-  const GemmOptions options = args.gemm_options();
+  GemmOptions options;
+  args.read(options);
   Product product = validate_grouped_wgrad(a, b, offsets, out, options);
   product.groups.holds_lengths = has_lengths;
   return run_with_scratch(args, product, options);
 }
 
 TVMFFIAny call_grouped_wgrad(Arguments& args) { return run_grouped_wgrad(args, false); }
-TVMFFIAny call_grouped_wgrad_of_lengths(Arguments& args) { return run_grouped_wgrad(args, true); }
+TVMFFIAny call_grouped_wgrad_of_lengths(Arguments& args) {
+  return run_grouped_wgrad(args.renamed("grouped_wgrad"), true);
+}
+
+TVMFFIAny call_moe(Arguments& args) {
+  const Operand x = args.operand("x", "x's scales");
+  const Operand w_gate_up = args.operand("w_gate_up", "w_gate_up's scales");
+  const Operand w_down = args.operand("w_down", "w_down's scales");
+  const TensorView topk_ids = args.tensor("topk_ids");
+  const TensorView topk_weights = args.tensor("topk_weights");
+  const TensorView out = args.tensor("out");
+  MoeOptions options;
+  options.gate = args.gate();
+  options.gate_up_bias = args.optional_tensor("gate_up_bias");
+  options.down_bias = args.optional_tensor("down_bias");
+  args.read_route_options(options);
+  args.read(options);
+  const ExpertLayer layer =
+      validate_moe(x, w_gate_up, w_down, topk_ids, topk_weights, out, options);
+  return run_with_scratch(args, layer, options);
+}
+
+TVMFFIAny call_moe_route(Arguments& args) {
+  const Operand x = args.operand("x", "x's scales");
+  const TensorView topk_ids = args.tensor("topk_ids");
+  const RoutedTokens out{args.operand("tokens", "tokens' scales"), args.tensor("offsets"),
+                         args.tensor("rows")};
+  RouteOptions options;
+  args.read_route_options(options);
+  args.read(options);
+  moe_route(x, topk_ids, out, options);
+  return {};
+}
+
+TVMFFIAny call_moe_combine(Arguments& args) {
+  const TensorView y = args.tensor("y");
+  const TensorView rows = args.tensor("rows");
+  const TensorView topk_weights = args.tensor("topk_weights");
+  const TensorView out = args.tensor("out");
+  LaunchOptions options;
+  args.read(options);
+  moe_combine(y, rows, topk_weights, out, options);
+  return {};
+}
 
 TVMFFIAny call_check_routing(Arguments& args) {
   const Routing routing = args.routing();
@@ -169,7 +227,7 @@ TVMFFIAny call_kernels(Arguments& /*args*/) {
   std::string text;
   for (const KernelShape& shape : kKernels) {
     text += record(kLayouts[static_cast<int>(shape.layout)], shape.tile().rows, shape.tile().cols,
-                   shape.is_list, shape.operands);
+                   shape.is_list, shape.operands, shape.is_gated);
   }
   return result(text);
 }
@@ -213,10 +271,15 @@ TVMFFIAny call_force_plan(Arguments& args) {
 }  // namespace octile::detail
 
 OCTILE_EXPORT(gemm)
+OCTILE_EXPORT(gated_gemm)
 OCTILE_EXPORT(permuted_gemm)
 OCTILE_EXPORT(grouped_gemm)
+OCTILE_EXPORT(gated_grouped_gemm)
 OCTILE_EXPORT(grouped_wgrad)
 OCTILE_EXPORT(grouped_wgrad_of_lengths)
+OCTILE_EXPORT(moe)
+OCTILE_EXPORT(moe_route)
+OCTILE_EXPORT(moe_combine)
 OCTILE_EXPORT(check_routing)
 OCTILE_EXPORT(gemm_list)
 OCTILE_EXPORT(quantize)

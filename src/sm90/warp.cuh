@@ -35,6 +35,12 @@ OCTILE_DEVICE int warp_sum(int value) {
   return static_cast<int>(__reduce_add_sync(kAllLanes, static_cast<unsigned>(value)));
 }
 
+/// Unlike `fmaxf`, it does not lose a NaN.
+OCTILE_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 /// True on one lane, the same one every time.
 OCTILE_DEVICE bool elect_one() {
   uint32_t elected = 0;

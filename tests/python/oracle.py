@@ -55,3 +55,26 @@ def quantize(x, block_rows=1, floor=1e-4, power_of_two=False):
         scales = ((exponent + 127) << 23).view(torch.float32)
     data = rounded(tiles * (1 / scales.double()).float(), E4M3)
     return data.reshape(padded.shape)[..., :rows, :k], scales[..., 0, :, 0]
+
+
+def gated(sums, alpha=1.0, beta=0.0, limit=None):
+    gate, up = sums.chunk(2, -1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return gate * torch.sigmoid(alpha * gate) * (up + beta)
+
+
+def route(ids, experts):
+    """The end row of each expert, and the row of each choice or -1."""
+    flat = ids.flatten().long()
+    kept = (flat >= 0) & (flat < experts)
+    order = torch.where(kept, flat, experts).argsort(stable=True)
+    rows = torch.where(kept, order.argsort(), -1)
+    return flat[kept].bincount(minlength=experts).cumsum(0), rows.view(ids.shape)
+
+
+def combine(y, rows, weights):
+    kept = (rows >= 0) & (rows < len(y))
+    padded = torch.cat([y.double(), y.new_zeros(1, y.shape[1]).double()])
+    chosen = padded[torch.where(kept, rows, len(y)).long()]
+    return (chosen * torch.where(kept, weights.double(), 0)[..., None]).sum(1)

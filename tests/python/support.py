@@ -2,10 +2,12 @@
 
 import torch
 
-from octile import _plans
+from octile import Gate, _plans
 from oracle import E4M3, blocks, rounded
 
 OUTPUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32, E4M3]
+# With alpha = 0 the sigmoid is exactly one half, so the activation has an exact answer.
+BILINEAR = Gate(alpha=0.0, beta=1.0, limit=256.0)
 
 
 def integers(*shape, dtype=E4M3):

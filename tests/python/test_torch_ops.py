@@ -92,6 +92,39 @@ CASES = {
         octile.quantize_with_transpose,
         lambda m: (torch.randn(m + 256, 300),),
     ),
+    "gated": (
+        "gated_gemm",
+        lambda a, b: octile.gemm(a, b, gate=octile.Gate(1.702, 1.0, 7.0)),
+        lambda m: (per_row(m, 256), per_block(80, 256)),
+    ),
+    "gated and quantized": (
+        "gated_grouped_gemm",
+        lambda a, b, ends: octile.grouped_gemm(
+            a, b, offsets=ends, gate=octile.Gate(), out_dtype=octile.Quantized
+        ),
+        lambda m: (per_row(m, 256), per_block(2, 384, 256), int32([2, m])),
+    ),
+    "moe": (
+        "moe",
+        octile.moe,
+        lambda m: (
+            torch.randn(m, 256).bfloat16(),
+            per_block(4, 384, 256),
+            per_block(4, 256, 192),
+            torch.randint(-1, 4, (m, 3)),
+            torch.rand(m, 3),
+        ),
+    ),
+    "route": (
+        "moe_route",
+        lambda x, ids: octile.moe_route(x, ids, 5),
+        lambda m: (torch.randn(m, 300), torch.randint(0, 5, (m, 3))),
+    ),
+    "combine": (
+        "moe_combine",
+        octile.moe_combine,
+        lambda m: (torch.randn(2 * m, 40), torch.randint(-1, m, (m, 3)).int(), torch.rand(m, 3)),
+    ),
     "dequantize": ("dequantize", octile.dequantize, lambda m: (per_row(m, 300),)),
 }
 

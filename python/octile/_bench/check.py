@@ -7,7 +7,7 @@ from octile._bench.workloads import Contender, Workload
 from octile._operands import BLOCK, Quantized
 
 
-def _values(operand: Quantized) -> Tensor:
+def values(operand: Quantized) -> Tensor:
     rows, k = operand.data.shape
     scales = operand.scales
     if scales.numel() > 1:
@@ -18,7 +18,7 @@ def _values(operand: Quantized) -> Tensor:
 
 
 def expected_results(work: Workload) -> list[Tensor]:
-    return [_values(a) @ _values(b).T for a, b in work.operands()]
+    return [values(a) @ values(b).T for a, b in work.operands()]
 
 
 def is_right(contender: Contender, work: Workload, expected: list[Tensor]) -> bool:

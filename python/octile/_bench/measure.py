@@ -1,11 +1,13 @@
 """Checks and times one shape."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from octile import _plans
 from octile._bench import check, peers, timing, workloads
+from octile._bench.expert_layer import ExpertLayer
 from octile._bench.suites import RECORDED_ON, RECORDED_TRITON_US, Shape
 
 
@@ -31,7 +33,50 @@ class Result:
         return None if peer is None else self.times_us[peer] / self.times_us["octile"]
 
 
+_Runs = dict[str, Callable[[int], object]]
+
+
+def _checked_peers(
+    work: workloads.Workload, expected: list[torch.Tensor], dropped: dict[str, str]
+) -> _Runs:
+    """Those that get the right answer. The others go into `dropped`."""
+    runs = {}
+    for name, contender in peers.contenders(work).items():
+        try:
+            if check.is_right(contender, work, expected):
+                runs[name] = contender.run
+            else:
+                dropped[name] = "wrong result"
+        except (RuntimeError, ValueError) as refusal:
+            dropped[name] = str(refusal).strip().partition("\n")[0]
+    return runs
+
+
+def _race(runs: _Runs, copies: int, floor_us: float, on_gpu: bool) -> dict[str, float]:
+    return timing.race(
+        {name: timing.Batch(run, copies, floor_us, on_gpu) for name, run in runs.items()}
+    )
+
+
+def _measure_layer(suite: str, shape: Shape, device: torch.device) -> Result:
+    layer = ExpertLayer(shape, device)
+    if not layer.is_right():
+        raise WrongResultError(f"octile gave a wrong result for {shape}")
+    plan = f"down: {_plans.last_plan()}"
+    dropped: dict[str, str] = {}
+    first, second = (
+        _checked_peers(work, check.expected_results(work), dropped) for work in layer.products
+    )
+    runs: _Runs = {"octile": layer.run}
+    runs |= {name: layer.in_turn([first[name], second[name]]) for name in first if name in second}
+    on_gpu = device.type == "cuda"
+    times = _race(runs, layer.copies, layer.floor_us(), on_gpu)
+    return Result(suite, shape, plan, layer.floor_us() if on_gpu else None, times, dropped)
+
+
 def measure(suite: str, shape: Shape, device: torch.device) -> Result:
+    if shape.op == "moe":
+        return _measure_layer(suite, shape, device)
     work = workloads.build(shape, device)
     expected = check.expected_results(work)
     for name, contender in work.octile.items():
@@ -40,25 +85,13 @@ def measure(suite: str, shape: Shape, device: torch.device) -> Result:
     work.octile["octile"].run(0)
     plan = str(_plans.last_plan())
 
-    contenders = dict(work.octile)
-    dropped = {}
-    for name, contender in peers.contenders(work).items():
-        try:
-            if check.is_right(contender, work, expected):
-                contenders[name] = contender
-            else:
-                dropped[name] = "wrong result"
-        except (RuntimeError, ValueError) as refusal:
-            dropped[name] = str(refusal).strip().partition("\n")[0]
+    dropped: dict[str, str] = {}
+    runs = {name: contender.run for name, contender in work.octile.items()}
+    runs |= _checked_peers(work, expected, dropped)
     del expected
 
     on_gpu = device.type == "cuda"
-    times = timing.race(
-        {
-            name: timing.Batch(contender.run, len(work.weights), work.floor_us(), on_gpu)
-            for name, contender in contenders.items()
-        }
-    )
+    times = _race(runs, len(work.weights), work.floor_us(), on_gpu)
     if on_gpu and shape in RECORDED_TRITON_US and RECORDED_ON in torch.cuda.get_device_name(device):
         times["triton_recorded"] = RECORDED_TRITON_US[shape]
     return Result(suite, shape, plan, work.floor_us() if on_gpu else None, times, dropped)

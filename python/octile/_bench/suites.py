@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 
 class Shape(NamedTuple):
-    """For grouped operations, `m` (`k` for k_grouped) is the mean per group."""
+    """For grouped operations, `m` (`k` for k_grouped) is the mean per group.
+
+    For a whole layer, moe, the sizes are experts, tokens, intermediate width and hidden width.
+    """
 
     op: str
     groups: int
@@ -43,9 +46,9 @@ def _dense(*rows: int) -> list[Shape]:
 
 
 SUITES = {
-    "decode": Suite(_dense(1, 16, 64), 1.15),
-    "mid": Suite(_dense(128, 256, 512, 1024), 1.0),
-    "prefill": Suite([*_dense(4096), Shape("dense", 1, 8192, 8192, 8192)], 0.97),
+    "decode": Suite(_dense(1, 16, 64), 1.3),
+    "mid": Suite(_dense(128, 256, 512, 1024), 1.15),
+    "prefill": Suite([*_dense(4096), Shape("dense", 1, 8192, 8192, 8192)], 1.03),
     "moe_decode": Suite(
         _shapes("masked", 32, 192, _EXPERT)
         + _shapes("masked", 8, 96, _EXPERT)
@@ -53,7 +56,7 @@ SUITES = {
         + _shapes("masked", 6, 20, _EXPERT)
         + _shapes("contiguous", 256, 4, _EXPERT_SPLIT_8_WAYS)
         + _shapes("contiguous", 128, 8, _QWEN3_EXPERT),
-        1.2,
+        1.25,
     ),
     "moe_prefill": Suite(
         _shapes("contiguous", 4, 8192, _EXPERT)
@@ -61,13 +64,13 @@ SUITES = {
         + _shapes("contiguous", 32, 256, _EXPERT)
         + _shapes("contiguous", 256, 128, _EXPERT_SPLIT_8_WAYS)
         + _shapes("contiguous", 128, 256, _QWEN3_EXPERT),
-        1.08,
+        1.18,
     ),
     "batched": Suite(
         _shapes("batched", 8, 32, [(1024, 4096)])
         + _shapes("batched", 8, 4096, [(1024, 4096)])
         + _shapes("batched", 128, 64, [(512, 128), (128, 512)]),
-        1.0,
+        1.03,
     ),
     "wgrad": Suite(
         [
@@ -81,7 +84,7 @@ SUITES = {
             Shape("k_grouped", 16, 4096, 7168, 2048),
             Shape("k_grouped", 64, 1536, 2048, 512),
         ],
-        1.0,
+        1.12,
     ),
     "list": Suite(
         [
@@ -89,7 +92,15 @@ SUITES = {
             Shape("list", 8, 1024, 4096, 4096),
             Shape("list", 16, 512, 1024, 1024),
         ],
-        1.15,
+        1.25,
+    ),
+    "moe": Suite(
+        [
+            Shape("moe", experts, tokens, width, hidden)
+            for experts, width, hidden in ((256, 256, 7168), (32, 2048, 7168), (128, 768, 2048))
+            for tokens in (1, 32, 256, 4096)
+        ],
+        1.1,
     ),
 }
 

@@ -17,6 +17,11 @@ from octile._operands import BLOCK, Quantized, ceil_div
 _ROTATED_BYTES = 160e6
 
 
+def floor_us(moved_bytes: int, products: int) -> float:
+    """What an H100's memory (3.2 TB/s, after 1 us) and tensor cores (1400 TFLOPS) allow."""
+    return max(1 + moved_bytes / 3.2e6, 2 * products / 1400e6)
+
+
 class Contender(NamedTuple):
     run: Callable[[int], object]  # takes the index of the weights' copy
     results: Callable[[], list[Tensor]]  # one for each group
@@ -40,7 +45,6 @@ class Workload:
         return Contender(run, lambda: self.parts(self.out))
 
     def floor_us(self) -> float:
-        """What an H100's memory (3.2 TB/s, after 1 us) and tensor cores (1400 TFLOPS) allow."""
         op, groups, m, n, k = self.shape
         total = sum(self.sizes)
         if op in ("wgrad", "k_grouped"):  # the output is read and written
@@ -48,7 +52,7 @@ class Workload:
         else:
             products = total * n * k
             moved = total * (k + n * self.out.element_size()) + groups * n * k
-        return max(1 + moved / 3.2e6, 2 * products / 1400e6)
+        return floor_us(moved, products)
 
 
 def _random(device: torch.device, *sizes: int, block_rows: int = 1) -> Quantized:
@@ -56,8 +60,9 @@ def _random(device: torch.device, *sizes: int, block_rows: int = 1) -> Quantized
     return octile.quantize(values, (block_rows, BLOCK))
 
 
-def _copies(weights: Quantized) -> list[Quantized]:
-    count = min(int(_ROTATED_BYTES // weights.data.numel()), 255) if weights.data.is_cuda else 0
+def _copies(weights: Quantized, share_read: float = 1) -> list[Quantized]:
+    read_bytes = weights.data.numel() * share_read
+    count = min(int(_ROTATED_BYTES // read_bytes), 255) if weights.data.is_cuda else 0
     return [weights] + [Quantized(*(part.clone() for part in weights)) for _ in range(count)]
 
 
@@ -70,7 +75,7 @@ def _int32(values: list[int], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def _pick(operand: Quantized, index: int | slice | tuple[int, slice]) -> Quantized:
+def pick(operand: Quantized, index: int | slice | tuple[int, slice]) -> Quantized:
     return Quantized(operand.data[index], operand.scales[index])
 
 
@@ -96,10 +101,11 @@ def _experts(
     sizes: list[int],
     rows: Sequence[slice | tuple[int, slice]],
 ) -> Workload:
-    b = _copies(_random(out.device, shape.groups, shape.n, shape.k, block_rows=BLOCK))
+    experts = _random(out.device, shape.groups, shape.n, shape.k, block_rows=BLOCK)
+    b = _copies(experts, sum(map(bool, sizes)) / len(sizes))
     return Workload(
         shape, a, b, out, sizes,
-        lambda: ((_pick(a, at), _pick(b[0], group)) for group, at in enumerate(rows)),
+        lambda: ((pick(a, at), pick(b[0], group)) for group, at in enumerate(rows)),
         lambda out: [out[at] for at in rows],
     )  # fmt: skip
 
@@ -127,9 +133,9 @@ def _masked(shape: Shape, device: torch.device) -> Workload:
     return work
 
 
-def _contiguous(shape: Shape, device: torch.device) -> Workload:
+def contiguous(shape: Shape, device: torch.device, sizes: list[int] | None = None) -> Workload:
     _, groups, m, n, k = shape
-    sizes = _group_sizes(groups, m)
+    sizes = sizes or _group_sizes(groups, m)
     spans = padded_spans(sizes)
     ids = torch.full((ceil_div(spans[-1].stop, BLOCK) * BLOCK,), -1, dtype=torch.int32)
     for group, span in enumerate(spans):
@@ -191,7 +197,7 @@ def _list(shape: Shape, device: torch.device) -> Workload:
     out = a.data.new_empty((count, m, n))
     work = Workload(
         shape, a, b, out, [m] * count,
-        lambda: ((_pick(a, item), _pick(b[0], item)) for item in range(count)), list,
+        lambda: ((pick(a, item), pick(b[0], item)) for item in range(count)), list,
     )  # fmt: skip
     lefts, rights, outs = list(a.data), [list(copy.data) for copy in b], list(out)
     prepared = [octile.GemmList(lefts, right, out=outs, out_scale=factor) for right in rights]
@@ -206,7 +212,7 @@ BUILDERS: dict[str, Callable[[Shape, torch.device], Workload]] = {
     "dense": _dense,
     "batched": _batched,
     "masked": _masked,
-    "contiguous": _contiguous,
+    "contiguous": contiguous,
     "wgrad": _wgrad,
     "k_grouped": _wgrad,
     "list": _list,

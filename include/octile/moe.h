@@ -1,0 +1,63 @@
+// A whole layer of experts, and the two steps around its products.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "octile/gemm.h"
+
+namespace octile {
+
+/// The most experts that one token can choose.
+inline constexpr int kMaxTopK = 256;
+
+struct RouteOptions : LaunchOptions {
+  /// int32 `[all experts]`: each id's expert on this device, or -1 if it is elsewhere.
+  std::optional<TensorView> expert_map;
+  /// As in `quantize`.
+  float amax_floor = 1e-4F;
+  bool power_of_two = false;
+};
+
+/// Tokens sorted by expert, with a row for each choice.
+struct RoutedTokens {
+  Operand tokens;  ///< e4m3 `[T * top_k, H]` and FP32 1x128 scales. Unused rows are not written.
+  TensorView offsets;  ///< Contiguous int32 `[E]`: each expert's end row, for `grouped_gemm`.
+  TensorView rows;  ///< Contiguous int32 `[T, top_k]`: each choice's row, or -1 if it is dropped.
+};
+
+/// Copies each token of `x` `[T, H]` to a row of every expert that `topk_ids` `[T, top_k]` (int32
+/// or int64) names. An expert's rows are in the order of `topk_ids`. Ids that name no expert, such
+/// as -1, are dropped. BF16, FP16 and FP32 tokens are quantized; e4m3 ones keep their bits.
+void moe_route(const Operand& x, const TensorView& topk_ids, const RoutedTokens& out,
+               const RouteOptions& options = {});
+
+/// `out[t] = sum over j of topk_weights[t, j] * y[rows[t, j]]`, added in FP32 in the order of j and
+/// rounded once. Choices whose row is outside `y` `[R, H]` are left out. `rows` is contiguous
+/// int32, and the other tensors are BF16, FP16 or FP32.
+void moe_combine(const TensorView& y, const TensorView& rows, const TensorView& topk_weights,
+                 const TensorView& out, const LaunchOptions& options = {});
+
+struct MoeOptions : ExecutionOptions {
+  Gate gate;
+  std::optional<TensorView> gate_up_bias;  ///< `[E, 2I]` or `[2I]`.
+  std::optional<TensorView> down_bias;     ///< `[E, H]` or `[H]`.
+  /// As in `RouteOptions`. The last two hold for the tokens and for the activations.
+  std::optional<TensorView> expert_map;
+  float amax_floor = 1e-4F;
+  bool power_of_two = false;
+};
+
+/// `moe_route`, a gated `grouped_gemm` with `w_gate_up` `[E, 2I, H]` and quantized output, a
+/// `grouped_gemm` with `w_down` `[E, H, I]` that rounds to `out`'s type, and `moe_combine`.
+/// `out` `[T, H]` may be `x` itself.
+void moe(const Operand& x, const Operand& w_gate_up, const Operand& w_down,
+         const TensorView& topk_ids, const TensorView& topk_weights, const TensorView& out,
+         const MoeOptions& options = {});
+
+/// For BF16 output, about `T * top_k * (2H + I)` bytes.
+size_t moe_scratch_bytes(const Operand& x, const Operand& w_gate_up, const Operand& w_down,
+                         const TensorView& topk_ids, const TensorView& topk_weights,
+                         const TensorView& out, const MoeOptions& options = {});
+
+}  // namespace octile

@@ -1,0 +1,108 @@
+// Quantizes a piece of a token once, and writes it to the rows of all the token's choices.
+//
+// When there are few choices it sorts them too, which saves a launch: a choice's row is the number
+// of choices that come before it, and a warp simply counts them.
+#include "kernels/entries.h"
+#include "kernels/octet.cuh"
+#include "sm90/grid.cuh"
+
+namespace octile::detail {
+namespace {
+
+constexpr int kWarps = TokenPieces::kThreads / kWarpSize;
+constexpr int kLanesPerBlock = kBlock / kOctet;
+
+/// The choices of earlier experts, and of this expert up to `end_choice`. All lanes call this.
+OCTILE_DEVICE int rows_before(const Choices& choices, int expert, int end_choice) {
+  int rows = 0;
+#pragma unroll 4
+  for (int choice = lane_index(); choice < choices.count(); choice += kWarpSize) {
+    const int other = choices.expert(choice);
+    rows += other >= 0 && other < expert + (choice < end_choice);
+  }
+  return warp_sum(rows);
+}
+
+OCTILE_DEVICE void write_offsets(const Sorting& sorting, int cta) {
+  const int expert = cta * kWarps + warp_index();
+  if (expert >= sorting.choices.experts) return;
+  const int end_row = rows_before(sorting.choices, expert, sorting.choices.count());
+  if (lane_index() == 0) sorting.offsets[expert] = end_row;
+}
+
+OCTILE_DEVICE void find_rows(const RouteParams& params, int token, bool records, int* rows) {
+  const Sorting& sorting = params.job.sorting;
+  const Choices& choices = sorting.choices;
+  const int first_choice = token * choices.top_k;
+  if (!params.sorts) {
+    if (threadIdx.x < choices.top_k) rows[threadIdx.x] = sorting.rows[first_choice + threadIdx.x];
+    return;
+  }
+  for (int slot = warp_index(); slot < choices.top_k; slot += kWarps) {
+    const int expert = choices.expert(first_choice + slot);
+    const int before = rows_before(choices, expert, first_choice + slot);
+    if (lane_index() != 0) continue;
+    rows[slot] = expert >= 0 ? before : -1;
+    if (records) sorting.rows[first_choice + slot] = rows[slot];
+  }
+}
+
+/// Divides the block that 16 lanes hold by its scale, and returns that.
+OCTILE_DEVICE float divide_by_scale(const ScaleRule& rule, Octet& values) {
+  uint32_t amax = 0;
+#pragma unroll
+  for (const float value : values) amax = greater(amax, magnitude_bits(value));
+#pragma unroll
+  for (int step = 1; step < kLanesPerBlock; step *= 2) {
+    amax = greater(amax, __shfl_xor_sync(kAllLanes, amax, step));
+  }
+  const float scale = rule.scale_for(amax);
+  const float inverse = 1.0F / scale;
+#pragma unroll
+  for (float& value : values) value *= inverse;
+  return scale;
+}
+
+__global__ void __launch_bounds__(TokenPieces::kThreads, 5)
+    route_tokens_kernel(const __grid_constant__ RouteParams params) {
+  __shared__ int rows[kMaxTopK];
+  const TokenRouting& job = params.job;
+  const TokenPieces pieces{job.sorting.choices.tokens, job.hidden};
+  const auto [token, col] = pieces.locate(blockIdx.x, threadIdx.x);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (token >= pieces.tokens)
+    return write_offsets(job.sorting, static_cast<int>(blockIdx.x - pieces.count()));
+
+  const int count = job.hidden - col;
+  Octet values;
+  load_partial_octet(job.input.data, token, col, count, values);
+  find_rows(params, token, /*records=*/col < TokenPieces::kCols, rows);
+  float scale = 1.0F;
+  if (job.quantizes()) {
+    scale = divide_by_scale(job.rule, values);
+  } else if (count > 0) {
+    scale = job.input.scales.at(0, token, col / kBlock);
+  }
+  const uint2 packed = pack_e4m3(values);
+  __syncthreads();
+  if (count <= 0) return;
+
+  const Matrix& data = job.output.data;
+  const Matrix& scales = job.output.scales.values;
+  const bool is_whole = count >= kOctet && data.has_aligned_octets();
+  for (int slot = 0; slot < job.sorting.choices.top_k; ++slot) {
+    const int row = rows[slot];
+    if (row < 0) continue;
+    store_e4m3(static_cast<uint8_t*>(data.data) + data.offset(0, row, col), data.col_stride, packed,
+               count, is_whole);
+    if (col % kBlock == 0)
+      static_cast<float*>(scales.data)[scales.offset(0, row, col / kBlock)] = scale;
+  }
+}
+
+}  // namespace
+
+const void* route_tokens_entry() { return reinterpret_cast<const void*>(route_tokens_kernel); }
+
+}  // namespace octile::detail
