@@ -10,7 +10,7 @@ from octile._operands import BLOCK, Quantized
 def values(operand: Quantized) -> Tensor:
     rows, k = operand.data.shape
     scales = operand.scales
-    if scales.numel() > 1:
+    if scales.numel() != 1:
         if len(scales) != rows:
             scales = scales.repeat_interleave(BLOCK, 0)[:rows]
         scales = scales.repeat_interleave(BLOCK, 1)[:, :k]
