@@ -49,6 +49,7 @@ add_library(
   src/host/check_routing.cpp
   src/host/checker.cpp
   src/host/cost_model.cpp
+  src/host/files.cpp
   src/host/gemm.cpp
   src/host/gemm_list.cpp
   src/host/gpu.cpp
@@ -56,6 +57,8 @@ add_library(
   src/host/overlap.cpp
   src/host/planner.cpp
   src/host/quantize.cpp
+  src/host/tuning.cpp
+  src/host/tuning_table.cpp
   src/host/validate.cpp
   src/host/validate_list.cpp
   src/host/validate_moe.cpp
@@ -86,6 +89,7 @@ foreach(shard RANGE 1 ${shards})
   target_sources(octile PRIVATE $<TARGET_OBJECTS:octile_gemm_${shard}>)
 endforeach()
 
+include(cmake/sources.cmake)
 include(cmake/install.cmake)
 
 if(OCTILE_PYTHON)

@@ -33,9 +33,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """Loads `nn`, `compat` and `convert` on first use, since only they need torch."""
+    """Loads `nn`, `compat`, `convert` and `tune` on first use, since only they need torch."""
     if name in ("compat", "nn"):
         return _importlib.import_module(f"octile.{name}")
     if name == "convert":
         return _importlib.import_module("octile._convert").convert
+    if name == "tune":
+        return _importlib.import_module("octile._tune.api").tune
     raise AttributeError(f"module 'octile' has no attribute {name!r}")

@@ -117,7 +117,7 @@ Hardware set_up(int device) {
   require_hopper(device, major, minor);
   load_kernels();
 
-  Hardware hardware{.sms = attribute(cudaDevAttrMultiProcessorCount, device)};
+  Hardware hardware{.sms = attribute(cudaDevAttrMultiProcessorCount, device), .device = device};
   for (int size = 1; size <= kMaxKSplits; ++size) {
     const LaunchConfig config(
         {size, kKernels[0].threads(), size, Hardware::shared_bytes_per_cta(1)}, {.pdl = false},

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "host/cost_model.h"
+#include "host/tuning.h"
 #include "octile/error.h"
 
 namespace octile::detail {
@@ -190,10 +191,16 @@ Plan choose_plan(const PlanRequest& request) {
 
   constexpr size_t kCacheCapacity = 16384;
   thread_local std::unordered_map<PlanRequest, Plan, RequestHash> cache;
+  thread_local int cache_epoch = 0;
+  if (const int epoch = tuning_epoch.load(std::memory_order_relaxed); epoch != cache_epoch) {
+    cache.clear();
+    cache_epoch = epoch;
+  }
   auto found = cache.find(request);
   if (found == cache.end()) {
     if (cache.size() == kCacheCapacity) cache.clear();
-    found = cache.emplace(request, candidate_plans(request).front().plan).first;
+    const std::optional<Plan> tuned = tuned_plan(request);
+    found = cache.emplace(request, tuned ? *tuned : candidate_plans(request).front().plan).first;
   }
   return probe.last_plan = found->second;
 }

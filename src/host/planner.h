@@ -36,6 +36,10 @@ struct PlanRequest {
     return grouping == Grouping::kOffsets || grouping == Grouping::kCounts ||
            grouping == Grouping::kRuns;
   }
+  /// Whether the tokens lie along K. Only weight gradients have a scale for each weight row.
+  [[nodiscard]] bool is_wgrad() const {
+    return grouping == Grouping::kKOffsets || per_row_weight_scales;
+  }
   [[nodiscard]] bool limits_sms() const { return num_sms > 0 && num_sms < hardware.sms; }
   friend bool operator==(const PlanRequest&, const PlanRequest&) = default;
 };
@@ -53,7 +57,7 @@ struct Candidate {
 std::vector<Candidate> candidate_plans(const PlanRequest& request);
 bool is_legal(const Plan& plan, const PlanRequest& request);
 
-/// The first candidate. Each thread caches its recent answers.
+/// The tuned plan if there is one, or else the first candidate. Each thread caches its recent answers.
 Plan choose_plan(const PlanRequest& request);
 
 /// Lets tests and tuning look into this thread's planning, and overrule it.

@@ -1,5 +1,9 @@
+import os
+
 import pytest
 import torch
+
+os.environ["OCTILE_TUNING_DIR"] = ""  # or the user's tables would choose the plans
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 NEEDS_GPU = pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")

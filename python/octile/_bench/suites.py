@@ -19,7 +19,7 @@ class Shape(NamedTuple):
         sizes = f"{self.m}x{self.n}x{self.k}"
         if self.op == "dense":
             return sizes
-        return f"{self.op}:{sizes}" if self.groups == 1 else f"{self.op}:{self.groups}x{sizes}"
+        return f"{self.op}:{sizes}" if self.op == "wgrad" else f"{self.op}:{self.groups}x{sizes}"
 
 
 class Suite(NamedTuple):

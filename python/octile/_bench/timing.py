@@ -5,6 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 
@@ -14,10 +15,12 @@ _ROUNDS = 5
 _GRAPH_US = 1000
 _MOST_CALLS = 256
 
+_Name = TypeVar("_Name")
+
 
 @functools.cache
-def _capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 class Batch:
@@ -34,7 +37,7 @@ class Batch:
             return
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator every time.
         torch.cuda.synchronize()
-        with torch.cuda.stream(_capture_stream()):
+        with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
             run(0)  # cuBLAS sets up a workspace for each stream
             self._graph.capture_begin()
             try:
@@ -60,18 +63,18 @@ class Batch:
         return float(start.elapsed_time(end)) * 1e3 / (replays * self.calls)
 
 
-def race(batches: Mapping[str, Batch]) -> dict[str, float]:
+def race(batches: Mapping[_Name, Batch], burst_us: float = _BURST_US) -> dict[_Name, float]:
     """Each contender's median time in microseconds.
 
     They take turns in short bursts, and a different one leads each round, so that all meet the same
     clocks and temperature.
     """
     replays = {
-        name: math.ceil(_BURST_US / (batch.us_per_call(1) * batch.calls))
+        name: math.ceil(burst_us / (batch.us_per_call(1) * batch.calls))
         for name, batch in batches.items()
     }
     names = list(batches)
-    times: dict[str, list[float]] = {name: [] for name in names}
+    times: dict[_Name, list[float]] = {name: [] for name in names}
     for _ in range(_ROUNDS):
         for name in names:
             times[name].append(batches[name].us_per_call(replays[name]))

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ class Workload:
     parts: Callable[[Tensor], list[Tensor]]
     routing: Tensor | None = None
     octile: dict[str, Contender] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # for Octile's calls
 
     def contender(self, run: Callable[[int], object]) -> Contender:
         """A contender that writes to `out`."""
@@ -90,7 +91,7 @@ def _dense(shape: Shape, device: torch.device) -> Workload:
     a, b = _random(device, m, k), _copies(_random(device, n, k, block_rows=BLOCK))
     out = a.data.new_empty((m, n), dtype=torch.bfloat16)
     work = Workload(shape, a, b, out, [m], lambda: iter([(a, b[0])]), lambda out: [out])
-    work.octile["octile"] = work.contender(lambda i: octile.gemm(a, b[i], out=out))
+    work.octile["octile"] = work.contender(lambda i: octile.gemm(a, b[i], out=out, **work.options))
     return work
 
 
@@ -116,7 +117,7 @@ def _batched(shape: Shape, device: torch.device) -> Workload:
     a = Quantized(*(part.transpose(0, 1) for part in _random(device, m, heads, k)))
     out = a.data.new_empty((m, heads, n), dtype=torch.bfloat16).transpose(0, 1)
     work = _experts(shape, a, out, [m] * heads, [(head, slice(m)) for head in range(heads)])
-    work.octile["octile"] = work.contender(lambda i: octile.gemm(a, work.weights[i], out=out))
+    work.octile["octile"] = work.contender(lambda i: octile.gemm(a, work.weights[i], out=out, **work.options))
     return work
 
 
@@ -128,7 +129,7 @@ def _masked(shape: Shape, device: torch.device) -> Workload:
     work = _experts(shape, a, out, sizes, [(g, slice(size)) for g, size in enumerate(sizes)])
     counts = work.routing = _int32(sizes, device)
     work.octile["octile"] = work.contender(
-        lambda i: octile.grouped_gemm(a, work.weights[i], out=out, counts=counts, expected_rows=m)
+        lambda i: octile.grouped_gemm(a, work.weights[i], out=out, counts=counts, expected_rows=m, **work.options)
     )
     return work
 
@@ -147,14 +148,14 @@ def contiguous(shape: Shape, device: torch.device, sizes: list[int] | None = Non
     work = _experts(shape, a, out, sizes, spans)
     work.routing = ids
     work.octile["octile"] = work.contender(
-        lambda i: octile.grouped_gemm(a, work.weights[i], out=out, indices=ids)
+        lambda i: octile.grouped_gemm(a, work.weights[i], out=out, indices=ids, **work.options)
     )
 
     packed = Quantized(a.data.view(torch.uint8)[ids >= 0].view(a.data.dtype), a.scales[ids >= 0])
     packed_out = out[: sum(sizes)]
     ends = _int32(list(itertools.accumulate(sizes)), device)
     work.octile["octile_offsets"] = Contender(
-        lambda i: octile.grouped_gemm(packed, work.weights[i], out=packed_out, offsets=ends),
+        lambda i: octile.grouped_gemm(packed, work.weights[i], out=packed_out, offsets=ends, **work.options),
         lambda: list(packed_out.split(sizes)),
     )
     return work
@@ -181,9 +182,9 @@ def _wgrad(shape: Shape, device: torch.device) -> Workload:
     out = a.data.new_zeros((groups, m, n) if grouped else (m, n), dtype=torch.float32)
     work = Workload(shape, a, b, out, sizes, operands, lambda out: list(out.view(-1, m, n)))
     work.octile["octile"] = work.contender(
-        (lambda i: octile.grouped_wgrad(a, b[i], out=out, accumulate=True, offsets=ends))
+        (lambda i: octile.grouped_wgrad(a, b[i], out=out, accumulate=True, offsets=ends, **work.options))
         if grouped
-        else (lambda i: octile.gemm(a, b[i], out=out, accumulate=True))
+        else (lambda i: octile.gemm(a, b[i], out=out, accumulate=True, **work.options))
     )
     return work
 
@@ -202,7 +203,7 @@ def _list(shape: Shape, device: torch.device) -> Workload:
     lefts, rights, outs = list(a.data), [list(copy.data) for copy in b], list(out)
     prepared = [octile.GemmList(lefts, right, out=outs, out_scale=factor) for right in rights]
     work.octile["octile"] = work.contender(
-        lambda i: octile.gemm_list(lefts, rights[i], out=outs, out_scale=factor)
+        lambda i: octile.gemm_list(lefts, rights[i], out=outs, out_scale=factor, **work.options)
     )
     work.octile["octile_prepared"] = work.contender(lambda i: prepared[i].run())
     return work

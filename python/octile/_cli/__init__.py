@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from octile._cli import bench, demo, info
+from octile._cli import bench, demo, info, tune
 from octile._cli.common import CommandError
 
 
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="octile", description="Block-scaled FP8 matrix products for NVIDIA Hopper."
     )
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in (("info", info), ("demo", demo), ("bench", bench)):
+    for name, module in (("info", info), ("demo", demo), ("bench", bench), ("tune", tune)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run, command=name)

@@ -1,33 +1,19 @@
 """Check and time Octile beside DeepGEMM, if it is installed, and cuBLAS."""
 
 import argparse
-import re
 import sys
 from pathlib import Path
 
 import torch
 
 import octile
+from octile import _tables
 from octile._bench import overheads, peers, report
 from octile._bench.measure import WrongResultError, measure
 from octile._bench.suites import SUITES, Shape
-from octile._bench.workloads import BUILDERS
-from octile._cli.common import CommandError, add_device_argument, choose_device, import_tool
+from octile._cli.common import CommandError, add_device_argument, choose_device, import_tool, shape_argument
 
-_UNGROUPED = ("dense", "wgrad")
 _CPU_SHAPES = [Shape("dense", 1, m, 1536, 576) for m in (1, 16, 256)]
-
-
-def _shape(text: str) -> Shape:
-    op, _, sizes = text.lower().rpartition(":")
-    op = op or "dense"
-    if op not in BUILDERS:
-        raise argparse.ArgumentTypeError(f"{op!r} is not one of {', '.join(BUILDERS)}")
-    form = "MxNxK" if op in _UNGROUPED else "GxMxNxK"
-    parts = [part.strip() for part in re.split("[x,]", sizes)]
-    if len(parts) != form.count("x") + 1 or not all(p.isdecimal() and int(p) for p in parts):
-        raise argparse.ArgumentTypeError(f"{text!r} is not {form} in positive whole numbers")
-    return Shape(op, *([1] * (4 - len(parts))), *map(int, parts))
 
 
 def _new_file(text: str) -> Path:
@@ -51,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         nargs="+",
         default=[],
-        type=_shape,
+        type=shape_argument,
         help="your own shapes: MxNxK, wgrad:MxNxK, or OP:GxMxNxK where OP is batched, masked, "
         "contiguous, k_grouped or list",
     )
@@ -59,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--overheads",
         action="store_true",
         help="first measure start-up, host time and the quantizers (on a GPU)",
+    )
+    parser.add_argument(
+        "--tuned",
+        action="store_true",
+        help="use what `octile tune` has saved, which is otherwise ignored",
     )
     parser.add_argument("--json", type=_new_file, metavar="FILE", help="write the results here")
     parser.add_argument("--plot", type=_new_file, metavar="FILE", help="a .png, .svg or .pdf")
@@ -74,6 +65,11 @@ def _selection(arguments: argparse.Namespace, on_gpu: bool) -> list[tuple[str, S
 
 
 def run(arguments: argparse.Namespace) -> None:
+    with _tables.in_use(arguments.tuned):
+        _run(arguments)
+
+
+def _run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         import_tool("matplotlib", "--plot")
         if arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -82,6 +78,13 @@ def run(arguments: argparse.Namespace) -> None:
     on_gpu = device.type == "cuda"
     environment = {"device": description, "octile": octile.__version__, "torch": torch.__version__}
     print(f"Running on {description}.")
+    environment["tuning"] = "none"
+    if arguments.tuned:
+        table = _tables.table(device.index)
+        if not table.plans:
+            raise CommandError(f"--tuned has {table}; run `octile tune` first")
+        environment["tuning"] = table.contents()
+        print(f"Tuned with {table}.")
     if on_gpu and peers.deep_gemm() is None:
         print("DeepGEMM is not installed, so cuBLAS is the only peer.")
     elif on_gpu:

@@ -6,6 +6,8 @@ from types import ModuleType
 
 import torch
 
+from octile._bench.notation import parse_shape
+from octile._bench.suites import Shape
 from octile._native import gpus
 
 
@@ -17,6 +19,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def shape_argument(text: str) -> Shape:
+    try:
+        return parse_shape(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def import_tool(name: str, purpose: str) -> ModuleType:

@@ -6,6 +6,7 @@ import importlib.metadata
 import torch
 
 from octile._native import build_info, gpus
+from octile._tables import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,5 +25,9 @@ def run(arguments: argparse.Namespace) -> None:
     for index, gpu in enumerate(found):
         verdict = "supported" if gpu.supported else "not supported (Octile needs 9.0)"
         print(f"cuda:{index}: {gpu.name}, compute {gpu.capability}, {gpu.sms} SMs, {verdict}")
+        if gpu.supported:
+            print(f"Tuning for cuda:{index}: {table(index)}")
     if not found:
         print("No GPU was found. CPU tensors run on the CPU back end.")
+    if (on_cpu := table(None)).plans or not any(gpu.supported for gpu in found):
+        print(f"Tuning for the CPU: {on_cpu}")

@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <cstdlib>
+
 namespace {
 
 /// Bounds every wait, on either device: a test that hangs is ended by SIGALRM.
@@ -13,6 +15,7 @@ class Deadline : public testing::EmptyTestEventListener {
 }  // namespace
 
 int main(int argc, char** argv) {
+  setenv("OCTILE_TUNING_DIR", "", /*overwrite=*/1);  // or the user's tables would choose the plans
   testing::InitGoogleTest(&argc, argv);
   testing::UnitTest::GetInstance()->listeners().Append(new Deadline);
   return RUN_ALL_TESTS();

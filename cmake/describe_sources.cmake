@@ -1,0 +1,14 @@
+# Writes OUTPUT, which defines what src/host/sources.h declares, from the SOURCES under ROOT.
+# SETTINGS is whatever else makes one build differ from another.
+set(digests "${SETTINGS}")
+foreach(source IN LISTS SOURCES)
+  file(SHA256 "${ROOT}/${source}" digest)
+  string(APPEND digests " ${digest}")
+endforeach()
+string(SHA256 id "${digests}")
+string(SUBSTRING ${id} 0 16 id)
+
+file(WRITE "${OUTPUT}" "#include \"host/sources.h\"
+
+std::string_view octile::detail::build_id() { return \"${id}\"; }
+")

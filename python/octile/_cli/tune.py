@@ -1,0 +1,87 @@
+"""Find the fastest plans for your shapes, and save them for later processes."""
+
+import argparse
+import statistics
+
+from octile import _tables
+from octile._bench.suites import SUITES
+from octile._cli.common import (
+    CommandError,
+    add_device_argument,
+    choose_device,
+    positive,
+    shape_argument,
+)
+from octile._tune.api import DEFAULT_SECONDS, DEFAULT_TOKENS, TUNABLE_OPS, tune
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "shapes",
+        nargs="*",
+        type=shape_argument,
+        metavar="SHAPE",
+        help="MxNxK, wgrad:MxNxK, or OP:GxMxNxK where OP is batched, masked, contiguous, k_grouped "
+        "or list",
+    )
+    parser.add_argument("--file", metavar="CSV", help="shapes in columns m, n, k, op and groups")
+    parser.add_argument("--model", help="a config.json, its folder, or a Hugging Face model")
+    parser.add_argument(
+        "--tokens",
+        nargs="+",
+        type=positive,
+        metavar="M",
+        help=f"the model's batch sizes (default: 1, 2, 4, ... {DEFAULT_TOKENS[-1]})",
+    )
+    parser.add_argument(
+        "--tensor-parallel", type=positive, metavar="GPUS", help="how many share the model's layers"
+    )
+    parser.add_argument(
+        "--suite",
+        action="extend",
+        nargs="+",
+        default=[],
+        choices=SUITES,
+        help="the shapes of these suites of `octile bench`",
+    )
+    parser.add_argument(
+        "--batch-invariant",
+        action="store_true",
+        help="tune for calls with that option, which the DeepGEMM layer sets",
+    )
+    parser.add_argument("--num-sms", type=positive, help="tune for calls with that option")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=DEFAULT_SECONDS,
+        help="to spend screening each product's plans (default: %(default)s)",
+    )
+    add_device_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not arguments.model and (arguments.tokens or arguments.tensor_parallel):
+        raise CommandError("--tokens and --tensor-parallel describe a model; add --model")
+    shapes = arguments.shapes + [
+        shape for name in arguments.suite for shape in SUITES[name].shapes if shape.op in TUNABLE_OPS
+    ]
+    device, description = choose_device(arguments.device)
+    print(f"Running on {description}.", flush=True)
+    try:
+        results = tune(
+            map(str, shapes),
+            file=arguments.file,
+            model=arguments.model,
+            tokens=arguments.tokens or DEFAULT_TOKENS,
+            tensor_parallel=arguments.tensor_parallel or 1,
+            batch_invariant=arguments.batch_invariant,
+            num_sms=arguments.num_sms,
+            seconds=arguments.seconds,
+            device=device,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise CommandError(str(error).removeprefix("tune: ")) from None
+    speedups = [result.default_us / result.tuned_us for result in results]
+    faster, mean = sum(speedup > 1 for speedup in speedups), statistics.geometric_mean(speedups)
+    print(f"{faster} of {len(results)} got faster, for a geometric mean of {mean:.3f}x over all.")
+    print(f"Saved: {_tables.table(device.index)}")

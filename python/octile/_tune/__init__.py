@@ -1,0 +1,1 @@
+"""`octile.tune`: finds the fastest plans by measuring them."""

@@ -1,0 +1,166 @@
+"""Checks `tune`'s arguments, and takes its shapes through the search."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from octile import _tables
+from octile._bench import check, workloads
+from octile._bench.notation import parse_shape
+from octile._bench.suites import Shape
+from octile._tune.model_config import model_shapes
+from octile._tune.search import Product, search
+from octile._tune.shape_file import read_shapes
+
+DEFAULT_TOKENS = tuple(2**power for power in range(11))
+DEFAULT_SECONDS = 0.2
+# Those that are one product, so that one forced plan runs them.
+TUNABLE_OPS = ("dense", "batched", "masked", "contiguous", "wgrad", "k_grouped", "list")
+# The workloads' calls that plan each time, and how a result tells them apart.
+_CALLS = {"octile": "", "octile_offsets": " by offsets"}
+_MOST_SIZE = 2**30
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What was saved for a shape. The times are equal where the planner's own plan was kept."""
+
+    shape: str
+    plan: str
+    default_us: float
+    tuned_us: float
+
+    def __str__(self) -> str:
+        gain = f" -> {self.tuned_us:.2f} us, {self.default_us / self.tuned_us:.2f}x"
+        verdict = gain if self.tuned_us < self.default_us else " us, the default"
+        return f"{self.shape}: {self.default_us:.2f}{verdict} ({self.plan})"
+
+
+def _require_positive(name: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} is {value!r}; it must be a positive whole number")
+
+
+def _given_shape(shape: str | Sequence[int]) -> Shape:
+    if not isinstance(shape, Iterable):
+        raise ValueError(f"shapes holds {shape!r}; it must be a list, such as [(16, 4096, 7168)]")
+    return parse_shape(shape if isinstance(shape, str) else "x".join(map(str, shape)))
+
+
+def _check_shapes(shapes: list[Shape]) -> None:
+    if not shapes:
+        raise ValueError("there is nothing to tune; give shapes, a file or a model")
+    for shape in shapes:
+        if shape.op not in TUNABLE_OPS:
+            raise ValueError(f"{shape} is several products; tune each of them")
+        if not all(0 < size <= _MOST_SIZE for size in shape[1:]):
+            raise ValueError(f"{shape} is out of range; each size must be from 1 to 2^30")
+
+
+def _device(wanted: str | torch.device | None) -> torch.device:
+    device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {wanted!r}; it must be the cpu or a GPU that is present")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def _require_writable_folder(device: torch.device) -> None:
+    path = _tables.table(device.index).path
+    way_out = "set OCTILE_TUNING_DIR to a folder that can be written"
+    if path is None:
+        raise ValueError(f"there is nowhere to save the table; {way_out}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ValueError(f"cannot write in {path.parent}: {error.strerror}; {way_out}") from None
+
+
+@contextlib.contextmanager
+def _working_on(device: torch.device) -> Iterator[None]:
+    """Spares the caller's current device and random numbers, which workloads seed."""
+    gpus = range(0 if device.index is None else torch.cuda.device_count())
+    current = contextlib.nullcontext() if device.index is None else torch.cuda.device(device)
+    with current, torch.random.fork_rng(gpus):
+        yield
+
+
+def _tune_shape(
+    shape: Shape, device: torch.device, options: dict[str, Any], seconds: float
+) -> Iterator[Tuned]:
+    work = workloads.build(shape, device)
+    work.options.update(options)
+    expected = check.expected_results(work)
+    for call in filter(work.octile.__contains__, _CALLS):
+        product = Product(work, work.octile[call])
+        plan, default_us, us = search(product, expected, seconds)
+        product.save(plan)
+        yield Tuned(f"{shape}{_CALLS[call]}", str(plan), default_us, us)
+
+
+def tune(
+    shapes: Iterable[str | Sequence[int]] = (),
+    *,
+    file: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | None = None,
+    tokens: Sequence[int] = DEFAULT_TOKENS,
+    tensor_parallel: int = 1,
+    batch_invariant: bool = False,
+    num_sms: int | None = None,
+    seconds: float = DEFAULT_SECONDS,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+) -> list[Tuned]:
+    """Times each shape's plans, and saves the fastest for this process and later ones.
+
+    Returns a result for each product, with `shape`, `plan`, `default_us` and `tuned_us`.
+
+    Args:
+        shapes: Each is `(M, N, K)`, or text such as "16x4096x7168" or "masked:32x20x4096x7168".
+        file: A CSV file of more shapes, with the columns m, n and k, and perhaps op and groups.
+        model: A config.json, its folder, or a Hugging Face model, whose layers to tune as well.
+        tokens: The batch sizes to tune the model for.
+        tensor_parallel: How many GPUs share each of the model's layers.
+        batch_invariant: Tune for calls with this option, rather than for those without.
+        num_sms: Likewise.
+        seconds: How long to spend screening each product's plans, before the best few race.
+        device: By default the current GPU, or the CPU if there is none.
+        progress: Print each result on stderr.
+    """
+    try:
+        for count in tokens:
+            _require_positive("one of tokens", count)
+        _require_positive("tensor_parallel", tensor_parallel)
+        _require_positive("num_sms", 1 if num_sms is None else num_sms)
+        if not seconds >= 0:
+            raise ValueError(f"seconds is {seconds}; it must be 0 or more")
+        chosen = [_given_shape(shape) for shape in ([shapes] if isinstance(shapes, str) else shapes)]
+        if file is not None:
+            chosen += read_shapes(Path(file).expanduser())
+        if model is not None:
+            chosen += model_shapes(os.fspath(model), tokens, tensor_parallel)
+        chosen = list(dict.fromkeys(chosen))
+        _check_shapes(chosen)
+        place = _device(device)
+        _require_writable_folder(place)
+    except ValueError as error:
+        raise ValueError(f"tune: {error}") from None
+
+    options = {"batch_invariant": batch_invariant, "num_sms": num_sms}
+    results = []
+    with _working_on(place):
+        for number, shape in enumerate(chosen, 1):
+            for result in _tune_shape(shape, place, options, seconds):
+                results.append(result)
+                if progress:
+                    print(f"[{number}/{len(chosen)}] {result}", file=sys.stderr, flush=True)
+    return results

@@ -1,0 +1,90 @@
+"""Finds one product's fastest plan: a glance at many, a race of a few, and a rematch."""
+
+import functools
+import time
+import warnings
+from typing import NamedTuple
+
+from torch import Tensor
+
+from octile import _plans, _tables
+from octile._bench import check, timing
+from octile._bench.workloads import Contender, Workload
+from octile._plans import Plan
+
+_LEAST_SCREENED = 8
+_FINALISTS = 4
+# A graph for screening has this much less work than the benchmark's, to be quick to capture.
+_SCREEN_SHORTENING = 5
+_FINAL_BURST_US = 2000
+_REMATCH_BURST_US = 6000
+# Smaller gains do not repeat.
+_LEAST_SPEEDUP = 1.01
+
+
+class Outcome(NamedTuple):
+    plan: Plan
+    default_us: float
+    us: float
+
+
+class Product:
+    """A call on a workload's tensors, which can be made with any plan."""
+
+    def __init__(self, work: Workload, contender: Contender) -> None:
+        self._work, self._contender = work, contender
+        contender.run(0)
+        self.plans = list(dict.fromkeys(_plans.candidates()))
+
+    def run(self, plan: Plan, copy: int = 0) -> None:
+        with _plans.forced(plan):
+            self._contender.run(copy)
+
+    def is_right(self, plan: Plan, expected: list[Tensor]) -> bool:
+        with _plans.forced(plan):
+            return check.is_right(self._contender, self._work, expected)
+
+    def batch(self, plan: Plan, shortening: int = 1) -> timing.Batch:
+        work = self._work
+        run = functools.partial(self.run, plan)
+        return timing.Batch(run, len(work.weights), work.floor_us() * shortening, work.out.is_cuda)
+
+    def save(self, plan: Plan) -> None:
+        self.run(plan)
+        _tables.save_last_plan()
+
+
+def _screen(product: Product, seconds: float) -> list[Plan]:
+    """The plans that there was time for, fastest first. The planner's favourites go first."""
+    deadline = time.perf_counter() + seconds
+    times: dict[Plan, float] = {}
+    for plan in product.plans:
+        if len(times) >= _LEAST_SCREENED and time.perf_counter() > deadline:
+            break
+        times[plan] = product.batch(plan, _SCREEN_SHORTENING).us_per_call(1)
+    return sorted(times, key=times.__getitem__)
+
+
+def rematch(holder: timing.Batch, challenger: timing.Batch) -> tuple[float, float]:
+    """The holder's time, and the winner's. A challenger must win clearly."""
+    times = timing.race({"holder": holder, "challenger": challenger}, _REMATCH_BURST_US)
+    wins = times["holder"] > times["challenger"] * _LEAST_SPEEDUP
+    return times["holder"], times["challenger" if wins else "holder"]
+
+
+def search(product: Product, expected: list[Tensor], seconds: float) -> Outcome:
+    default = product.plans[0]
+    if not product.is_right(default, expected):
+        raise RuntimeError(f"{default!r} gave a wrong result; please report this")
+    finalists = dict.fromkeys([default, *_screen(product, seconds)[:_FINALISTS]])
+    batches = {plan: product.batch(plan) for plan in finalists}
+    times = timing.race(batches, _FINAL_BURST_US)
+    best = min(times, key=times.__getitem__)
+    if best != default:
+        # The least of many noisy times flatters its plan, so only a fresh race counts.
+        default_us, us = rematch(batches[default], batches[best])
+        if us < default_us:
+            if product.is_right(best, expected):
+                return Outcome(best, default_us, us)
+            warnings.warn(f"tune: {best!r} gave a wrong result; please report this", stacklevel=1)
+    return Outcome(default, times[default], times[default])

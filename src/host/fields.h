@@ -1,0 +1,28 @@
+// Plans and requests as lists of integers, for tuning tables and for Python. The structured
+// bindings stop compiling when a struct gains a field that is not listed here.
+#pragma once
+
+#include <tuple>
+
+#include "host/planner.h"
+
+namespace octile::detail {
+
+/// In the order of `Plan` in python/octile/_plans.py.
+auto plan_fields(auto& plan) {
+  auto& [kernel, cluster, clusters, stages, output_buffer, band, prefetch_blocks, handover_blocks,
+         stream_weights, fetch_ahead] = plan;
+  return std::tie(kernel, cluster.rows, cluster.cols, cluster.k_splits, clusters, stages,
+                  output_buffer, band, prefetch_blocks, handover_blocks, stream_weights,
+                  fetch_ahead);
+}
+
+/// All but the hardware.
+auto request_fields(auto& request) {
+  auto& [hardware, grouping, groups, rows, cols, k_blocks, operands, output_bytes,
+         per_row_weight_scales, batch_invariant, num_sms] = request;
+  return std::tie(grouping, groups, rows, cols, k_blocks, operands, output_bytes,
+                  per_row_weight_scales, batch_invariant, num_sms);
+}
+
+}  // namespace octile::detail

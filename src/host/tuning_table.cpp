@@ -1,0 +1,136 @@
+#include "host/tuning_table.h"
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+
+#include "host/fields.h"
+#include "octile/error.h"
+
+namespace octile::detail {
+namespace {
+
+constexpr std::string_view kFormatLine = "octile tuning table, format 1\n";
+constexpr std::string_view kNoCubin = "-";
+constexpr int kChecksumDigits = 16;
+
+std::string checksum_line(std::string_view body) { return "checksum " + checksum(body) + '\n'; }
+
+/// Removes `prefix` from the front of `text`, or else throws.
+void expect(std::string_view& text, std::string_view prefix, const char* otherwise) {
+  if (!text.starts_with(prefix)) throw Error(otherwise);
+  text.remove_prefix(prefix.size());
+}
+
+/// The same digits whatever the program's locale.
+void write_fields(std::string& line, const auto& fields) {
+  std::apply([&](auto... field) { ((line += std::to_string(static_cast<int>(field)) + ' '), ...); },
+             fields);
+}
+
+void read_fields(std::istream& line, const auto& fields) {
+  const auto read = [&]<class Field>(Field& field) {
+    int value = 0;
+    line >> value;
+    field = static_cast<Field>(value);
+  };
+  std::apply([&](auto&... field) { (read(field), ...); }, fields);
+}
+
+std::string line_of(const TunedPlan& entry) {
+  std::string line;
+  write_fields(line, request_fields(entry.request));
+  line += ": ";
+  write_fields(line, plan_fields(entry.plan));
+  return line.append(": ").append(entry.cubin.empty() ? kNoCubin : entry.cubin) + '\n';
+}
+
+/// Reads leniently, and leaves it to the caller to see that the entry is written the same way.
+TunedPlan entry_of(std::string_view text) {
+  std::istringstream line{std::string(text)};
+  line.imbue(std::locale::classic());
+  TunedPlan entry;
+  char colon = 0;
+  read_fields(line, request_fields(entry.request));
+  line >> colon;
+  read_fields(line, plan_fields(entry.plan));
+  line >> colon >> entry.cubin;
+  const bool is_checksum = entry.cubin.size() == kChecksumDigits &&
+                           entry.cubin.find_first_not_of("0123456789abcdef") == std::string::npos;
+  if (!is_checksum) entry.cubin.clear();
+  return entry;
+}
+
+/// The size that follows the number of tokens, and so varies from call to call.
+auto& tokens_of(auto& request) { return request.is_wgrad() ? request.k_blocks : request.rows; }
+
+bool covers(const TunedPlan& entry, const PlanRequest& request) {
+  PlanRequest resized = entry.request;
+  tokens_of(resized) = tokens_of(request);
+  if (request_fields(resized) != request_fields(request)) return false;
+
+  const double ratio = 1.0 * tokens_of(request) / tokens_of(entry.request);
+  if (!(0.5 < ratio && ratio <= 1.25) || !is_legal(entry.plan, request)) return false;
+  if (request.grouping != Grouping::kUniform) return true;
+  // With more or fewer tiles the last round fills differently, and the measurement says little.
+  const Tiling tiling = entry.plan.tiling();
+  return tiling.job_rows(request.extent()) == tiling.job_rows(entry.request.extent());
+}
+
+}  // namespace
+
+std::string checksum(std::string_view bytes) {
+  uint64_t hash = 0xCBF29CE484222325;  // FNV-1a
+  for (const char byte : bytes) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
+  std::string digits(kChecksumDigits, '0');
+  for (char& digit : digits) {
+    digit = "0123456789abcdef"[hash >> 60];
+    hash <<= 4;
+  }
+  return digits;
+}
+
+TuningTable TuningTable::parse(std::string_view text, const TableOwner& owner) {
+  std::string_view body = text.substr(0, text.rfind("checksum "));
+  const bool is_whole = text.substr(body.size()) == checksum_line(body);
+  expect(body, kFormatLine, "is not a tuning table of format 1");
+  if (!is_whole) throw Error("is damaged");
+  expect(body, "build " + owner.build + '\n', "was made by another build of Octile");
+  expect(body, "device " + owner.device + '\n', "was made on another device");
+
+  TuningTable table;
+  while (!body.empty()) {
+    table.entries_.push_back(entry_of(body.substr(0, body.find('\n'))));
+    expect(body, line_of(table.entries_.back()), "is damaged");
+  }
+  return table;
+}
+
+std::string TuningTable::text(const TableOwner& owner) const {
+  std::string body(kFormatLine);
+  body += "build " + owner.build + "\ndevice " + owner.device + '\n';
+  for (const TunedPlan& entry : entries_) body += line_of(entry);
+  return body + checksum_line(body);
+}
+
+void TuningTable::add(const TunedPlan& entry) {
+  std::erase_if(entries_, [&](const TunedPlan& old) {
+    return request_fields(old.request) == request_fields(entry.request);
+  });
+  entries_.push_back(entry);
+}
+
+const TunedPlan* TuningTable::find(const PlanRequest& request) const {
+  const auto distance = [&](const TunedPlan& entry) {
+    return std::abs(std::log(1.0 * tokens_of(request) / tokens_of(entry.request)));
+  };
+  const TunedPlan* nearest = nullptr;
+  for (const TunedPlan& entry : entries_) {
+    if (covers(entry, request) && (nearest == nullptr || distance(entry) < distance(*nearest))) {
+      nearest = &entry;
+    }
+  }
+  return nearest;
+}
+
+}  // namespace octile::detail
