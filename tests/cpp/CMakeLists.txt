@@ -14,6 +14,7 @@ add_executable(
   planner_test.cpp
   quantize_test.cpp
   scheduler_test.cpp
+  tuning_table_test.cpp
   support/late_copy.cu
   support/main.cpp
   support/oracle.cpp

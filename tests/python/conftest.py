@@ -23,3 +23,13 @@ def gpu(request):
     torch.manual_seed(0)
     with torch.device(request.param):
         yield request.param
+
+
+@pytest.fixture
+def tuning_dir(tmp_path, monkeypatch):
+    """A tuning folder that does not exist yet, for this process and its children."""
+    from octile import _tables
+
+    monkeypatch.setenv("OCTILE_TUNING_DIR", str(tmp_path / "tuning"))
+    with _tables.in_use(True):
+        yield tmp_path / "tuning"

@@ -29,5 +29,6 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"Tuning for cuda:{index}: {table(index)}")
     if not found:
         print("No GPU was found. CPU tensors run on the CPU back end.")
-    if (on_cpu := table(None)).plans or not any(gpu.supported for gpu in found):
+    on_cpu = table(None)
+    if on_cpu.plans or on_cpu.fault or not any(gpu.supported for gpu in found):
         print(f"Tuning for the CPU: {on_cpu}")
