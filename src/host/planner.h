@@ -57,7 +57,8 @@ struct Candidate {
 std::vector<Candidate> candidate_plans(const PlanRequest& request);
 bool is_legal(const Plan& plan, const PlanRequest& request);
 
-/// The tuned plan if there is one, or else the first candidate. Each thread caches its recent answers.
+/// The tuned plan if there is one, or else the first candidate. Each thread caches its recent
+/// answers.
 Plan choose_plan(const PlanRequest& request);
 
 /// Lets tests and tuning look into this thread's planning, and overrule it.

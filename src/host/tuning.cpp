@@ -65,7 +65,8 @@ struct Memory {
 
   void report(const std::string& fault) {
     if (fault.empty() || !reported.insert(fault).second) return;
-    std::fprintf(stderr, "octile: %s, so it is passed over; run `octile tune` again, or delete it\n",
+    std::fprintf(stderr,
+                 "octile: %s, so it is passed over; run `octile tune` again, or delete it\n",
                  fault.c_str());
   }
 

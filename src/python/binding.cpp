@@ -7,6 +7,7 @@
 #include <tuple>
 #include <vector>
 
+#include "host/fields.h"
 #include "host/gemm.h"
 #include "host/moe.h"
 #include "host/planner.h"
@@ -200,15 +201,6 @@ TVMFFIAny call_dequantize(Arguments& args) {
   return {};
 }
 
-// Descriptions go back as text: a line for each record, with a tab after each field.
-
-template <class... Fields>
-std::string record(const Fields&... fields) {
-  std::ostringstream line;
-  ((line << fields << '\t'), ...);
-  return line.str() + '\n';
-}
-
 TVMFFIAny call_build_info(Arguments& /*args*/) {
   const BuildInfo info = build_info();
   return result(record(info.version, info.cuda_version, info.gemm_kernels, info.watchdog));
@@ -230,13 +222,6 @@ TVMFFIAny call_kernels(Arguments& /*args*/) {
                    shape.is_list, shape.operands, shape.is_gated);
   }
   return result(text);
-}
-
-/// A plan's fields, in the order of `Plan` in python/octile/_plans.py.
-auto plan_fields(auto& plan) {
-  return std::tie(plan.kernel, plan.cluster.rows, plan.cluster.cols, plan.cluster.k_splits,
-                  plan.clusters, plan.stages, plan.output_buffer, plan.band, plan.prefetch_blocks,
-                  plan.handover_blocks, plan.stream_weights, plan.fetch_ahead);
 }
 
 std::string plan_record(const Plan& plan) {

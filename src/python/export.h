@@ -2,6 +2,7 @@
 #pragma once
 
 #include <new>
+#include <sstream>
 #include <string>
 
 #include "python/arguments.h"
@@ -20,6 +21,14 @@ inline TVMFFIAny result(const std::string& text) {
   TVMFFIAny value{};
   if (TVMFFIStringFromByteArray(&bytes, &value) != 0) throw std::bad_alloc();
   return value;
+}
+
+/// Descriptions go back as text: a line for each record, with a tab after each field.
+template <class... Fields>
+std::string record(const Fields&... fields) {
+  std::ostringstream line;
+  ((line << fields << '\t'), ...);
+  return line.str() + '\n';
 }
 
 template <class Body>

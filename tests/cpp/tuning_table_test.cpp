@@ -94,7 +94,7 @@ TEST(TuningTable, SaysWhyItRefusesAText) {
 TEST(TuningTable, FuzzedTextIsRefusedOrGivesOnlyLegalPlans) {
   const std::string text = sample_table().text(owner());
   const std::string body = text.substr(0, text.rfind("checksum"));
-  const std::array<std::string, 12> pieces{"",  "0",  "1",  "7",          "-",         " ",
+  const std::array<std::string, 12> pieces{"",  "0",  "1",  "7",          "-",          " ",
                                            ":", "\n", "99", "2147483647", "9999999999", {'\0'}};
   std::mt19937 random(1);
   int plans_found = 0;

@@ -117,7 +117,9 @@ def _batched(shape: Shape, device: torch.device) -> Workload:
     a = Quantized(*(part.transpose(0, 1) for part in _random(device, m, heads, k)))
     out = a.data.new_empty((m, heads, n), dtype=torch.bfloat16).transpose(0, 1)
     work = _experts(shape, a, out, [m] * heads, [(head, slice(m)) for head in range(heads)])
-    work.octile["octile"] = work.contender(lambda i: octile.gemm(a, work.weights[i], out=out, **work.options))
+    work.octile["octile"] = work.contender(
+        lambda i: octile.gemm(a, work.weights[i], out=out, **work.options)
+    )
     return work
 
 
@@ -129,7 +131,9 @@ def _masked(shape: Shape, device: torch.device) -> Workload:
     work = _experts(shape, a, out, sizes, [(g, slice(size)) for g, size in enumerate(sizes)])
     counts = work.routing = _int32(sizes, device)
     work.octile["octile"] = work.contender(
-        lambda i: octile.grouped_gemm(a, work.weights[i], out=out, counts=counts, expected_rows=m, **work.options)
+        lambda i: octile.grouped_gemm(
+            a, work.weights[i], out=out, counts=counts, expected_rows=m, **work.options
+        )
     )
     return work
 
@@ -155,7 +159,9 @@ def contiguous(shape: Shape, device: torch.device, sizes: list[int] | None = Non
     packed_out = out[: sum(sizes)]
     ends = _int32(list(itertools.accumulate(sizes)), device)
     work.octile["octile_offsets"] = Contender(
-        lambda i: octile.grouped_gemm(packed, work.weights[i], out=packed_out, offsets=ends, **work.options),
+        lambda i: octile.grouped_gemm(
+            packed, work.weights[i], out=packed_out, offsets=ends, **work.options
+        ),
         lambda: list(packed_out.split(sizes)),
     )
     return work
@@ -182,7 +188,11 @@ def _wgrad(shape: Shape, device: torch.device) -> Workload:
     out = a.data.new_zeros((groups, m, n) if grouped else (m, n), dtype=torch.float32)
     work = Workload(shape, a, b, out, sizes, operands, lambda out: list(out.view(-1, m, n)))
     work.octile["octile"] = work.contender(
-        (lambda i: octile.grouped_wgrad(a, b[i], out=out, accumulate=True, offsets=ends, **work.options))
+        (
+            lambda i: octile.grouped_wgrad(
+                a, b[i], out=out, accumulate=True, offsets=ends, **work.options
+            )
+        )
         if grouped
         else (lambda i: octile.gemm(a, b[i], out=out, accumulate=True, **work.options))
     )

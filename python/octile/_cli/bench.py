@@ -11,7 +11,13 @@ from octile import _tables
 from octile._bench import overheads, peers, report
 from octile._bench.measure import WrongResultError, measure
 from octile._bench.suites import SUITES, Shape
-from octile._cli.common import CommandError, add_device_argument, choose_device, import_tool, shape_argument
+from octile._cli.common import (
+    CommandError,
+    add_device_argument,
+    choose_device,
+    import_tool,
+    shape_argument,
+)
 
 _CPU_SHAPES = [Shape("dense", 1, m, 1536, 576) for m in (1, 16, 256)]
 

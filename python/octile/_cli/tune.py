@@ -63,7 +63,10 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.model and (arguments.tokens or arguments.tensor_parallel):
         raise CommandError("--tokens and --tensor-parallel describe a model; add --model")
     shapes = arguments.shapes + [
-        shape for name in arguments.suite for shape in SUITES[name].shapes if shape.op in TUNABLE_OPS
+        shape
+        for name in arguments.suite
+        for shape in SUITES[name].shapes
+        if shape.op in TUNABLE_OPS
     ]
     device, description = choose_device(arguments.device)
     print(f"Running on {description}.", flush=True)

@@ -143,7 +143,9 @@ def tune(
         _require_positive("num_sms", 1 if num_sms is None else num_sms)
         if not seconds >= 0:
             raise ValueError(f"seconds is {seconds}; it must be 0 or more")
-        chosen = [_given_shape(shape) for shape in ([shapes] if isinstance(shapes, str) else shapes)]
+        chosen = [
+            _given_shape(shape) for shape in ([shapes] if isinstance(shapes, str) else shapes)
+        ]
         if file is not None:
             chosen += read_shapes(Path(file).expanduser())
         if model is not None:
