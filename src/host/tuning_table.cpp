@@ -64,10 +64,16 @@ TunedPlan entry_of(std::string_view text) {
 /// The size that follows the number of tokens, and so varies from call to call.
 auto& tokens_of(auto& request) { return request.is_wgrad() ? request.k_blocks : request.rows; }
 
+bool are_alike(PlanRequest one, const PlanRequest& other) {
+  // Routed groups never split K, so batch invariance does not narrow their choice.
+  if (one.grouping != Grouping::kUniform) one.batch_invariant = other.batch_invariant;
+  return request_fields(one) == request_fields(other);
+}
+
 bool covers(const TunedPlan& entry, const PlanRequest& request) {
   PlanRequest resized = entry.request;
   tokens_of(resized) = tokens_of(request);
-  if (request_fields(resized) != request_fields(request)) return false;
+  if (!are_alike(resized, request)) return false;
 
   const double ratio = 1.0 * tokens_of(request) / tokens_of(entry.request);
   if (!(0.5 < ratio && ratio <= 1.25) || !is_legal(entry.plan, request)) return false;
@@ -115,7 +121,7 @@ std::string TuningTable::text(const TableOwner& owner) const {
 
 void TuningTable::add(const TunedPlan& entry) {
   std::erase_if(entries_, [&](const TunedPlan& old) {
-    return request_fields(old.request) == request_fields(entry.request);
+    return are_alike(old.request, entry.request);
   });
   entries_.push_back(entry);
 }

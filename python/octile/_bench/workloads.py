@@ -190,7 +190,7 @@ def _wgrad(shape: Shape, device: torch.device) -> Workload:
     work.octile["octile"] = work.contender(
         (
             lambda i: octile.grouped_wgrad(
-                a, b[i], out=out, accumulate=True, offsets=ends, **work.options
+                a, b[i], out=out, accumulate=True, offsets=ends, num_sms=work.options.get("num_sms")
             )
         )
         if grouped
