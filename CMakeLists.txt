@@ -57,6 +57,7 @@ add_library(
   src/host/overlap.cpp
   src/host/planner.cpp
   src/host/quantize.cpp
+  src/host/specialize.cpp
   src/host/tuning.cpp
   src/host/tuning_table.cpp
   src/host/validate.cpp

@@ -4,6 +4,11 @@ set(digests "${SETTINGS}")
 foreach(source IN LISTS SOURCES)
   file(SHA256 "${ROOT}/${source}" digest)
   string(APPEND digests " ${digest}")
+  if(source MATCHES "^(src/(core|kernels|sm90)/.*\\.(h|cuh)|include/octile/dtype\\.h)$")
+    string(REGEX REPLACE "^(src|include)/" "" name ${source})
+    file(READ "${ROOT}/${source}" text)
+    string(APPEND headers "\"${name}\\f\" R\"header(${text})header\" \"\\f\"\n")
+  endif()
 endforeach()
 string(SHA256 id "${digests}")
 string(SUBSTRING ${id} 0 16 id)
@@ -11,4 +16,8 @@ string(SUBSTRING ${id} 0 16 id)
 file(WRITE "${OUTPUT}" "#include \"host/sources.h\"
 
 std::string_view octile::detail::build_id() { return \"${id}\"; }
+
+std::string_view octile::detail::kernel_headers() {
+  return ${headers};
+}
 ")

@@ -23,7 +23,7 @@ struct Plan {
 
   [[nodiscard]] const KernelShape& shape() const { return kKernels[kernel]; }
   [[nodiscard]] Tiling tiling() const { return {shape().tile(), cluster, band}; }
-  [[nodiscard]] SharedLayout shared() const {
+  [[nodiscard]] constexpr SharedLayout shared() const {
     return shared_layout(kernel, stages, output_buffer, cluster.k_splits);
   }
   friend bool operator==(const Plan&, const Plan&) = default;

@@ -124,10 +124,11 @@ void bind(Binding& binding, const Gpu& gpu, const Problem& problem, int groups, 
   }
 }
 
-void launch_gemm(const Gpu& gpu, GemmParams& params, const LaunchOptions& options) {
+void launch_gemm(const Gpu& gpu, GemmParams& params, const LaunchOptions& options,
+                 const void* specialized) {
   const Plan& plan = params.plan;
   params.shared = plan.shared();
-  gpu.launch(gemm_entry(plan.kernel),
+  gpu.launch(specialized != nullptr ? specialized : gemm_entry(plan.kernel),
              {int64_t{plan.clusters} * plan.cluster.size(), plan.shape().threads(),
               plan.cluster.size(), params.shared.total_bytes},
              &params, options);

@@ -35,6 +35,7 @@ void bind(Binding& binding, const Gpu& gpu, const Problem& problem, int groups, 
           bool rows_are_known);
 
 /// `params` needs its binding or list, its groups and its plan.
-void launch_gemm(const Gpu& gpu, GemmParams& params, const LaunchOptions& options);
+void launch_gemm(const Gpu& gpu, GemmParams& params, const LaunchOptions& options,
+                 const void* specialized = nullptr);
 
 }  // namespace octile::detail

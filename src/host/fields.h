@@ -8,7 +8,7 @@
 
 namespace octile::detail {
 
-/// In the order of `Plan` in python/octile/_plans.py.
+/// In their order in the struct, which `Plan` in python/octile/_plans.py follows.
 auto plan_fields(auto& plan) {
   auto& [kernel, cluster, clusters, stages, output_buffer, band, prefetch_blocks, handover_blocks,
          stream_weights, fetch_ahead] = plan;

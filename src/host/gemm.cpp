@@ -107,7 +107,8 @@ void run_on_cpu(Product product, const ExecutionOptions& options) {
 void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& options) {
   const Gpu gpu(product.device.index);
   GemmParams params{};
-  params.plan = choose_plan(product_request(product, gpu.hardware(), options));
+  const Choice choice = choose(product_request(product, gpu.hardware(), options));
+  params.plan = choice.plan;
   const Preparations preparations(product, scratch);
   note_alignment(product.problem.output);
   const Grouping grouping = product.groups.grouping;
@@ -117,7 +118,7 @@ void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& option
   params.gating = product.gating;
   params.constant_weights = options.constant_weights && !preparations.repacks.weights;
   preparations.launch(gpu, options);
-  launch_gemm(gpu, params, options);
+  launch_gemm(gpu, params, options, choice.specialized);
 }
 
 void run_one(const Product& product, const Scratch& scratch, const ExecutionOptions& options) {

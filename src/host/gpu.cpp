@@ -93,12 +93,27 @@ const void* shard_entry(int kernel, std::integer_sequence<int, kShard...> /*shar
   return std::array{&gemm_shard_entry<kShard>...}[kernel % kGemmShards](kernel / kGemmShards);
 }
 
+/// This also loads the kernel on the current device.
+void allow_all_shared_memory(const void* entry) {
+  check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             Hardware::shared_bytes_per_cta(1)),
+        "load a kernel");
+}
+
+/// Lets this thread make any call without spoiling a graph that is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 void load_kernels() {
-  for (int kernel = 0; kernel < kKernelCount; ++kernel) {
-    check(cudaFuncSetAttribute(gemm_entry(kernel), cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               Hardware::shared_bytes_per_cta(1)),
-          "load a kernel");
-  }
+  for (int kernel = 0; kernel < kKernelCount; ++kernel) allow_all_shared_memory(gemm_entry(kernel));
   for (const void* entry :
        {quantize_entry(DType::kBFloat16), quantize_entry(DType::kFloat16),
         quantize_entry(DType::kFloat32), dequantize_entry(), repack_entry(), unflatten_entry(),
@@ -188,6 +203,18 @@ void Gpu::launch(const void* entry, const Grid& grid, const void* params,
   void* argument = const_cast<void*>(params);
   check(cudaLaunchKernelExC(LaunchConfig(grid, options).get(), entry, &argument),
         "launch a kernel");
+}
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current
+const void* Gpu::load_gemm(const void* cubin) const {
+  const RelaxedCapture relaxed;
+  cudaLibrary_t library = nullptr;
+  check(cudaLibraryLoadData(&library, cubin, nullptr, nullptr, 0, nullptr, nullptr, 0),
+        "load a kernel");
+  cudaKernel_t kernel = nullptr;
+  check(cudaLibraryEnumerateKernels(&kernel, 1, library), "load a kernel");
+  allow_all_shared_memory(kernel);
+  return kernel;
 }
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current

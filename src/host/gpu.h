@@ -31,6 +31,9 @@ class Gpu {
   void launch(const void* entry, const Grid& grid, const void* params,
               const LaunchOptions& options) const;
 
+  /// The entry of a cubin's only kernel. It stays loaded, since a graph may hold on to it.
+  [[nodiscard]] const void* load_gemm(const void* cubin) const;
+
   /// A map with 128-byte swizzled boxes of `box_rows` rows.
   void encode(CUtensorMap& map, const MapGeometry& geometry, DType dtype, int box_rows,
               bool fetch_ahead) const;

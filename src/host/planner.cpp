@@ -179,18 +179,18 @@ bool is_legal(const Plan& plan, const PlanRequest& request) {
          (plan.shape().can_split_k() && !request.batch_invariant && has_one_round(plan, request));
 }
 
-Plan choose_plan(const PlanRequest& request) {
+Choice choose(const PlanRequest& request) {
   PlanProbe& probe = plan_probe();
   probe.last_request = request;
   if (probe.forced) {
     if (!is_legal(*probe.forced, request)) {
       throw InvalidArgument("the forced plan is not legal for this problem");
     }
-    return probe.last_plan = *probe.forced;
+    return probe.last_choice = {*probe.forced, probe.forced_kernel};
   }
 
   constexpr size_t kCacheCapacity = 16384;
-  thread_local std::unordered_map<PlanRequest, Plan, RequestHash> cache;
+  thread_local std::unordered_map<PlanRequest, Choice, RequestHash> cache;
   thread_local int cache_epoch = 0;
   if (const int epoch = tuning_epoch.load(std::memory_order_relaxed); epoch != cache_epoch) {
     cache.clear();
@@ -199,10 +199,11 @@ Plan choose_plan(const PlanRequest& request) {
   auto found = cache.find(request);
   if (found == cache.end()) {
     if (cache.size() == kCacheCapacity) cache.clear();
-    const std::optional<Plan> tuned = tuned_plan(request);
-    found = cache.emplace(request, tuned ? *tuned : candidate_plans(request).front().plan).first;
+    const std::optional<Choice> tuned = tuned_choice(request);
+    const Choice choice = tuned ? *tuned : Choice{candidate_plans(request).front().plan};
+    found = cache.emplace(request, choice).first;
   }
-  return probe.last_plan = found->second;
+  return probe.last_choice = found->second;
 }
 
 PlanProbe& plan_probe() {

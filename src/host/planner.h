@@ -38,7 +38,8 @@ struct PlanRequest {
   }
   /// Whether the tokens lie along K. Only weight gradients have a scale for each weight row.
   [[nodiscard]] bool is_wgrad() const {
-    return grouping == Grouping::kKOffsets || per_row_weight_scales;
+    return grouping == Grouping::kKOffsets ||
+           (grouping == Grouping::kUniform && per_row_weight_scales);
   }
   [[nodiscard]] bool limits_sms() const { return num_sms > 0 && num_sms < hardware.sms; }
   friend bool operator==(const PlanRequest&, const PlanRequest&) = default;
@@ -57,15 +58,23 @@ struct Candidate {
 std::vector<Candidate> candidate_plans(const PlanRequest& request);
 bool is_legal(const Plan& plan, const PlanRequest& request);
 
+struct Choice {
+  Plan plan;
+  /// A kernel that was compiled for this plan and these sizes, to launch in place of the plan's.
+  const void* specialized = nullptr;
+};
+
 /// The tuned plan if there is one, or else the first candidate. Each thread caches its recent
 /// answers.
-Plan choose_plan(const PlanRequest& request);
+Choice choose(const PlanRequest& request);
+inline Plan choose_plan(const PlanRequest& request) { return choose(request).plan; }
 
 /// Lets tests and tuning look into this thread's planning, and overrule it.
 struct PlanProbe {
   std::optional<Plan> forced;
+  const void* forced_kernel = nullptr;  // specialized for `forced`
   PlanRequest last_request;
-  Plan last_plan;
+  Choice last_choice;
 };
 PlanProbe& plan_probe();
 

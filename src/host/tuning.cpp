@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "host/files.h"
+#include "host/gpu.h"
 #include "host/sources.h"
 #include "octile/error.h"
 #include "octile/info.h"
@@ -43,6 +44,8 @@ TableOwner owner_of(int device) { return {std::string(build_id()), device_name(d
 
 fs::path file_name(const TableOwner& owner) { return owner.device + '-' + owner.build + ".plans"; }
 
+fs::path cubin_name(const std::string& sum) { return sum + ".cubin"; }
+
 /// This build's table, or failing that another build's, which then gets reported as stale.
 std::optional<fs::path> find_table(const fs::path& folder, const TableOwner& owner) {
   std::error_code error;
@@ -56,18 +59,40 @@ std::optional<fs::path> find_table(const fs::path& folder, const TableOwner& own
   return std::nullopt;
 }
 
+const void* load_on_gpu(int device, const std::string& cubin) {
+  try {
+    return Gpu(device).load_gemm(cubin.data());
+  } catch (const Error& error) {
+    throw Error(std::string("was refused (") + error.what() + ')');
+  }
+}
+
 /// What this process has read.
 struct Memory {
   std::mutex mutex;
   bool enabled = true;
-  std::map<int, TuningTable> tables;  // by device
+  std::map<int, TuningTable> tables;                           // by device
+  std::map<std::pair<int, std::string>, const void*> kernels;  // by device and checksum
   std::set<std::string> reported;
 
   void report(const std::string& fault) {
     if (fault.empty() || !reported.insert(fault).second) return;
-    std::fprintf(stderr,
-                 "octile: %s, so it is passed over; run `octile tune` again, or delete it\n",
+    std::fprintf(stderr, "octile: %s, so it is passed over; tune again, or empty the folder\n",
                  fault.c_str());
+  }
+
+  void load_kernel(int device, const std::string& sum) {
+    const void*& kernel = kernels[{device, sum}];
+    if (sum.empty() || kernel != nullptr) return;
+    const fs::path path = tuning_folder() / cubin_name(sum);
+    try {
+      const std::string cubin = read_file(path);
+      // The driver takes no length, and trusts what it is given.
+      if (checksum(cubin) != sum) throw Error("is damaged");
+      if (device >= 0) kernel = load_on_gpu(device, cubin);
+    } catch (const Error& error) {
+      report(path.string() + ' ' + error.what());
+    }
   }
 
   const TuningTable& table(int device) {
@@ -76,6 +101,7 @@ struct Memory {
       std::error_code error;
       StoredTable stored = fs::exists(tuning_folder(), error) ? read_table(device) : StoredTable{};
       report(stored.fault);
+      for (const TunedPlan& entry : stored.table.entries()) load_kernel(device, entry.cubin);
       tables[device] = std::move(stored.table);
     }
     return tables[device];
@@ -109,23 +135,26 @@ StoredTable read_table(int device) {
   return stored;
 }
 
-void save_tuned(const PlanRequest& request, const Plan& plan) {
+void save_tuned(const PlanRequest& request, const Plan& plan, std::string_view cubin) {
   const TableOwner owner = owner_of(request.hardware.device);
   const FolderLock folder(tuning_folder());
   TuningTable table = read_table(request.hardware.device).table;
-  table.add({request, plan});
+  const TunedPlan entry{request, plan, cubin.empty() ? "" : checksum(cubin)};
+  if (!cubin.empty()) folder.replace(cubin_name(entry.cubin), cubin);
+  table.add(entry);
   folder.replace(file_name(owner), table.text(owner));
 
   const std::scoped_lock lock(memory().mutex);
   memory().forget();
 }
 
-std::optional<Plan> tuned_plan(const PlanRequest& request) {
+std::optional<Choice> tuned_choice(const PlanRequest& request) {
   const std::scoped_lock lock(memory().mutex);
   if (!memory().enabled) return std::nullopt;
-  const TunedPlan* entry = memory().table(request.hardware.device).find(request);
+  const int device = request.hardware.device;
+  const TunedPlan* entry = memory().table(device).find(request);
   if (entry == nullptr) return std::nullopt;
-  return entry->plan;
+  return Choice{entry->plan, memory().kernels[{device, entry->cubin}]};
 }
 
 bool use_tuning(bool enabled) {

@@ -1,4 +1,5 @@
-// The tuning folder, which holds a table for each device and build, and this process's use of it.
+// The tuning folder, which holds a table for each device and build and the specialized kernels
+// that they name, and this process's use of it.
 #pragma once
 
 #include <atomic>
@@ -19,10 +20,12 @@ struct StoredTable {
 StoredTable read_table(int device);
 
 /// Merges an entry into its device's table, whatever other processes are doing to it.
-void save_tuned(const PlanRequest& request, const Plan& plan);
+/// `cubin` is empty, or a kernel that is specialized for the entry.
+void save_tuned(const PlanRequest& request, const Plan& plan, std::string_view cubin);
 
-/// A device's first call reads its table, and reports any fault on stderr.
-std::optional<Plan> tuned_plan(const PlanRequest& request);
+/// A device's first call reads its table and loads its kernels, so that no later call has to.
+/// Faults are reported on stderr.
+std::optional<Choice> tuned_choice(const PlanRequest& request);
 
 /// Makes every thread forget its plans and the tables. Returns the previous setting.
 bool use_tuning(bool enabled);

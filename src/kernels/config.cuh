@@ -49,6 +49,15 @@ struct Config {
   using SlabSums = float[kWidth / 2];
   using Sums = SlabSums[kSlabs];
 
+  // The kernel reads these only from here, so that specialized.cuh can make them constants.
+  OCTILE_DEVICE static const Plan& plan(const GemmParams& params) { return params.plan; }
+  OCTILE_DEVICE static const SharedLayout& shared(const GemmParams& params) {
+    return params.shared;
+  }
+  OCTILE_DEVICE static const Groups& groups(const GemmParams& params) { return params.groups; }
+  /// For a whole warp.
+  OCTILE_DEVICE static int k_blocks(const Tile& tile) { return uniform(tile.k_blocks); }
+
   OCTILE_DEVICE static const Binding& binding(const GemmParams& params, const Tile& tile) {
     if constexpr (kIsList) {
       return params.list[tile.group];

@@ -21,13 +21,13 @@ class Epilogue {
       : params_(params),
         warp_(warp),
         slots_(reinterpret_cast<OutputSlot*>(
-            shared_base() + params.shared.outputs_begin +
-            warp / kWarpsPerGroup * params.shared.group_output_stride +
-            warp % kWarpsPerGroup * params.shared.warp_output_stride)) {}
+            shared_base() + Config::shared(params).outputs_begin +
+            warp / kWarpsPerGroup * Config::shared(params).group_output_stride +
+            warp % kWarpsPerGroup * Config::shared(params).warp_output_stride)) {}
 
   /// Until the slots are free: of the last tile's output, or of operands that others still read.
   OCTILE_DEVICE void wait_for_buffer() const {
-    if (params_.plan.output_buffer == OutputBuffer::kInStages) {
+    if (Config::plan(params_).output_buffer == OutputBuffer::kInStages) {
       sync_first_threads<Config::kMathWarps * kWarpSize>();
     }
     wait_for_slots();
@@ -153,7 +153,7 @@ class Epilogue {
     if constexpr (Config::template kCanStoreByTma<kType>) {
       using Chunks = ChunksOf<kType>;
       constexpr int kSlots = Config::kSlotsPerTile;
-      const bool has_one_slot = params_.plan.output_buffer == OutputBuffer::kOneSlot;
+      const bool has_one_slot = Config::plan(params_).output_buffer == OutputBuffer::kOneSlot;
       const int out_col = binding.output.column(tile.first_col);
       if (Config::kIsList) acquire_map(binding.output_map);
 #pragma unroll

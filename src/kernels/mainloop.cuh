@@ -22,16 +22,16 @@ class Mainloop {
   using Sums = typename Config::Sums;
 
   OCTILE_DEVICE Mainloop(const GemmParams& params, int warp)
-      : stage_(params.shared),
+      : stage_(Config::shared(params)),
         scale_position_(opaque(scale_position(Config::first_left_row(warp, 0) + lane_index() / 4))),
         first_slab_row_(warp / kWarpsPerGroup * kSlabRows),
         left_(shared_base() + offsetof(Stage, left) + first_slab_row_ * kStageRowBytes),
         right_(shared_base() + offsetof(Stage, right)),
-        empty_barrier_(empty_barrier_for_lane(params.plan.cluster.sharers())) {}
+        empty_barrier_(empty_barrier_for_lane(Config::plan(params).cluster.sharers())) {}
 
   /// Sets `sums` to the tile's product. Slabs that hold no rows cost nothing, and are not set.
   OCTILE_DEVICE void run(const Tile& tile, Sums& sums) {
-    const int k_blocks = uniform(tile.k_blocks);
+    const int k_blocks = Config::k_blocks(tile);
     const int rows = uniform(Config::left_rows(tile)) - first_slab_row_;
     if (k_blocks == 0) {
       clear(sums);

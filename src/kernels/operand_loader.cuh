@@ -65,9 +65,9 @@ class OperandLoader {
  public:
   OCTILE_DEVICE explicit OperandLoader(const GemmParams& params)
       : params_(params),
-        stage_(params.shared),
-        weight_policy_(params.plan.stream_weights ? CachePolicy::kEvictFirst
-                                                  : CachePolicy::kNormal) {}
+        stage_(Config::shared(params)),
+        weight_policy_(Config::plan(params).stream_weights ? CachePolicy::kEvictFirst
+                                                           : CachePolicy::kNormal) {}
 
   OCTILE_DEVICE void run() {
     TileCursor tiles;
@@ -85,7 +85,8 @@ class OperandLoader {
     // The partner still has to arrive on our `empty` barriers, so this CTA must outlive that.
     if (kShared != Shared::kNothing) {
 #pragma unroll 1
-      for (int i = 0; i < params_.shared.stages; ++i, stage_.advance()) stage_.wait_until_empty();
+      for (int i = 0; i < Config::shared(params_).stages; ++i, stage_.advance())
+        stage_.wait_until_empty();
     }
   }
 
@@ -112,8 +113,9 @@ class OperandLoader {
   /// always safe, since L2 sees that kernel's writes. Loading is safe only if the weights are
   /// promised to be constant. Returns how many blocks it loaded.
   OCTILE_DEVICE int start_up(const Tile& tile, const Boxes& boxes) {
-    const int prefetched = lesser(tile.k_blocks, params_.plan.prefetch_blocks);
-    const int loaded = params_.constant_weights ? lesser(prefetched, params_.shared.stages) : 0;
+    const int prefetched = lesser(tile.k_blocks, Config::plan(params_).prefetch_blocks);
+    const int loaded =
+        params_.constant_weights ? lesser(prefetched, Config::shared(params_).stages) : 0;
     StageCursor<Stage> ahead = stage_;
 #pragma unroll 1
     for (int block = 0; block < loaded; ++block, ahead.advance()) {
@@ -133,7 +135,8 @@ class OperandLoader {
   }
 
   OCTILE_DEVICE void load_tile(const Tile& tile, const Boxes& boxes, int first_block) {
-    const int handover_block = greater(tile.k_blocks - params_.plan.handover_blocks, first_block);
+    const int handover_block =
+        greater(tile.k_blocks - Config::plan(params_).handover_blocks, first_block);
     const int handover_k = tile.is_last ? k_of(tile, handover_block) : -1;
     const int end_k = k_of(tile, tile.k_blocks);
 #pragma unroll 1
@@ -174,9 +177,9 @@ template <class Config>
 OCTILE_DEVICE void load_operands(const GemmParams& params) {
   wait_for_barrier_inits();
   if (!elect_one()) return;
-  if (params.plan.cluster.cols > 1) {
+  if (Config::plan(params).cluster.cols > 1) {
     OperandLoader<Config, Shared::kTokens>(params).run();
-  } else if (params.plan.cluster.rows > 1) {
+  } else if (Config::plan(params).cluster.rows > 1) {
     OperandLoader<Config, Shared::kWeights>(params).run();
   } else {
     OperandLoader<Config, Shared::kNothing>(params).run();

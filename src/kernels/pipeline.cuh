@@ -93,10 +93,10 @@ OCTILE_DEVICE void init_barriers(const GemmParams& params) {
   static_assert(kMaxStages <= kWarpSize);
   constexpr int kLoaders = 1 + kScaleWarps;
   const int lane = lane_index();
-  if (lane < params.shared.stages) {
+  if (lane < Config::shared(params).stages) {
     auto& stage = reinterpret_cast<typename Config::Stage*>(&header() + 1)[lane];
     init(stage.full, kLoaders);
-    init(stage.empty, Config::kMathWarps * params.plan.cluster.sharers());
+    init(stage.empty, Config::kMathWarps * Config::plan(params).cluster.sharers());
   }
   if (lane < Header::kTileSlots) {
     init(header().tiles[lane].full, 1);

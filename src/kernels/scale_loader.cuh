@@ -197,7 +197,7 @@ class TileScales {
 template <class Config>
 OCTILE_DEVICE void load_scales(const GemmParams& params) {
   TileCursor tiles;
-  StageCursor<typename Config::Stage> stage(params.shared);
+  StageCursor<typename Config::Stage> stage(Config::shared(params));
   wait_for_barrier_inits();
   for (bool is_first = true;; is_first = false) {
     const Tile& tile = tiles.front();

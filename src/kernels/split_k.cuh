@@ -15,14 +15,14 @@ class SplitK {
   using Sums = typename Config::Sums;
 
   OCTILE_DEVICE SplitK(const GemmParams& params, int warp)
-      : params_(params), splits_(params.plan.cluster.k_splits), warp_(warp) {}
+      : params_(params), splits_(Config::plan(params).cluster.k_splits), warp_(warp) {}
 
   /// Returns whether this warp now holds whole sums.
   OCTILE_DEVICE bool reduce(Sums& sums) const {
     if (!Config::kCanSplitK || splits_ == 1) return true;
     int owner = warp_;
-    float4* inbox =
-        reinterpret_cast<float4*>(shared_base() + params_.shared.stages_end) + lane_index();
+    float4* inbox = reinterpret_cast<float4*>(shared_base() + Config::shared(params_).stages_end) +
+                    lane_index();
     for (; owner >= splits_; owner -= splits_) inbox += (splits_ - 1) * kMessageQuads;
 
     const int rank = cluster_rank();

@@ -21,16 +21,17 @@ OCTILE_DEVICE void prefetch_routing(const Groups& groups, Prefetch prefetch) {
 
 template <class Config>
 OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
+  const Groups& groups = Config::groups(params);
   // Without routing, the first tile can be known while the previous kernel is still running.
-  if (params.groups.is_routed()) {
-    prefetch_routing(params.groups, prefetch_to_l2);
+  if (groups.is_routed()) {
+    prefetch_routing(groups, prefetch_to_l2);
     wait_for_previous_kernel();
-    prefetch_routing(params.groups, prefetch_to_l1);
+    prefetch_routing(groups, prefetch_to_l1);
   }
   const Tiling tiling{{Config::kTileRows, Config::kTileCols, Config::kRowUnit},
-                      params.plan.cluster,
-                      params.plan.band};
-  Scheduler<WarpLanes> scheduler(params.groups, tiling,
+                      Config::plan(params).cluster,
+                      Config::plan(params).band};
+  Scheduler<WarpLanes> scheduler(groups, tiling,
                                  {cluster_index(), cluster_count(), cluster_rank()});
   TileCursor tiles;
   for (bool is_first = true;; is_first = false, tiles.skip()) {

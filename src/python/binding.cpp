@@ -230,7 +230,7 @@ std::string plan_record(const Plan& plan) {
 }
 
 TVMFFIAny call_last_plan(Arguments& /*args*/) {
-  return result(plan_record(plan_probe().last_plan));
+  return result(plan_record(plan_probe().last_choice.plan));
 }
 
 TVMFFIAny call_candidate_plans(Arguments& /*args*/) {

@@ -2,9 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include <random>
-
 #include "octile/error.h"
+#include "support/random.h"
 
 namespace octile::detail {
 namespace {
@@ -96,14 +95,14 @@ TEST(TuningTable, FuzzedTextIsRefusedOrGivesOnlyLegalPlans) {
   const std::string body = text.substr(0, text.rfind("checksum"));
   const std::array<std::string, 12> pieces{"",  "0",  "1",  "7",          "-",          " ",
                                            ":", "\n", "99", "2147483647", "9999999999", {'\0'}};
-  std::mt19937 random(1);
+  test::Random random(1);
   int plans_found = 0;
   for (int round = 0; round < 5000; ++round) {
     std::string fuzzed = body;
     for (int edit = 0; edit <= round % 3; ++edit) {
-      const size_t position = random() % fuzzed.size();
-      const size_t removed = random() % 3;
-      fuzzed.replace(position, removed, pieces[random() % pieces.size()]);
+      const size_t position = random.between(0, static_cast<int>(fuzzed.size()) - 1);
+      const size_t removed = random.between(0, 2);
+      fuzzed.replace(position, removed, pieces[random.between(0, int{pieces.size()} - 1)]);
     }
     if (fuzzed != body) {
       ASSERT_NE(refusal(fuzzed + text.substr(body.size())), "") << fuzzed;

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from octile import _plans
+from octile import _plans, _tables
 from octile._bench import check, peers, timing, workloads
 from octile._bench.expert_layer import ExpertLayer
 from octile._bench.suites import RECORDED_ON, RECORDED_TRITON_US, Shape
@@ -83,7 +83,7 @@ def measure(suite: str, shape: Shape, device: torch.device) -> Result:
         if not check.is_right(contender, work, expected):
             raise WrongResultError(f"{name} gave a wrong result for {shape}")
     work.octile["octile"].run(0)
-    plan = str(_plans.last_plan())
+    plan = str(_plans.last_plan()) + (", specialized" if _tables.last_was_specialized() else "")
 
     dropped: dict[str, str] = {}
     runs = {name: contender.run for name, contender in work.octile.items()}

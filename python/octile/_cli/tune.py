@@ -51,6 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--num-sms", type=positive, help="tune for calls with that option")
     parser.add_argument(
+        "--specialize",
+        action="store_true",
+        help="also compile a kernel for each shape with NVRTC, and keep it where it is faster",
+    )
+    parser.add_argument(
         "--seconds",
         type=float,
         default=DEFAULT_SECONDS,
@@ -79,6 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
             tensor_parallel=arguments.tensor_parallel or 1,
             batch_invariant=arguments.batch_invariant,
             num_sms=arguments.num_sms,
+            specialize=arguments.specialize,
             seconds=arguments.seconds,
             device=device,
         )

@@ -1,46 +1,25 @@
-"""Checks `tune`'s arguments, and takes its shapes through the search."""
+"""Checks `tune`'s arguments, and gathers its shapes."""
 
-import contextlib
 import os
-import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from octile import _tables
-from octile._bench import check, workloads
 from octile._bench.notation import parse_shape
 from octile._bench.suites import Shape
 from octile._tune.model_config import model_shapes
-from octile._tune.search import Product, search
+from octile._tune.nvrtc import Compiler
 from octile._tune.shape_file import read_shapes
+from octile._tune.tuner import Tuned, Tuner
 
 DEFAULT_TOKENS = tuple(2**power for power in range(11))
 DEFAULT_SECONDS = 0.2
 # Those that are one product, so that one forced plan runs them.
 TUNABLE_OPS = ("dense", "batched", "masked", "contiguous", "wgrad", "k_grouped", "list")
-# The workloads' calls that plan each time, and how a result tells them apart.
-_CALLS = {"octile": "", "octile_offsets": " by offsets"}
 _MOST_SIZE = 2**30
-
-
-@dataclass(frozen=True)
-class Tuned:
-    """What was saved for a shape. The times are equal where the planner's own plan was kept."""
-
-    shape: str
-    plan: str
-    default_us: float
-    tuned_us: float
-
-    def __str__(self) -> str:
-        gain = f" -> {self.tuned_us:.2f} us, {self.default_us / self.tuned_us:.2f}x"
-        verdict = gain if self.tuned_us < self.default_us else " us, the default"
-        return f"{self.shape}: {self.default_us:.2f}{verdict} ({self.plan})"
 
 
 def _require_positive(name: str, value: object) -> None:
@@ -85,28 +64,6 @@ def _require_writable_folder(device: torch.device) -> None:
         raise ValueError(f"cannot write in {path.parent}: {error.strerror}; {way_out}") from None
 
 
-@contextlib.contextmanager
-def _working_on(device: torch.device) -> Iterator[None]:
-    """Spares the caller's current device and random numbers, which workloads seed."""
-    gpus = range(0 if device.index is None else torch.cuda.device_count())
-    current = contextlib.nullcontext() if device.index is None else torch.cuda.device(device)
-    with current, torch.random.fork_rng(gpus):
-        yield
-
-
-def _tune_shape(
-    shape: Shape, device: torch.device, options: dict[str, Any], seconds: float
-) -> Iterator[Tuned]:
-    work = workloads.build(shape, device)
-    work.options.update(options)
-    expected = check.expected_results(work)
-    for call in filter(work.octile.__contains__, _CALLS):
-        product = Product(work, work.octile[call])
-        plan, default_us, us = search(product, expected, seconds)
-        product.save(plan)
-        yield Tuned(f"{shape}{_CALLS[call]}", str(plan), default_us, us)
-
-
 def tune(
     shapes: Iterable[str | Sequence[int]] = (),
     *,
@@ -116,13 +73,15 @@ def tune(
     tensor_parallel: int = 1,
     batch_invariant: bool = False,
     num_sms: int | None = None,
+    specialize: bool = False,
     seconds: float = DEFAULT_SECONDS,
     device: str | torch.device | None = None,
     progress: bool = True,
 ) -> list[Tuned]:
     """Times each shape's plans, and saves the fastest for this process and later ones.
 
-    Returns a result for each product, with `shape`, `plan`, `default_us` and `tuned_us`.
+    Returns a result for each product, with `shape`, `plan`, `default_us`, `tuned_us` and
+    `specialized`.
 
     Args:
         shapes: Each is `(M, N, K)`, or text such as "16x4096x7168" or "masked:32x20x4096x7168".
@@ -132,6 +91,8 @@ def tune(
         tensor_parallel: How many GPUs share each of the model's layers.
         batch_invariant: Tune for calls with this option, rather than for those without.
         num_sms: Likewise.
+        specialize: Also compile a kernel for each shape, and keep it where it is faster. This needs
+            a GPU, NVRTC and CUDA's headers.
         seconds: How long to spend screening each product's plans, before the best few race.
         device: By default the current GPU, or the CPU if there is none.
         progress: Print each result on stderr.
@@ -153,16 +114,11 @@ def tune(
         chosen = list(dict.fromkeys(chosen))
         _check_shapes(chosen)
         place = _device(device)
+        if specialize and place.type != "cuda":
+            raise ValueError("the cpu has no kernels to specialize; use a GPU, or leave that out")
         _require_writable_folder(place)
     except ValueError as error:
         raise ValueError(f"tune: {error}") from None
 
     options = {"batch_invariant": batch_invariant, "num_sms": num_sms}
-    results = []
-    with _working_on(place):
-        for number, shape in enumerate(chosen, 1):
-            for result in _tune_shape(shape, place, options, seconds):
-                results.append(result)
-                if progress:
-                    print(f"[{number}/{len(chosen)}] {result}", file=sys.stderr, flush=True)
-    return results
+    return Tuner(place, options, seconds, progress).run(chosen, Compiler() if specialize else None)

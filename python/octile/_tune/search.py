@@ -5,6 +5,7 @@ import time
 import warnings
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from octile import _plans, _tables
@@ -44,14 +45,23 @@ class Product:
         with _plans.forced(plan):
             return check.is_right(self._contender, self._work, expected)
 
+    def bits(self, plan: Plan) -> Tensor:
+        self._work.out.fill_(1)
+        self.run(plan)
+        return self._work.out.contiguous().view(torch.uint8).clone()
+
     def batch(self, plan: Plan, shortening: int = 1) -> timing.Batch:
         work = self._work
         run = functools.partial(self.run, plan)
         return timing.Batch(run, len(work.weights), work.floor_us() * shortening, work.out.is_cuda)
 
-    def save(self, plan: Plan) -> None:
+    def save(self, plan: Plan, cubin: bytes | None = None) -> None:
         self.run(plan)
-        _tables.save_last_plan()
+        _tables.save_last_plan(cubin)
+
+    def program(self, plan: Plan) -> str:
+        self.run(plan)
+        return _tables.last_program()
 
 
 def _screen(product: Product, seconds: float) -> list[Plan]:
