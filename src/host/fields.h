@@ -20,9 +20,9 @@ auto plan_fields(auto& plan) {
 /// All but the hardware.
 auto request_fields(auto& request) {
   auto& [hardware, grouping, groups, rows, cols, k_blocks, operands, output_bytes,
-         per_row_weight_scales, batch_invariant, num_sms] = request;
+         per_row_weight_scales, batch_invariant, num_sms, is_gated, has_few_rows] = request;
   return std::tie(grouping, groups, rows, cols, k_blocks, operands, output_bytes,
-                  per_row_weight_scales, batch_invariant, num_sms);
+                  per_row_weight_scales, batch_invariant, num_sms, is_gated, has_few_rows);
 }
 
 }  // namespace octile::detail

@@ -65,8 +65,8 @@ TunedPlan entry_of(std::string_view text) {
 auto& tokens_of(auto& request) { return request.is_wgrad() ? request.k_blocks : request.rows; }
 
 bool are_alike(PlanRequest one, const PlanRequest& other) {
-  // Routed groups never split K, so batch invariance does not narrow their choice.
-  if (one.grouping != Grouping::kUniform) one.batch_invariant = other.batch_invariant;
+  // Grouped weight gradients never split K, so batch invariance does not narrow their choice.
+  if (one.grouping == Grouping::kKOffsets) one.batch_invariant = other.batch_invariant;
   return request_fields(one) == request_fields(other);
 }
 
@@ -120,9 +120,8 @@ std::string TuningTable::text(const TableOwner& owner) const {
 }
 
 void TuningTable::add(const TunedPlan& entry) {
-  std::erase_if(entries_, [&](const TunedPlan& old) {
-    return are_alike(old.request, entry.request);
-  });
+  std::erase_if(entries_,
+                [&](const TunedPlan& old) { return are_alike(old.request, entry.request); });
   entries_.push_back(entry);
 }
 

@@ -14,6 +14,7 @@ from octile._bench.suites import SUITES, Shape
 from octile._cli.common import (
     CommandError,
     add_device_argument,
+    add_suite_argument,
     choose_device,
     import_tool,
     shape_argument,
@@ -30,13 +31,8 @@ def _new_file(text: str) -> Path:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--suite",
-        action="extend",
-        nargs="+",
-        default=[],
-        choices=SUITES,
-        help="suites to run (default: all on a GPU, and a few small shapes on the CPU)",
+    add_suite_argument(
+        parser, SUITES, "suites to run (default: all on a GPU, and a few small shapes on the CPU)"
     )
     parser.add_argument(
         "--shape",

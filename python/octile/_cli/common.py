@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
 
 import torch
@@ -33,6 +34,10 @@ def import_tool(name: str, purpose: str) -> ModuleType:
         return importlib.import_module(name)
     except ImportError:
         raise CommandError(f"{purpose} needs {name}; run `pip install {name}`") from None
+
+
+def add_suite_argument(parser: argparse.ArgumentParser, names: Iterable[str], text: str) -> None:
+    parser.add_argument("--suite", action="extend", nargs="+", default=[], choices=names, help=text)
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,14 @@ from octile._bench.suites import SUITES
 from octile._cli.common import (
     CommandError,
     add_device_argument,
+    add_suite_argument,
     choose_device,
     positive,
     shape_argument,
 )
 from octile._tune.api import DEFAULT_SECONDS, DEFAULT_TOKENS, TUNABLE_OPS, tune
+
+_SUITES = [name for name, suite in SUITES.items() if suite.shapes[0].op in TUNABLE_OPS]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,14 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tensor-parallel", type=positive, metavar="GPUS", help="how many share the model's layers"
     )
-    parser.add_argument(
-        "--suite",
-        action="extend",
-        nargs="+",
-        default=[],
-        choices=SUITES,
-        help="the shapes of these suites of `octile bench`",
-    )
+    add_suite_argument(parser, _SUITES, "the shapes of these suites of `octile bench`")
     parser.add_argument(
         "--batch-invariant",
         action="store_true",
@@ -67,12 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.model and (arguments.tokens or arguments.tensor_parallel):
         raise CommandError("--tokens and --tensor-parallel describe a model; add --model")
-    shapes = arguments.shapes + [
-        shape
-        for name in arguments.suite
-        for shape in SUITES[name].shapes
-        if shape.op in TUNABLE_OPS
-    ]
+    shapes = arguments.shapes + [shape for name in arguments.suite for shape in SUITES[name].shapes]
     device, description = choose_device(arguments.device)
     print(f"Running on {description}.", flush=True)
     try:
