@@ -40,11 +40,9 @@ class Plan(NamedTuple):
         text = f"{kernel.tile_rows}x{kernel.tile_cols} {kernel.layout}"
         if kernel.is_gated:
             text += " gated"
-        if self.k_splits > 1:
-            return f"{text}, K/{self.k_splits}"
         if self.cluster_rows * self.cluster_cols > 1:
-            return f"{text}, {self.cluster_rows}x{self.cluster_cols}"
-        return text
+            text += f", {self.cluster_rows}x{self.cluster_cols}"
+        return f"{text}, K/{self.k_splits}" if self.k_splits > 1 else text
 
 
 @functools.cache

@@ -24,26 +24,33 @@ struct KernelShape {
   Layout layout;
   int math_groups;  // warpgroups that multiply
   int slabs;        // of the left operand, for each warpgroup
-  int width;        // rows of the right operand
+  int width;        // rows of the right operand, for each warpgroup
   int ctas_per_sm = 1;
   bool is_list = false;
   DType operands = DType::kFloat8E4M3;
   bool is_gated = false;  // the right operand is half gate and half up
+  /// Warpgroups divide the right operand, not the left, and stay even however few slabs have rows.
+  bool side_by_side = false;
 
   [[nodiscard]] constexpr bool swapped() const { return layout == Layout::kSwapped; }
   [[nodiscard]] constexpr int math_warps() const { return math_groups * kWarpsPerGroup; }
   [[nodiscard]] constexpr int threads() const {
     return (math_warps() + kWarpsPerGroup) * kWarpSize;
   }
-  [[nodiscard]] constexpr int height() const { return math_groups * slabs * kSlabRows; }
+  [[nodiscard]] constexpr int left_rows() const {
+    return (side_by_side ? 1 : math_groups) * slabs * kSlabRows;
+  }
+  [[nodiscard]] constexpr int right_rows() const {
+    return side_by_side ? math_groups * width : width;
+  }
 
-  [[nodiscard]] constexpr int weight_rows() const { return swapped() ? height() : width; }
+  [[nodiscard]] constexpr int weight_rows() const { return swapped() ? left_rows() : right_rows(); }
   /// How much of the width is left to store.
   [[nodiscard]] constexpr int out_width() const { return is_gated ? width / 2 : width; }
 
   [[nodiscard]] constexpr TileShape tile() const {
-    return swapped() ? TileShape{width, height(), width}
-                     : TileShape{height(), out_width(), kSlabRows};
+    return swapped() ? TileShape{width, left_rows(), width}
+                     : TileShape{left_rows(), is_gated ? out_width() : right_rows(), kSlabRows};
   }
 
   /// The sums and one wgmma's result must both fit in registers, so the widest tile takes two.
@@ -69,7 +76,7 @@ struct KernelShape {
 
   /// Larger tiles would spend more on exchanging their sums than a split saves.
   [[nodiscard]] constexpr bool can_split_k() const {
-    return !is_list && height() * width <= 128 * 192;
+    return !is_list && left_rows() * right_rows() <= 128 * 192;
   }
 };
 
@@ -80,6 +87,15 @@ constexpr KernelShape gated(Layout layout, int math_groups) {
           .slabs = 1,
           .width = 2 * kBlock,
           .is_gated = true};
+}
+
+constexpr KernelShape side_by_side(int slabs, int width, bool is_list = false) {
+  return {.layout = Layout::kPerBlock,
+          .math_groups = 2,
+          .slabs = slabs,
+          .width = width,
+          .is_list = is_list,
+          .side_by_side = true};
 }
 
 inline constexpr std::array kKernels = std::to_array<KernelShape>({
@@ -112,6 +128,21 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     gated(Layout::kPerBlock, 1),
     gated(Layout::kPerBlock, 2),
     gated(Layout::kPerRow, 2),
+    side_by_side(1, 64),
+    side_by_side(1, 80),
+    side_by_side(1, 96),
+    side_by_side(1, 128),
+    side_by_side(2, 112),
+    side_by_side(2, 128),
+    side_by_side(3, 96),
+    side_by_side(1, 128, true),
+    side_by_side(2, 128, true),
+    {Layout::kPerBlock, 2, 1, 80},
+    {Layout::kPerBlock, 2, 1, 160},
+    {Layout::kPerBlock, 1, 1, 80, 2},
+    {Layout::kPerBlock, 1, 1, 144, 2},
+    {Layout::kPerBlock, 2, 2, 112},
+    {Layout::kPerRow, 2, 1, 160},
 });
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());

@@ -29,7 +29,7 @@ OCTILE_PORTABLE constexpr int swizzled(int row, int byte) {
 
 inline constexpr int kMaxStages = 32;
 inline constexpr int kMaxMathWarps = 12;
-inline constexpr int kMaxKSplits = 8;
+inline constexpr int kMaxClusterSize = 8;
 
 struct alignas(16) TileSlot {
   Tile tile;
@@ -47,8 +47,8 @@ struct alignas(kSwizzleBytes) Header {
 /// One K block of a tile.
 template <int kKernel>
 struct alignas(kSwizzleBytes) Stage {
-  static constexpr int kLeftRows = kKernels[kKernel].height();
-  static constexpr int kRightRows = kKernels[kKernel].width;
+  static constexpr int kLeftRows = kKernels[kKernel].left_rows();
+  static constexpr int kRightRows = kKernels[kKernel].right_rows();
   static constexpr int kRightScales = kRightRows / kKernels[kKernel].rows_per_right_scale();
 
   uint8_t left[kLeftRows][kStageRowBytes];

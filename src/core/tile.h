@@ -8,7 +8,7 @@ namespace octile::detail {
 /// What one CTA computes next: a rectangle of one group's output, over a range of K.
 ///
 /// Where a cluster hangs over the edge of a group, a tile has no rows or no columns. Its CTA still
-/// walks the K range, because its partner counts on it.
+/// walks the K range, because its partners count on it.
 struct Tile {
   int group = -1;
   int first_row = 0;
@@ -29,15 +29,53 @@ struct TileShape {
   int row_unit;  // a tile's cost grows in steps of this many rows
 };
 
-/// How the CTAs of a cluster divide their work. At most one of the three is more than 1.
+/// A CTA's place in its cluster. Ranks count down the rows, then across, and then along K.
+struct Place {
+  int row;
+  int col;
+  int split;
+};
+
+/// Which CTAs of a cluster receive an operand's loads, and the part that one of them asks for.
+struct Sharing {
+  int ctas;
+  int part;
+  int rank_mask;
+};
+
+/// How the CTAs of a cluster divide their work.
 struct ClusterShape {
-  int rows = 1;      // tiles one above another, which share weights
-  int cols = 1;      // tiles side by side, which share tokens
-  int k_splits = 1;  // parts of one tile's K range
+  int rows = 1;      // 1, 2 or 4 tiles one above another, which share weights
+  int cols = 1;      // 1, 2 or 4 tiles side by side, which share tokens
+  int k_splits = 1;  // parts of each tile's K range
 
   [[nodiscard]] OCTILE_PORTABLE int size() const { return rows * cols * k_splits; }
-  /// How many CTAs read what a multicast load brings.
+  /// How many CTAs, of consecutive ranks, work on the same part of K and keep in step.
   [[nodiscard]] OCTILE_PORTABLE int sharers() const { return rows * cols; }
+
+  [[nodiscard]] OCTILE_PORTABLE Place place_of(int rank) const {
+    const int column = divide(rank, rows);
+    return {rank & (rows - 1), column & (cols - 1), divide(column, cols)};
+  }
+  [[nodiscard]] OCTILE_PORTABLE int rank_of(Place place) const {
+    return (place.split * cols + place.col) * rows + place.row;
+  }
+
+  [[nodiscard]] OCTILE_PORTABLE Sharing weight_sharing(int rank) const {
+    const int row = place_of(rank).row;
+    return {rows, row, ((1 << rows) - 1) << (rank - row)};
+  }
+  [[nodiscard]] OCTILE_PORTABLE Sharing token_sharing(int rank) const {
+    const int col = place_of(rank).col;
+    const int pair = cols > 1 ? 1 | 1 << rows : 1;
+    return {cols, col, (cols > 2 ? pair | pair << 2 * rows : pair) << (rank - col * rows)};
+  }
+
+  /// By 1, 2 or 4, without a division.
+  OCTILE_PORTABLE static int divide(int count, int side) { return count >> (side >> 1); }
+  OCTILE_PORTABLE static int divide_up(int count, int side) {
+    return divide(count + side - 1, side);
+  }
   friend bool operator==(const ClusterShape&, const ClusterShape&) = default;
 };
 
@@ -65,10 +103,10 @@ struct Tiling {
   int band;
 
   [[nodiscard]] OCTILE_PORTABLE int job_rows(const Extent& extent) const {
-    return pair_up(ceil_div(extent.rows, tile.rows), cluster.rows);
+    return ClusterShape::divide_up(ceil_div(extent.rows, tile.rows), cluster.rows);
   }
   [[nodiscard]] OCTILE_PORTABLE int job_cols(const Extent& extent) const {
-    return pair_up(ceil_div(extent.cols, tile.cols), cluster.cols);
+    return ClusterShape::divide_up(ceil_div(extent.cols, tile.cols), cluster.cols);
   }
   [[nodiscard]] OCTILE_PORTABLE int jobs(const Extent& extent) const {
     return job_rows(extent) * job_cols(extent);
@@ -86,12 +124,13 @@ struct Tiling {
   [[nodiscard]] OCTILE_PORTABLE Tile tile_of(const Group& group, Job job, int rank) const {
     const Extent& extent = group.extent;
     const Position position = locate(job, job_rows(extent), job_cols(extent));
-    const int tile_row = position.row * cluster.rows + (cluster.rows > 1 ? rank : 0);
-    const int tile_col = position.col * cluster.cols + (cluster.cols > 1 ? rank : 0);
+    const Place place = cluster.place_of(rank);
+    const int tile_row = position.row * cluster.rows + place.row;
+    const int tile_col = position.col * cluster.cols + place.col;
 
     const auto [first_row, end_row] = rows_of(extent, tile_row);
     const bool ends_group = first_row < end_row && end_row == extent.rows;
-    const Span k = cluster.k_splits > 1 ? even_share(extent.k_blocks, cluster.k_splits, rank)
+    const Span k = cluster.k_splits > 1 ? even_share(extent.k_blocks, cluster.k_splits, place.split)
                                         : Span{0, extent.k_blocks};
     return {.group = group.index,
             .first_row = group.first_row + first_row,
@@ -108,11 +147,6 @@ struct Tiling {
     int row;
     int col;
   };
-
-  /// ceil_div by 1 or 2, without a division.
-  OCTILE_PORTABLE static int pair_up(int tiles, int per_job) {
-    return per_job > 1 ? (tiles + 1) >> 1 : tiles;
-  }
 
   [[nodiscard]] OCTILE_PORTABLE Position locate(Job job, unsigned rows, unsigned cols) const {
     const unsigned band_rows = lesser<unsigned>(band, rows);

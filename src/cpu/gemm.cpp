@@ -51,23 +51,22 @@ void store(const Problem& problem, const Gating& gating, const Tile& tile,
 
 void run_cluster(std::span<const Problem> problems, const Groups& groups, const Plan& plan,
                  const Gating& gating, int cluster) {
-  const int splits = plan.cluster.k_splits;
+  const ClusterShape& shape = plan.cluster;
+  const int splits = shape.k_splits;
   std::vector<TileProduct> parts;  // allocated only if there is work
-  for (int rank = 0; rank < plan.cluster.size(); ++rank) {
+  for (int turn = 0; turn < shape.size(); ++turn) {
+    // A cluster that splits K has a single job, so the parts of a tile come one after another.
+    const int split = turn % splits;
+    const int rank = split * shape.sharers() + turn / splits;
     Scheduler<SingleLane> scheduler(groups, plan.tiling(), {cluster, plan.clusters, rank});
     while (scheduler.advance()) {
       if (parts.empty())
         parts.resize(splits > 1 ? 2 : 1, TileProduct(plan.shape(), gating.up_scale_row));
       const Tile tile = scheduler.tile();
       const Problem& problem = problems[groups.grouping == Grouping::kList ? tile.group : 0];
-      // A cluster that splits K has a single job, so its ranks' tiles come one after another.
-      if (splits > 1 && rank > 0) {
-        parts[1].compute(problem, tile);
-        parts[0].add(parts[1]);
-      } else {
-        parts[0].compute(problem, tile);
-      }
-      if (splits == 1 || rank == splits - 1) store(problem, gating, tile, parts[0]);
+      parts[split > 0 ? 1 : 0].compute(problem, tile);
+      if (split > 0) parts[0].add(parts[1]);
+      if (split == splits - 1) store(problem, gating, tile, parts[0]);
     }
   }
 }

@@ -53,8 +53,8 @@ void bind_operand(CUtensorMap (&maps)[kRungs], BoxLadder<kRungs>& ladder, const 
                   bool fetch_ahead) {
   int tallest = 0;
   for (const int rows : heights) {
-    // The second half of a shared operand must start where the swizzle does.
-    const int box_rows = sharers > 1 ? round_up(ceil_div(rows, 2), kSwizzleRows) : rows;
+    // Each part of a shared operand must start where the swizzle does.
+    const int box_rows = sharers > 1 ? round_up(ceil_div(rows, sharers), kSwizzleRows) : rows;
     if (box_rows <= tallest) continue;
     gpu.encode(maps[ladder.rungs], geometry, dtype, box_rows, fetch_ahead);
     ladder.box_rows[ladder.rungs++] = tallest = box_rows;

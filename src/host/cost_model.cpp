@@ -48,7 +48,9 @@ Work count_work(const Plan& plan, const PlanRequest& request) {
     work.job_rows += job_rows;
     work.rows += job_rows * std::min<double>(rows, tile_units * tiling.tile.row_unit);
     work.slabs += job_rows * (shape.swapped() ? shape.math_groups : tile_units);
-    work.group_slabs += job_rows * (shape.swapped() ? 1 : ceil_div(most_units, shape.math_groups));
+    work.group_slabs += job_rows * (shape.swapped()      ? 1
+                                    : shape.side_by_side ? most_units
+                                                         : ceil_div(most_units, shape.math_groups));
   }
   for (double* mean : {&work.rows, &work.slabs, &work.group_slabs}) *mean /= work.job_rows;
   work.job_rows /= static_cast<double>(spread.size());
@@ -94,12 +96,12 @@ class Estimate {
   [[nodiscard]] double width() const { return 1.0 * shape_.width / kBlock; }
 
   /// In units of 128x128.
-  [[nodiscard]] double tile_area() const { return work_.slabs * width() / 2; }
+  [[nodiscard]] double tile_area() const { return work_.slabs * shape_.right_rows() / kBlock / 2; }
 
   /// What a CTA asks L2 for in a K block, in units of 256 rows.
   [[nodiscard]] double requests() const {
-    return (work_.rows * (1 - kSharedTokensSaving * (cluster_.cols - 1)) +
-            weight_rows() * (1 - kSharedWeightsSaving * (cluster_.rows - 1))) /
+    return (work_.rows * (1 - kSharedTokensSaving * (2 - 2.0 / cluster_.cols)) +
+            weight_rows() * (1 - kSharedWeightsSaving * (2 - 2.0 / cluster_.rows))) /
            256;
   }
 
@@ -170,7 +172,7 @@ class Estimate {
     add(kTwoSlabs, shape_.slabs == 2);
     add(kOneWarpgroup, shape_.math_groups == 1);
     add(kColumnScalesForTwoSlabs,
-        shape_.layout == Layout::kPerRow && shape_.height() == 2 * kSlabRows && rounds_ > 2);
+        shape_.layout == Layout::kPerRow && shape_.left_rows() == 2 * kSlabRows && rounds_ > 2);
     add(kWideOutput, rounds_ > 1 ? work_.group_slabs * width() * output_mb_ / total_mb_ : 0);
     return sum;
   }

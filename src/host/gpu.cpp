@@ -133,7 +133,7 @@ Hardware set_up(int device) {
   load_kernels();
 
   Hardware hardware{.sms = attribute(cudaDevAttrMultiProcessorCount, device), .device = device};
-  for (int size = 1; size <= kMaxKSplits; ++size) {
+  for (int size = 1; size <= kMaxClusterSize; ++size) {
     const LaunchConfig config(
         {size, kKernels[0].threads(), size, Hardware::shared_bytes_per_cta(1)}, {.pdl = false},
         /*always_cluster=*/true);

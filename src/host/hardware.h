@@ -15,7 +15,7 @@ struct Hardware {
   int sms = 0;
   /// By cluster size: how many clusters run at once, at one CTA to an SM. A cluster must fit in one
   /// GPC, so large ones leave SMs unused.
-  std::array<int, kMaxKSplits + 1> clusters{};
+  std::array<int, kMaxClusterSize + 1> clusters{};
   int device = -1;  // the GPU's ordinal, or -1 for the CPU back end
 
   static constexpr int shared_bytes_per_cta(int ctas_per_sm) {

@@ -27,6 +27,15 @@ bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
          !(shape.layout == Layout::kPerBlock && request.per_row_weight_scales);
 }
 
+constexpr std::array kSharingClusters =
+    std::to_array<ClusterShape>({{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}, {4, 2}, {2, 4}});
+
+/// Each CTA's part of a shared operand must start where the swizzle does.
+bool divides_operands(const ClusterShape& cluster, const TileShape& tile) {
+  return tile.rows % (cluster.cols * kSwizzleRows) == 0 &&
+         tile.cols % (cluster.rows * kSwizzleRows) == 0;
+}
+
 /// How many clusters run at once when each SM holds `ctas_per_sm` of their CTAs.
 int cluster_capacity(const PlanRequest& request, int cluster_size, int ctas_per_sm) {
   const int capacity = request.hardware.clusters[cluster_size] * ctas_per_sm;
@@ -149,12 +158,18 @@ std::vector<Candidate> candidate_plans(const PlanRequest& request) {
   for (int kernel = 0; kernel < kKernelCount; ++kernel) {
     if (!kernel_serves(kKernels[kernel], request)) continue;
     const TileShape tile = kKernels[kernel].tile();
-    add_candidates(plans, request, kernel, {});
-    if (request.rows > tile.rows) add_candidates(plans, request, kernel, {.rows = 2});
-    if (request.cols > tile.cols) add_candidates(plans, request, kernel, {.cols = 2});
-    if (!knows_most_jobs(request) || request.batch_invariant) continue;
-    for (int splits = 2; splits <= std::min(kMaxKSplits, request.k_blocks); ++splits) {
-      add_candidates(plans, request, kernel, {.k_splits = splits});
+    const bool can_split =
+        kKernels[kernel].can_split_k() && knows_most_jobs(request) && !request.batch_invariant;
+    for (ClusterShape cluster : kSharingClusters) {
+      // More than half of a cluster must have work.
+      if (request.rows <= cluster.rows / 2 * tile.rows) continue;
+      if (request.cols <= cluster.cols / 2 * tile.cols) continue;
+      if (!divides_operands(cluster, tile)) continue;
+      const int most_splits =
+          can_split ? std::clamp(request.k_blocks, 1, kMaxClusterSize / cluster.sharers()) : 1;
+      for (; cluster.k_splits <= most_splits; ++cluster.k_splits) {
+        add_candidates(plans, request, kernel, cluster);
+      }
     }
   }
   std::ranges::stable_sort(plans, {}, &Candidate::estimated_us);
@@ -163,14 +178,15 @@ std::vector<Candidate> candidate_plans(const PlanRequest& request) {
 
 bool is_legal(const Plan& plan, const PlanRequest& request) {
   const auto within = [](int value, int low, int high) { return low <= value && value <= high; };
+  const auto is_side = [](int ctas) { return ctas == 1 || ctas == 2 || ctas == 4; };
   const ClusterShape& cluster = plan.cluster;
-  const bool well_formed =
-      within(plan.kernel, 0, kKernelCount - 1) && within(cluster.rows, 1, 2) &&
-      within(cluster.cols, 1, 2) && within(cluster.k_splits, 1, kMaxKSplits) &&
-      cluster.size() == std::max({cluster.rows, cluster.cols, cluster.k_splits}) &&
-      within(plan.clusters, 1, 1 << 16) && plan.band >= 1 && plan.prefetch_blocks >= 0 &&
-      plan.handover_blocks >= 0;
+  const bool well_formed = within(plan.kernel, 0, kKernelCount - 1) && is_side(cluster.rows) &&
+                           is_side(cluster.cols) &&
+                           within(cluster.k_splits, 1, kMaxClusterSize / cluster.sharers()) &&
+                           within(plan.clusters, 1, 1 << 16) && plan.band >= 1 &&
+                           plan.prefetch_blocks >= 0 && plan.handover_blocks >= 0;
   if (!well_formed || !kernel_serves(plan.shape(), request)) return false;
+  if (!divides_operands(cluster, plan.shape().tile())) return false;
   if (!within(plan.stages, least_stages(plan), kMaxStages)) return false;
   if (plan.output_buffer == OutputBuffer::kInStages && !has_one_round(plan, request)) return false;
   if (plan.shared().total_bytes > Hardware::shared_bytes_per_cta(1)) return false;

@@ -39,7 +39,7 @@ struct PlanRequest {
   /// Whether the tokens lie along K. Only weight gradients have a scale for each weight row.
   [[nodiscard]] bool is_wgrad() const {
     return grouping == Grouping::kKOffsets ||
-           (grouping == Grouping::kUniform && per_row_weight_scales);
+           (grouping == Grouping::kUniform && per_row_weight_scales && !is_gated);
   }
   [[nodiscard]] bool limits_sms() const { return num_sms > 0 && num_sms < hardware.sms; }
   friend bool operator==(const PlanRequest&, const PlanRequest&) = default;

@@ -13,6 +13,7 @@ struct Config {
 
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr bool kScalePerColumn = kShape.layout != Layout::kPerBlock;
+  static constexpr bool kSideBySide = kShape.side_by_side;
   static constexpr bool kIsList = kShape.is_list;
   static constexpr bool kIsGated = kShape.is_gated;
   static constexpr bool kCanSplitK = kShape.can_split_k();
@@ -66,10 +67,23 @@ struct Config {
     }
   }
 
-  /// Where a math warp's rows of its `slab`-th slab start in the left operand. Slabs go to the
-  /// warpgroups in turn, so that a part-filled tile still keeps them all busy.
+  /// Where a math warp's rows of its `slab`-th slab start in the left operand. Stacked
+  /// warpgroups take slabs in turn, so that a part-filled tile still keeps them all busy.
   OCTILE_DEVICE static int first_left_row(int warp, int slab) {
+    if (kSideBySide) return slab * kSlabRows + warp % kWarpsPerGroup * kWarpRows;
     return slab * kMathGroups * kSlabRows + warp * kWarpRows;
+  }
+  OCTILE_DEVICE static int first_right_row(int warp) {
+    return kSideBySide ? warp / kWarpsPerGroup * kWidth : 0;
+  }
+
+  /// The tile, less the columns that belong to other warpgroups.
+  OCTILE_DEVICE static Tile share_of(Tile tile, int warp) {
+    if (kSideBySide) {
+      tile.first_col += first_right_row(warp);
+      tile.cols = clamp(tile.cols - first_right_row(warp), 0, int{kWidth});
+    }
+    return tile;
   }
 
   /// How many rows of the left operand have outputs to compute.

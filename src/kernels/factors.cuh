@@ -10,6 +10,18 @@
 
 namespace octile::detail {
 
+/// Where a thread's scales start in a stage.
+struct ScalePositions {
+  int left;
+  int right;
+
+  template <class Config>
+  OCTILE_DEVICE static ScalePositions of(int warp) {
+    return {opaque(scale_position(Config::first_left_row(warp, 0) + lane_index() / 4)),
+            Config::first_right_row(warp) / Config::kRowsPerRightScale};
+  }
+};
+
 /// The scales of a thread's two rows in one of its slabs. `position` is theirs in its first slab.
 template <class Config>
 OCTILE_DEVICE float2 read_row_scales(const typename Config::Stage& stage, int position, int slab) {
@@ -25,12 +37,12 @@ class BlockFactors {
   static constexpr bool kReadsStageLate = false;
 
   template <int kSlabs>
-  OCTILE_DEVICE void read_ahead(const Stage& stage, int position) {
+  OCTILE_DEVICE void read_ahead(const Stage& stage, ScalePositions positions) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab)
-      rows_[slab] = read_row_scales<Config>(stage, position, slab);
+      rows_[slab] = read_row_scales<Config>(stage, positions.left, slab);
 #pragma unroll
-    for (int run = 0; run < Stage::kRightScales; ++run) runs_[run] = stage.right_scales[run];
+    for (int run = 0; run < kRuns; ++run) runs_[run] = stage.right_scales[positions.right + run];
   }
 
   OCTILE_DEVICE void prepare(const Stage& /*stage*/, int slab, int first_col) {
@@ -49,10 +61,11 @@ class BlockFactors {
 
  private:
   static constexpr int kRunCols = Config::kRowsPerRightScale;
+  static constexpr int kRuns = Config::kWidth / kRunCols;
   static constexpr int kRunsPerWgmma = Config::kMmaWidth / kRunCols;
 
   float2 rows_[Config::kSlabs];
-  float runs_[Stage::kRightScales];
+  float runs_[kRuns];
   float factors_[2 * kRunsPerWgmma];
 };
 
@@ -60,6 +73,7 @@ class BlockFactors {
 /// registers allow are read once for all slabs, and the rest when their turn comes.
 template <class Config>
 class ColumnFactors {
+  static_assert(!Config::kSideBySide);
   static_assert(Config::kMmaWidth == Config::kWidth || Config::kSlabs == 1);
   static constexpr int kQuads = Config::kMmaWidth / 16;
   static constexpr int kSpareRegisters =
@@ -71,10 +85,10 @@ class ColumnFactors {
   static constexpr bool kReadsStageLate = kEarlyQuads < kQuads;
 
   template <int kSlabs>
-  OCTILE_DEVICE void read_ahead(const Stage& stage, int position) {
+  OCTILE_DEVICE void read_ahead(const Stage& stage, ScalePositions positions) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab)
-      rows_[slab] = read_row_scales<Config>(stage, position, slab);
+      rows_[slab] = read_row_scales<Config>(stage, positions.left, slab);
   }
 
   OCTILE_DEVICE void prepare(const Stage& stage, int slab, int first_col) {

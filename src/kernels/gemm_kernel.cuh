@@ -24,9 +24,10 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
     const Tile& tile = tiles.front();
     if (!uniform(tile.exists())) break;
     typename Config::Sums sums;
-    mainloop.run(tile, sums);
+    mainloop.run(Config::share_of(tile, warp), sums);
     epilogue.wait_for_buffer();
-    if (epilogue.has_rows(tile) && split_k.reduce(sums)) epilogue.store(Tile(tile), sums);
+    const Tile share = Config::share_of(tile, warp);  // read again, to spare the mainloop registers
+    if (epilogue.has_rows(share) && split_k.reduce(sums)) epilogue.store(share, sums);
   }
   wait_for_box_reads();  // shared memory must outlive TMA's reads of it
 }

@@ -23,13 +23,15 @@ class Mainloop {
 
   OCTILE_DEVICE Mainloop(const GemmParams& params, int warp)
       : stage_(Config::shared(params)),
-        scale_position_(opaque(scale_position(Config::first_left_row(warp, 0) + lane_index() / 4))),
-        first_slab_row_(warp / kWarpsPerGroup * kSlabRows),
+        scale_positions_(ScalePositions::of<Config>(warp)),
+        first_slab_row_(Config::first_left_row(warp / kWarpsPerGroup * kWarpsPerGroup, 0)),
         left_(shared_base() + offsetof(Stage, left) + first_slab_row_ * kStageRowBytes),
-        right_(shared_base() + offsetof(Stage, right)),
+        right_(shared_base() + offsetof(Stage, right) +
+               Config::first_right_row(warp) * kStageRowBytes),
         empty_barrier_(empty_barrier_for_lane(Config::plan(params).cluster.sharers())) {}
 
-  /// Sets `sums` to the tile's product. Slabs that hold no rows cost nothing, and are not set.
+  /// Sets `sums` to the product of this warpgroup's share of a tile. Slabs that hold no rows cost
+  /// nothing, and are not set.
   OCTILE_DEVICE void run(const Tile& tile, Sums& sums) {
     const int k_blocks = Config::k_blocks(tile);
     const int rows = uniform(Config::left_rows(tile)) - first_slab_row_;
@@ -37,10 +39,8 @@ class Mainloop {
       clear(sums);
     } else if (rows <= 0) {
       pass_stages_on(k_blocks);
-    } else if (Config::kSlabs > 1 && rows > Config::first_left_row(0, 1)) {
-      multiply<Config::kSlabs>(k_blocks, sums);
     } else {
-      multiply<1>(k_blocks, sums);
+      multiply_slabs_in_use<Config::kSlabs>(rows, k_blocks, sums);
     }
   }
 
@@ -49,6 +49,15 @@ class Mainloop {
                                            BlockFactors<Config>>;
   static constexpr int kDots = Config::kMmaWidth / 2;
   static constexpr int kPieces = Config::kWidth / Config::kMmaWidth;
+
+  template <int kSlabs>
+  OCTILE_DEVICE void multiply_slabs_in_use(int rows, int k_blocks, Sums& sums) {
+    if constexpr (kSlabs > 1) {
+      const bool last_is_empty = rows <= Config::first_left_row(0, kSlabs - 1);
+      if (last_is_empty) return multiply_slabs_in_use<kSlabs - 1>(rows, k_blocks, sums);
+    }
+    multiply<kSlabs>(k_blocks, sums);
+  }
 
   template <int kSlabs>
   OCTILE_DEVICE void multiply(int k_blocks, Sums& sums) {
@@ -86,7 +95,7 @@ class Mainloop {
       // ptxas moves no read across a poll, so one also keeps column scales out of the wgmmas' way.
       if (is_last || Config::kScalePerColumn) next_is_full = stage_.is_full();
       factors_.prepare(stage, slab, col);
-      if (is_last && next_is_full) factors_.template read_ahead<kSlabs>(*stage_, scale_position_);
+      if (is_last && next_is_full) factors_.template read_ahead<kSlabs>(*stage_, scale_positions_);
       wait_for_dots(dots);
 
       if (is_last && !Factors::kReadsStageLate) release(offset);
@@ -103,7 +112,7 @@ class Mainloop {
   template <int kSlabs>
   OCTILE_DEVICE void wait_for_stage() {
     stage_.wait_until_full();
-    factors_.template read_ahead<kSlabs>(*stage_, scale_position_);
+    factors_.template read_ahead<kSlabs>(*stage_, scale_positions_);
   }
 
   OCTILE_DEVICE void pass_stages_on(int k_blocks) {
@@ -126,8 +135,8 @@ class Mainloop {
   /// One lane for each CTA that loads into our stages has that CTA's barrier. The others have 0.
   OCTILE_DEVICE static uint32_t empty_barrier_for_lane(int sharers) {
     if (lane_index() >= sharers) return 0;
-    return address_in_cta(shared_base() + offsetof(Stage, empty),
-                          sharers > 1 ? lane_index() : cluster_rank());
+    const int first_sharer = cluster_rank() & -sharers;
+    return address_in_cta(shared_base() + offsetof(Stage, empty), first_sharer + lane_index());
   }
 
   /// Tells every CTA that loads into this stage that this warp has finished with it.
@@ -137,7 +146,7 @@ class Mainloop {
   }
 
   StageCursor<Stage> stage_;
-  int scale_position_;  // of this thread's first row
+  ScalePositions scale_positions_;
   int first_slab_row_;  // this warpgroup's, in the left operand
   // These three addresses lack the stage's offset.
   MatrixDescriptor left_;

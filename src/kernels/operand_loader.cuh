@@ -10,21 +10,21 @@
 
 namespace octile::detail {
 
-/// This CTA's box of one operand. A pair that shares the operand loads a half each, for both.
+/// This CTA's box of one operand. CTAs that share the operand load a part each, for all.
 template <bool kShared>
 class OperandBox {
  public:
   template <int kRungs>
   OCTILE_DEVICE OperandBox(const CUtensorMap (&maps)[kRungs], const BoxLadder<kRungs>& ladder,
-                           int group, int first_row, int rows)
-      : group_(group * ladder.group_step) {
-    const int rung = ladder.rung_for(kShared ? ceil_div(rows, 2) : rows);
+                           Sharing sharing, int group, int first_row, int rows)
+      : group_(group * ladder.group_step), rank_mask_(sharing.rank_mask) {
+    const int rung = ladder.rung_for(kShared ? ClusterShape::divide_up(rows, sharing.ctas) : rows);
     const int box_rows = ladder.box_rows[rung];
     map_ = &maps[rung];
-    stage_row_ = kShared ? cluster_rank() * box_rows : 0;
+    stage_row_ = kShared ? sharing.part * box_rows : 0;
     // A tile without rows loads a few all the same, which is cheaper than asking every time.
     row_ = rows > 0 ? first_row + stage_row_ : 0;
-    bytes_ = (kShared ? 2 : 1) * box_rows * kStageRowBytes;
+    bytes_ = (kShared ? sharing.ctas : 1) * box_rows * kStageRowBytes;
   }
 
   /// What arrives in each stage, whoever asks for it.
@@ -34,7 +34,7 @@ class OperandBox {
   OCTILE_DEVICE void load(uint8_t (*stage_rows)[kStageRowBytes], int k, Barrier& full,
                           CachePolicy policy) const {
     if constexpr (kShared) {
-      load_box_for_pair(stage_rows[stage_row_], *map_, {k, row_, group_}, full, policy);
+      multicast_box(stage_rows[stage_row_], *map_, {k, row_, group_}, full, policy, rank_mask_);
     } else {
       load_box(stage_rows[0], *map_, {k, row_, group_}, full, policy);
     }
@@ -53,14 +53,13 @@ class OperandBox {
  private:
   const CUtensorMap* map_;
   int group_;
+  uint16_t rank_mask_;
   int row_;
   int stage_row_;
   int bytes_;
 };
 
-enum class Shared { kNothing, kTokens, kWeights };
-
-template <class Config, Shared kShared>
+template <class Config, bool kSharesTokens, bool kSharesWeights>
 class OperandLoader {
  public:
   OCTILE_DEVICE explicit OperandLoader(const GemmParams& params)
@@ -75,15 +74,15 @@ class OperandLoader {
       const Tile tile = tiles.front();
       if (!tile.exists()) break;
       tiles.pop();
-      const Boxes boxes(Config::binding(params_, tile), tile);
+      const Boxes boxes(Config::binding(params_, tile), Config::plan(params_).cluster, tile);
       if (Config::kIsList) boxes.acquire_maps();
       load_tile(tile, boxes, is_first ? start_up(tile, boxes) : 0);
     }
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-    // The partner still has to arrive on our `empty` barriers, so this CTA must outlive that.
-    if (kShared != Shared::kNothing) {
+    // Partners still have to arrive on our `empty` barriers, so this CTA must outlive that.
+    if (kSharesTokens || kSharesWeights) {
 #pragma unroll 1
       for (int i = 0; i < Config::shared(params_).stages; ++i, stage_.advance())
         stage_.wait_until_empty();
@@ -95,13 +94,14 @@ class OperandLoader {
   static constexpr int kBlockDepth = k_per_stage(Config::kOperands);
 
   struct Boxes {
-    OperandBox<kShared == Shared::kTokens> tokens;
-    OperandBox<kShared == Shared::kWeights> weights;
+    OperandBox<kSharesTokens> tokens;
+    OperandBox<kSharesWeights> weights;
 
-    OCTILE_DEVICE Boxes(const Binding& binding, const Tile& tile)
-        : tokens(binding.token_maps, binding.token_boxes, tile.group, tile.first_row, tile.rows),
-          weights(binding.weight_maps, binding.weight_boxes, tile.group, tile.first_col,
-                  tile.cols) {}
+    OCTILE_DEVICE Boxes(const Binding& binding, const ClusterShape& cluster, const Tile& tile)
+        : tokens(binding.token_maps, binding.token_boxes, cluster.token_sharing(cluster_rank()),
+                 tile.group, tile.first_row, tile.rows),
+          weights(binding.weight_maps, binding.weight_boxes, cluster.weight_sharing(cluster_rank()),
+                  tile.group, tile.first_col, tile.cols) {}
 
     OCTILE_DEVICE void acquire_maps() const {
       acquire_map(tokens.map());
@@ -177,12 +177,13 @@ template <class Config>
 OCTILE_DEVICE void load_operands(const GemmParams& params) {
   wait_for_barrier_inits();
   if (!elect_one()) return;
-  if (Config::plan(params).cluster.cols > 1) {
-    OperandLoader<Config, Shared::kTokens>(params).run();
-  } else if (Config::plan(params).cluster.rows > 1) {
-    OperandLoader<Config, Shared::kWeights>(params).run();
+  const ClusterShape cluster = Config::plan(params).cluster;
+  if (cluster.cols > 1) {
+    cluster.rows > 1 ? OperandLoader<Config, true, true>(params).run()
+                     : OperandLoader<Config, true, false>(params).run();
   } else {
-    OperandLoader<Config, Shared::kNothing>(params).run();
+    cluster.rows > 1 ? OperandLoader<Config, false, true>(params).run()
+                     : OperandLoader<Config, false, false>(params).run();
   }
 }
 

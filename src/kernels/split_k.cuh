@@ -1,8 +1,9 @@
 // Adds up the sums of a cluster whose CTAs each took a part of K.
 //
-// The rows of math warp w belong to CTA w % k_splits. The other CTAs send their sums from registers
-// straight into that CTA's inbox, and its warp adds them to its own by rank, so the bits are the
-// same on every run. An inbox is used once: a grid that splits K has a cluster for every job.
+// Math warp w's outputs belong to the CTA that took part w % k_splits. The others send their sums
+// from registers straight into that CTA's inbox, and its warp adds them to its own by rank, so the
+// bits are the same on every run. An inbox is used once: a grid that splits K has a cluster for
+// every job.
 #pragma once
 
 #include "kernels/pipeline.cuh"
@@ -25,9 +26,11 @@ class SplitK {
                     lane_index();
     for (; owner >= splits_; owner -= splits_) inbox += (splits_ - 1) * kMessageQuads;
 
-    const int rank = cluster_rank();
-    if (rank != owner) {
-      send(sums, inbox + (rank < owner ? rank : rank - 1) * kMessageQuads, owner);
+    const ClusterShape cluster = Config::plan(params_).cluster;
+    const auto [row, col, split] = cluster.place_of(cluster_rank());
+    if (split != owner) {
+      send(sums, inbox + (split < owner ? split : split - 1) * kMessageQuads,
+           cluster.rank_of({row, col, owner}));
       return false;
     }
     receive(sums, inbox);

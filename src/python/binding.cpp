@@ -218,8 +218,10 @@ TVMFFIAny call_kernels(Arguments& /*args*/) {
   static constexpr const char* kLayouts[] = {"per_block", "per_row", "swapped"};
   std::string text;
   for (const KernelShape& shape : kKernels) {
-    text += record(kLayouts[static_cast<int>(shape.layout)], shape.tile().rows, shape.tile().cols,
-                   shape.is_list, shape.operands, shape.is_gated);
+    const char* layout =
+        shape.side_by_side ? "side_by_side" : kLayouts[static_cast<int>(shape.layout)];
+    text += record(layout, shape.tile().rows, shape.tile().cols, shape.is_list, shape.operands,
+                   shape.is_gated);
   }
   return result(text);
 }

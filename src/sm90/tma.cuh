@@ -43,16 +43,15 @@ OCTILE_DEVICE void load_box(void* shared, const CUtensorMap& map, BoxOrigin orig
       : "memory");
 }
 
-/// Loads to the same place in both CTAs of a pair, and counts the bytes on the barrier of each.
-OCTILE_DEVICE void load_box_for_pair(void* shared, const CUtensorMap& map, BoxOrigin origin,
-                                     Barrier& full, CachePolicy policy) {
-  constexpr uint16_t kBothRanks = 0b11;
+/// Loads to the same place in several CTAs, and counts the bytes on the barrier of each.
+OCTILE_DEVICE void multicast_box(void* shared, const CUtensorMap& map, BoxOrigin origin,
+                                 Barrier& full, CachePolicy policy, uint16_t rank_mask) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
       :
       : "r"(shared_address(shared)), "l"(&map), "r"(origin.k), "r"(origin.row), "r"(origin.group),
-        "r"(shared_address(&full)), "h"(kBothRanks), "l"(static_cast<uint64_t>(policy))
+        "r"(shared_address(&full)), "h"(rank_mask), "l"(static_cast<uint64_t>(policy))
       : "memory");
 }
 

@@ -56,10 +56,12 @@ OCTILE_DEVICE void wgmma(float (&d)[kWidth / 2], uint64_t left, uint64_t right, 
 OCTILE_WGMMA(16, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 OCTILE_WGMMA(32, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 OCTILE_WGMMA(64, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
+OCTILE_WGMMA(80, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 OCTILE_WGMMA(96, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 OCTILE_WGMMA(112, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 OCTILE_WGMMA(128, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 OCTILE_WGMMA(144, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
+OCTILE_WGMMA(160, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 OCTILE_WGMMA(192, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 // The 16-bit forms can transpose their operands. Ours are K-major.
 OCTILE_WGMMA(128, kBFloat16, "k16.f32.bf16.bf16", ", 0, 0")

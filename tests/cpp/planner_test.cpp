@@ -23,7 +23,7 @@ Hardware random_hardware(Random& random) {
   Hardware hardware = kNominalHardware;
   if (random.one_in(2)) return hardware;
   hardware.sms = random.magnitude(7);
-  for (int size = 1; size <= kMaxKSplits; ++size) hardware.clusters[size] = hardware.sms / size;
+  for (int size = 1; size <= kMaxClusterSize; ++size) hardware.clusters[size] = hardware.sms / size;
   return hardware;
 }
 

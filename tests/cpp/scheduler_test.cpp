@@ -5,9 +5,10 @@
 
 #include <algorithm>
 #include <string>
+#include <tuple>
 
-#include "core/kernel_table.h"
 #include "core/lanes.h"
+#include "core/shared_memory.h"
 #include "support/workload.h"
 
 namespace octile::test {
@@ -26,9 +27,11 @@ Tiling random_tiling(Random& random) {
   const int unit = random.pick({8, 16, 64});
   const TileShape invented{unit * random.between(1, 4), random.between(16, 300), unit};
   const TileShape compiled = kKernels[random.between(0, kKernelCount - 1)].tile();
+  ClusterShape cluster{random.pick({1, 1, 2, 4}), random.pick({1, 1, 2, 4})};
+  if (cluster.size() > kMaxClusterSize) cluster.cols = 2;
+  if (random.one_in(3)) cluster.k_splits = random.between(1, kMaxClusterSize / cluster.size());
   return {.tile = random.one_in(2) ? invented : compiled,
-          .cluster = random.pick<ClusterShape>(
-              {{}, {.rows = 2}, {.cols = 2}, {.k_splits = random.between(2, 8)}}),
+          .cluster = cluster,
           .band = random.magnitude(5)};
 }
 
@@ -66,13 +69,14 @@ struct Schedule {
   [[nodiscard]] std::vector<Tile> whole_tiles() const {
     std::vector<Tile> tiles;
     for (const Cluster& cluster : grid) {
-      const size_t first = tiles.size();
-      for (const Queue& queue : cluster) {
-        if (tiling.cluster.k_splits == 1 || &queue == &cluster.front()) {
-          tiles.insert(tiles.end(), queue.begin(), queue.end());
-          continue;
+      const size_t sharers = tiling.cluster.sharers();
+      for (size_t rank = 0; rank < sharers; ++rank) {
+        for (size_t i = 0; i < cluster[rank].size(); ++i) {
+          tiles.push_back(cluster[rank][i]);
+          for (size_t part = rank + sharers; part < cluster.size(); part += sharers) {
+            tiles.back().k_blocks += cluster[part].at(i).k_blocks;
+          }
         }
-        for (size_t i = 0; i < queue.size(); ++i) tiles.at(first + i).k_blocks += queue[i].k_blocks;
       }
     }
     std::erase_if(tiles, [](const Tile& tile) { return tile.rows == 0 || tile.cols == 0; });
@@ -130,27 +134,45 @@ void check_queue(const Queue& queue, const Schedule& schedule) {
   }
 }
 
-void check_partners(const Tile& first, const Tile& second, const ClusterShape& shape) {
-  const bool splits_k = shape.k_splits > 1;
-  ASSERT_EQ(second.group, first.group);
-  ASSERT_EQ(second.first_k_block, first.first_k_block + (splits_k ? first.k_blocks : 0));
-  ASSERT_TRUE(splits_k || second.k_blocks == first.k_blocks);
-  if (shape.rows == 1) {
-    ASSERT_EQ(second.first_row, first.first_row);
-    ASSERT_EQ(second.rows, first.rows);
+auto rows_of(const Tile& tile) { return std::tuple{tile.group, tile.first_row, tile.rows}; }
+auto cols_of(const Tile& tile) { return std::tuple{tile.group, tile.first_col, tile.cols}; }
+auto depth_of(const Tile& tile) { return std::tuple{tile.first_k_block, tile.k_blocks}; }
+
+/// The CTAs that receive an operand all want the same rows of it, and each asks for another part.
+void check_sharing(const std::vector<Tile>& job, int rank, auto sharing_of, auto operand_of) {
+  const Sharing own = sharing_of(rank);
+  unsigned parts = 0;
+  for (int other = 0; other < std::ssize(job); ++other) {
+    if ((own.rank_mask >> other & 1) == 0) continue;
+    ASSERT_EQ(sharing_of(other).rank_mask, own.rank_mask);
+    ASSERT_EQ(operand_of(job[other]), operand_of(job[rank]));
+    ASSERT_EQ(depth_of(job[other]), depth_of(job[rank]));
+    parts += 1U << sharing_of(other).part;
   }
-  if (shape.cols == 1) {
-    ASSERT_EQ(second.first_col, first.first_col);
-    ASSERT_EQ(second.cols, first.cols);
+  ASSERT_EQ(own.rank_mask >> rank & 1, 1);
+  ASSERT_EQ(own.rank_mask >> job.size(), 0);
+  ASSERT_EQ(parts, (1U << own.ctas) - 1);
+}
+
+void check_job(const std::vector<Tile>& job, const ClusterShape& shape) {
+  for (int rank = 0; rank < shape.size(); ++rank) {
+    ASSERT_EQ(shape.rank_of(shape.place_of(rank)), rank);
+    check_sharing(job, rank, [&](int of) { return shape.token_sharing(of); }, rows_of);
+    check_sharing(job, rank, [&](int of) { return shape.weight_sharing(of); }, cols_of);
+    if (rank < shape.sharers()) continue;
+    const Tile& earlier = job[rank - shape.sharers()];
+    ASSERT_EQ(rows_of(job[rank]), rows_of(earlier));
+    ASSERT_EQ(cols_of(job[rank]), cols_of(earlier));
+    ASSERT_EQ(job[rank].first_k_block, earlier.first_k_block + earlier.k_blocks);
   }
 }
 
 void check_cluster(const Cluster& cluster, const ClusterShape& shape) {
-  for (size_t rank = 1; rank < cluster.size(); ++rank) {
-    ASSERT_EQ(cluster[rank].size(), cluster[0].size());
-    for (size_t i = 0; i < cluster[rank].size(); ++i) {
-      ASSERT_NO_FATAL_FAILURE(check_partners(cluster[rank - 1][i], cluster[rank][i], shape));
-    }
+  for (const Queue& queue : cluster) ASSERT_EQ(queue.size(), cluster[0].size());
+  for (size_t i = 0; i < cluster[0].size(); ++i) {
+    std::vector<Tile> job;
+    for (const Queue& queue : cluster) job.push_back(queue[i]);
+    ASSERT_NO_FATAL_FAILURE(check_job(job, shape));
   }
 }
 

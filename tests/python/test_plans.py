@@ -28,7 +28,8 @@ DENSE_KERNELS = [
 
 
 def weights_for(kernel, *shape):
-    return (per_block if _plans.kernels()[kernel].layout == "per_block" else per_row)(*shape)
+    needs_blocks = _plans.kernels()[kernel].layout in ("per_block", "side_by_side")
+    return (per_block if needs_blocks else per_row)(*shape)
 
 
 def plans_of(kernel, run):
@@ -39,12 +40,14 @@ def plans_of(kernel, run):
 
 @pytest.mark.parametrize("kernel", DENSE_KERNELS)
 def test_every_cluster_shape(device, kernel):
-    """Three ragged tiles each way, so that a pair of CTAs hangs over both edges."""
+    """Three ragged tiles each way, so that a cluster hangs over both edges."""
     _, rows, cols, *_ = _plans.kernels()[kernel]
     a, b = per_row(2 * rows + 5, 1040), weights_for(kernel, 2 * cols + 24, 1040)
     expected = product(a, b)
     plans = plans_of(kernel, lambda: octile.gemm(a, b))
-    assert {(1, 1), (2, 1), (1, 2)} <= {(plan.cluster_rows, plan.cluster_cols) for plan in plans}
+    assert {(1, 1), (2, 1), (1, 2), (2, 2)} <= {
+        (plan.cluster_rows, plan.cluster_cols) for plan in plans
+    }
     for plan in plans:
         output = Guarded(*expected.shape, dtype=torch.float32)
         with _plans.forced(plan):
@@ -83,7 +86,7 @@ def test_ragged_groups(device, kernel):
     for plan in plans_of(
         kernel, lambda: octile.grouped_gemm(a, b, offsets=ends, expected_rows=999)
     ):
-        for cluster_rows in {1, 3 - plan.cluster_cols}:
+        for cluster_rows in {1, 2, plan.cluster_rows}:
             output = Guarded(*expected.shape)
             with _plans.forced(plan._replace(clusters=5, cluster_rows=cluster_rows)):
                 octile.grouped_gemm(a, b, out=output.out, offsets=ends)
