@@ -90,6 +90,20 @@ def test_bench_writes_a_table_json_and_a_plot(device, capsys, tmp_path, monkeypa
         assert result["times_us"]["octile"] > 0
 
 
+def test_bench_under_other_conditions(device, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(workloads, "_ROTATED_BYTES", 0)
+    monkeypatch.setattr("octile._bench.peers.deep_gemm", lambda: None)
+    path = tmp_path / "results.json"
+    run(
+        capsys, "bench", "--device", device, "--shape", "1x64x8192", "moe:8x5x192x256",
+        "--batch-invariant", "--interleaved", "--json", path,
+    )  # fmt: skip
+    written = json.loads(path.read_text())
+    assert written["environment"]["conditions"] == "batch_invariant, interleaved"
+    assert [result["op"] for result in written["results"]] == ["dense", "moe"]
+    assert not any("K/" in result["plan"] for result in written["results"])
+
+
 def test_bench_will_not_time_a_wrong_result(device, capsys, monkeypatch):
     right = octile.gemm
     monkeypatch.setattr(octile, "gemm", lambda a, b, out: right(a, b, out=out)[3, 5].add_(10))

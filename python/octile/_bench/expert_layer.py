@@ -15,7 +15,8 @@ _TOP_K = 8
 class ExpertLayer:
     """The shape is (experts, tokens, intermediate, hidden). Tokens choose experts at random."""
 
-    def __init__(self, shape: Shape, device: torch.device) -> None:
+    def __init__(self, shape: Shape, device: torch.device, batch_invariant: bool) -> None:
+        self.batch_invariant = batch_invariant
         torch.manual_seed(0)
         _, experts, tokens, width, hidden = shape
         self.x = torch.randn((tokens, hidden), device=device, dtype=torch.bfloat16)
@@ -32,7 +33,15 @@ class ExpertLayer:
 
     def run(self, copy: int) -> None:
         gate_up, down = (work.weights[copy % len(work.weights)] for work in self.products)
-        octile.moe(self.x, gate_up, down, self.ids, self.weights, out=self.out)
+        octile.moe(
+            self.x,
+            gate_up,
+            down,
+            self.ids,
+            self.weights,
+            out=self.out,
+            batch_invariant=self.batch_invariant,
+        )
 
     def in_turn(self, runs: list[Callable[[int], object]]) -> Callable[[int], object]:
         """Joins a peer's calls for the two products."""

@@ -1,7 +1,9 @@
 """Checks and times one shape."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +15,11 @@ from octile._bench.suites import RECORDED_ON, RECORDED_TRITON_US, Shape
 
 class WrongResultError(RuntimeError):
     pass
+
+
+class Conditions(NamedTuple):
+    batch_invariant: bool = False
+    interleaved: bool = False  # with a kernel that knows nothing of dependent launch
 
 
 @dataclass
@@ -52,14 +59,31 @@ def _checked_peers(
     return runs
 
 
-def _race(runs: _Runs, copies: int, floor_us: float, on_gpu: bool) -> dict[str, float]:
+def _followed_by_kernel(runs: _Runs, device: torch.device) -> _Runs:
+    values = torch.zeros(1024, device=device)
+
+    def run_both(run: Callable[[int], object], copy: int) -> None:
+        run(copy)
+        values.neg_()
+
+    return {name: functools.partial(run_both, run) for name, run in runs.items()}
+
+
+def _race(
+    runs: _Runs, copies: int, floor_us: float, device: torch.device, conditions: Conditions
+) -> dict[str, float]:
+    if conditions.interleaved:
+        runs = _followed_by_kernel(runs, device)
+    on_gpu = device.type == "cuda"
     return timing.race(
         {name: timing.Batch(run, copies, floor_us, on_gpu) for name, run in runs.items()}
     )
 
 
-def _measure_layer(suite: str, shape: Shape, device: torch.device) -> Result:
-    layer = ExpertLayer(shape, device)
+def _measure_layer(
+    suite: str, shape: Shape, device: torch.device, conditions: Conditions
+) -> Result:
+    layer = ExpertLayer(shape, device, conditions.batch_invariant)
     if not layer.is_right():
         raise WrongResultError(f"octile gave a wrong result for {shape}")
     plan = f"down: {_plans.last_plan()}"
@@ -70,14 +94,16 @@ def _measure_layer(suite: str, shape: Shape, device: torch.device) -> Result:
     runs: _Runs = {"octile": layer.run}
     runs |= {name: layer.in_turn([first[name], second[name]]) for name in first if name in second}
     on_gpu = device.type == "cuda"
-    times = _race(runs, layer.copies, layer.floor_us(), on_gpu)
+    times = _race(runs, layer.copies, layer.floor_us(), device, conditions)
     return Result(suite, shape, plan, layer.floor_us() if on_gpu else None, times, dropped)
 
 
-def measure(suite: str, shape: Shape, device: torch.device) -> Result:
+def measure(suite: str, shape: Shape, device: torch.device, conditions: Conditions) -> Result:
     if shape.op == "moe":
-        return _measure_layer(suite, shape, device)
+        return _measure_layer(suite, shape, device, conditions)
     work = workloads.build(shape, device)
+    if conditions.batch_invariant:
+        work.options["batch_invariant"] = True
     expected = check.expected_results(work)
     for name, contender in work.octile.items():
         if not check.is_right(contender, work, expected):
@@ -91,7 +117,7 @@ def measure(suite: str, shape: Shape, device: torch.device) -> Result:
     del expected
 
     on_gpu = device.type == "cuda"
-    times = _race(runs, len(work.weights), work.floor_us(), on_gpu)
+    times = _race(runs, len(work.weights), work.floor_us(), device, conditions)
     if on_gpu and shape in RECORDED_TRITON_US and RECORDED_ON in torch.cuda.get_device_name(device):
         times["triton_recorded"] = RECORDED_TRITON_US[shape]
     return Result(suite, shape, plan, work.floor_us() if on_gpu else None, times, dropped)

@@ -1,5 +1,6 @@
 """What surrounds the products on a GPU: start-up, host time, and the quantizers."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -8,9 +9,17 @@ import torch
 from torch import Tensor
 
 import octile
+from octile._bench import peers, workloads
+from octile._bench.notation import parse_shape
 from octile._bench.timing import Batch, race
+from octile.compat import deep_gemm
 
 _ROWS, _COLUMNS = 8192, 7168
+# So small that the host is slower than the GPU.
+_LAYER_SHAPES = (
+    "16x256x512", "wgrad:128x256x256", "masked:2x16x256x512", "contiguous:2x16x256x512",
+    "batched:2x16x256x512", "k_grouped:2x128x128x100",
+)  # fmt: skip
 
 
 def _host_us(call: Callable[[], object], calls: int = 1) -> float:
@@ -19,6 +28,10 @@ def _host_us(call: Callable[[], object], calls: int = 1) -> float:
     for _ in range(calls):
         call()
     return (time.perf_counter() - started) * 1e6 / calls
+
+
+def _eager_us(call: Callable[[], object]) -> float:
+    return statistics.median(_host_us(call, 300) for _ in range(9))
 
 
 def _host_times(device: torch.device) -> Iterator[str]:
@@ -35,8 +48,11 @@ def _host_times(device: torch.device) -> Iterator[str]:
     yield f"first call in the process: {_host_us(small) / 1e3:.1f} ms (target 200)"
     slowest = max(_host_us(product(m, n, 2048)) for m in (3, 70, 500, 3000) for n in (640, 4096))
     yield f"first call on a new shape, slowest of 8: {slowest / 1e3:.2f} ms (target 1)"
-    eager = statistics.median(_host_us(small, 300) for _ in range(9))
-    yield f"host time of an eager call: {eager:.1f} us (target 10)"
+    yield f"host time of an eager call: {_eager_us(small):.1f} us (target 10)"
+    for shape in _LAYER_SHAPES:
+        if call := peers.deep_gemm_call(deep_gemm, workloads.build(parse_shape(shape), device)):
+            eager = _eager_us(functools.partial(call, 0))
+            yield f"through the DeepGEMM layer, {shape}: {eager:.1f} us (target 12)"
 
 
 def _quantizers(device: torch.device) -> Iterator[str]:

@@ -32,7 +32,7 @@ def _flat_groups(operands: list[Quantized]) -> tuple[Tensor, Tensor]:
     return data, _column_major(torch.cat([operand.scales for operand in operands], dim=1))
 
 
-def _deep_gemm_call(library: Any, work: Workload) -> Callable[[int], object] | None:
+def deep_gemm_call(library: Any, work: Workload) -> Callable[[int], object] | None:
     op, out, b = work.shape.op, work.out, [tuple(copy) for copy in work.weights]
     a = (work.a.data, _column_major(work.a.scales))
     if op == "dense":
@@ -61,7 +61,7 @@ def _deep_gemm_call(library: Any, work: Workload) -> Callable[[int], object] | N
 
 def _deep_gemm_contenders(work: Workload) -> dict[str, Contender]:
     library = deep_gemm()
-    call = library and _deep_gemm_call(library, work)
+    call = library and deep_gemm_call(library, work)
     if library is None or call is None:
         return {}
 

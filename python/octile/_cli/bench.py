@@ -9,8 +9,9 @@ import torch
 import octile
 from octile import _tables
 from octile._bench import overheads, peers, report
-from octile._bench.measure import WrongResultError, measure
+from octile._bench.measure import Conditions, WrongResultError, measure
 from octile._bench.suites import SUITES, Shape
+from octile._bench.workloads import BUILDERS
 from octile._cli.common import (
     CommandError,
     add_device_argument,
@@ -39,9 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         nargs="+",
         default=[],
-        type=shape_argument,
+        type=lambda text: shape_argument(text, (*BUILDERS, "moe")),
         help="your own shapes: MxNxK, wgrad:MxNxK, or OP:GxMxNxK where OP is batched, masked, "
-        "contiguous, k_grouped or list",
+        "contiguous, k_grouped or list, or moe:EXPERTSxTOKENSxINTERMEDIATExHIDDEN",
     )
     parser.add_argument(
         "--overheads",
@@ -52,6 +53,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tuned",
         action="store_true",
         help="use what `octile tune` has saved, which is otherwise ignored",
+    )
+    parser.add_argument(
+        "--batch-invariant", action="store_true", help="time Octile with batch_invariant=True"
+    )
+    parser.add_argument(
+        "--interleaved",
+        action="store_true",
+        help="follow every call with a small ordinary kernel, whose time is included",
     )
     parser.add_argument("--json", type=_new_file, metavar="FILE", help="write the results here")
     parser.add_argument("--plot", type=_new_file, metavar="FILE", help="a .png, .svg or .pdf")
@@ -87,6 +96,10 @@ def _run(arguments: argparse.Namespace) -> None:
             raise CommandError(f"--tuned has {table}; run `octile tune` first")
         environment["tuning"] = table.contents()
         print(f"Tuned with {table}.")
+    conditions = Conditions(arguments.batch_invariant, arguments.interleaved)
+    if chosen := ", ".join(name for name, is_on in conditions._asdict().items() if is_on):
+        environment["conditions"] = chosen
+        print(f"Conditions: {chosen}.")
     if on_gpu and peers.deep_gemm() is None:
         print("DeepGEMM is not installed, so cuBLAS is the only peer.")
     elif on_gpu:
@@ -102,7 +115,7 @@ def _run(arguments: argparse.Namespace) -> None:
     for number, (suite, shape) in enumerate(selection, 1):
         print(f"[{number}/{len(selection)}] {suite} {shape}", file=sys.stderr, flush=True)
         try:
-            results.append(measure(suite, shape, device))
+            results.append(measure(suite, shape, device, conditions))
         except (WrongResultError, ValueError, torch.OutOfMemoryError) as error:
             raise CommandError(str(error)) from None
         torch.cuda.empty_cache()

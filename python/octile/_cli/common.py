@@ -2,13 +2,14 @@
 
 import argparse
 import importlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import ModuleType
 
 import torch
 
 from octile._bench.notation import parse_shape
 from octile._bench.suites import Shape
+from octile._bench.workloads import BUILDERS
 from octile._native import gpus
 
 
@@ -22,9 +23,9 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def shape_argument(text: str) -> Shape:
+def shape_argument(text: str, ops: Collection[str] = tuple(BUILDERS)) -> Shape:
     try:
-        return parse_shape(text)
+        return parse_shape(text, ops)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
