@@ -13,6 +13,9 @@
 namespace octile::detail {
 
 inline constexpr float kE4M3Max = 448.0F;
+// NVRTC has no <cfloat>.
+inline constexpr float kFloatMax = 0x1.FFFFFEp127F;
+inline constexpr float kLeastNormalFloat = 0x1p-126F;
 
 OCTILE_PORTABLE constexpr int element_bytes(DType dtype) {
   switch (dtype) {

@@ -1,8 +1,6 @@
 // A validated quantization, and the arithmetic that both back ends share.
 #pragma once
 
-#include <cfloat>
-
 #include "core/groups.h"
 #include "core/matrix.h"
 
@@ -20,9 +18,9 @@ struct ScaleRule {
   [[nodiscard]] OCTILE_PORTABLE float scale_for(uint32_t amax_bits) const {
     constexpr uint32_t kMantissa = 0x007FFFFF;
     const auto amax = bit_cast<float>(greater(amax_bits, magnitude_bits(amax_floor)));
-    if (!(amax <= FLT_MAX)) return amax;
+    if (!(amax <= kFloatMax)) return amax;
     // A subnormal scale has no finite reciprocal, and would turn zeros into NaN.
-    const float scale = greater(amax / kE4M3Max, FLT_MIN);
+    const float scale = greater(amax / kE4M3Max, kLeastNormalFloat);
     if (!power_of_two) return scale;
     return bit_cast<float>((bit_cast<uint32_t>(scale) + kMantissa) & ~kMantissa);
   }

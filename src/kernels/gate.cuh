@@ -13,7 +13,7 @@ inline constexpr int kGatedSums = kBlock / 2;
 
 /// Leaves the outputs in place of the gates.
 OCTILE_DEVICE void activate(const Gating& gating, float (&sums)[2 * kGatedSums]) {
-  if (gating.limit <= FLT_MAX) {
+  if (gating.limit <= kFloatMax) {
 #pragma unroll
     for (int i = 0; i < kGatedSums; ++i) {
       sums[i] = gating.limited_gate(sums[i]);
