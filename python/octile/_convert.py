@@ -1,5 +1,6 @@
-"""Moves a model's linear layers to FP8."""
+"""Moves a model's linear layers and expert blocks to FP8."""
 
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -7,11 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from octile.nn._expert_blocks import adopt_experts, is_expert_block, obstacle
+from octile.nn._expert_weights import Stack
+from octile.nn._experts import Experts
 from octile.nn._layers import adopt
 from octile.nn._pretrained import describe_in_config
 from octile.nn._weights import PLAIN_DTYPES, WeightedLayer, quantize_weight
 
 _Model = TypeVar("_Model", bound=Module)
+_Filter = Callable[[str, Module], bool]
 
 _HEAD_NAMES = ("lm_head", "head", "classifier", "score", "output")
 
@@ -33,18 +38,41 @@ def _heads(model: Module) -> set[object]:
     return heads
 
 
+def _choose_experts(model: Module, filter: _Filter | None) -> dict[str, Module]:
+    chosen: dict[str, Module] = {}
+    for name, block in model.named_modules():
+        if not (isinstance(block, Experts) or is_expert_block(block)):
+            continue
+        try:
+            if filter is not None and not filter(name, block):
+                continue
+            reason = None if isinstance(block, Experts) else obstacle(block)
+        except AttributeError as error:
+            # A filter may be written for linear layers alone, and ask for `in_features`, say.
+            if error.obj is not block:
+                raise
+            reason = f"filter asked for its {error.name}, which expert blocks do not have"
+        if reason is None:
+            chosen[name] = block
+        else:
+            warnings.warn(f"convert: {name!r} is left alone, since {reason}", stacklevel=3)
+    return chosen
+
+
 def _check(name: str, layer: Module, trainable: bool) -> None:
-    if isinstance(layer, WeightedLayer) and not layer.trainable:
+    if isinstance(layer, (WeightedLayer, Experts)) and not layer.trainable:
         if trainable:
             raise ValueError(
                 f"convert: trainable is set but {name!r} holds FP8 weights only; "
                 "load its state_dict into a trainable layer, or leave it out with filter"
             )
-    elif layer.weight.dtype not in PLAIN_DTYPES:
-        raise ValueError(
-            f"convert: {name!r} has dtype {layer.weight.dtype}; "
-            "cast it to bfloat16, float16 or float32, or leave it out with filter"
-        )
+        return
+    for weight in [layer.weight] if _is_convertible(layer) else layer.parameters():
+        if weight.dtype not in PLAIN_DTYPES:
+            raise ValueError(
+                f"convert: {name!r} has dtype {weight.dtype}; "
+                "cast it to bfloat16, float16 or float32, or leave it out with filter"
+            )
 
 
 def _drop_master_weights(layers: list[WeightedLayer]) -> None:
@@ -58,6 +86,19 @@ def _drop_master_weights(layers: list[WeightedLayer]) -> None:
         data, scales = quantize_weight(master)
         for layer in sharing:
             layer._hold_fp8(data, scales.clone())
+
+
+def _drop_master_experts(blocks: list[Experts]) -> None:
+    """As `_drop_master_weights`."""
+    users: dict[Tensor, list[tuple[Experts, Stack]]] = {}
+    for block in blocks:
+        for stack in block._stacks() if block.trainable else ():
+            users.setdefault(getattr(block, stack.name), []).append((block, stack))
+    while users:
+        master, sharing = users.popitem()
+        data, scales = sharing[0][1].quantize(master)
+        for block, stack in sharing:
+            block._hold_fp8(stack, data, scales.clone())
 
 
 def _leave_fused_paths(model: Module) -> None:
@@ -78,8 +119,12 @@ def convert(
 ) -> _Model:
     """Turns `model`'s `torch.nn.Linear` layers into `octile.nn.Linear`, in place, and returns it.
 
+    The expert blocks of transformers' Qwen3-MoE and DeepSeek-V3 become `octile.nn.Experts`. Their
+    routers are left alone, and so, with a warning, is a block that `Experts` cannot stand in for.
+
     Args:
-        filter: Gets each layer's qualified name and the layer. Those it rejects are left alone.
+        filter: Gets each layer's qualified name and the layer. Those it rejects are left alone. A
+            block of experts counts as one layer.
         trainable: Keep the parameters as master weights. Otherwise only FP8 weights remain, in
             layers that were already Octile's too.
         include_head: Convert the output head as well.
@@ -95,12 +140,15 @@ def convert(
         for name, layer in model.named_modules()
         if _is_convertible(layer) and layer not in heads and (filter is None or filter(name, layer))
     }
-    for name, layer in chosen.items():
+    blocks = _choose_experts(model, filter)
+    for name, layer in (chosen | blocks).items():
         _check(name, layer, trainable)
 
     layers = [part if isinstance(part, WeightedLayer) else adopt(part) for part in chosen.values()]
+    experts = [part if isinstance(part, Experts) else adopt_experts(part) for part in blocks.values()]
     _leave_fused_paths(model)
-    if layers and not trainable:
+    if (layers or experts) and not trainable:
         _drop_master_weights(layers)
+        _drop_master_experts(experts)
         describe_in_config(model)
     return model

@@ -48,6 +48,19 @@ def assert_same(actual, expected, note=""):
         raise AssertionError(f"{int(wrong.sum())} of {wrong.numel()} differ: {first} {note}")
 
 
+def assert_near(actual, expected, tolerance):
+    assert actual.shape == expected.shape
+    assert (actual.double() - expected.double()).norm() < tolerance * expected.double().norm()
+
+
+def assert_same_bits(actual, expected):
+    """For two state dicts."""
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert actual[name].dtype == tensor.dtype, name
+        assert torch.equal(actual[name].view(torch.uint8), tensor.view(torch.uint8)), name
+
+
 class Guarded:
     """An output full of NaN, with more NaN above, below and beside it."""
 

@@ -85,6 +85,48 @@ def test_quantizers(array, tensor):
         assert_same(tensor(octile.dequantize(actual)), oracle.values(expected))
 
 
+def test_moe(array, tensor):
+    x, ids, mix = torch.randn(9, 256).half(), torch.randint(-1, 4, (9, 3)), torch.rand(9, 3)
+    arguments = x / 64, per_block(4, 384, 256), per_block(4, 256, 192), ids, mix
+    expected = octile.moe(*arguments, out_dtype=torch.float32)
+    x, w_gate_up, w_down, ids, mix = array(arguments)
+    assert_same(tensor(octile.moe(x, w_gate_up, w_down, ids, mix, out_dtype="float32")), expected)
+    assert_same(tensor(octile.moe(octile.quantize(x), w_gate_up, w_down, ids, mix)), expected)
+
+    tokens, offsets, rows = octile.moe_route(x, ids, 4)
+    activations = octile.grouped_gemm(
+        tokens, w_gate_up, offsets=offsets, gate=octile.Gate(), out_dtype=octile.Quantized
+    )
+    y = octile.grouped_gemm(activations, w_down, offsets=offsets)
+    assert_same(tensor(octile.moe_combine(y, rows, mix)), expected)
+
+
+def test_moe_without_torch(xp):
+    """Against FP64 in NumPy, so the error is that of rounding three times to e4m3."""
+    script = f"""
+import sys
+sys.modules["torch"] = None
+import numpy, {xp.__name__} as xp, octile
+random = numpy.random.default_rng(0)
+x = random.standard_normal((9, 256), "float32")
+gate_up = random.standard_normal((4, 384, 256), "float32") / 16
+down = random.standard_normal((4, 256, 192), "float32") / 16
+ids, mix = random.integers(-1, 4, (9, 3)), random.random((9, 3), "float32")
+
+expected = numpy.zeros(x.shape)
+for token, slot in numpy.argwhere(ids >= 0):
+    g, u = numpy.split(gate_up[ids[token, slot]] @ x[token].astype("float64"), 2)
+    expected[token] += mix[token, slot] * (down[ids[token, slot]] @ (g / (1 + numpy.exp(-g)) * u))
+
+weights = [octile.quantize(xp.asarray(w), (128, 128)) for w in (gate_up, down)]
+actual = octile.moe(xp.asarray(x), *weights, xp.asarray(ids), xp.asarray(mix))
+assert type(actual) is xp.ndarray and actual.dtype == "float32"
+error = numpy.array(actual.tolist()) - expected
+assert numpy.linalg.norm(error) < 0.09 * numpy.linalg.norm(expected)
+"""
+    subprocess.run([sys.executable, "-B", "-c", script], check=True, timeout=120)
+
+
 def test_cupy_s_current_stream_is_used(gpu):
     """Work on any other stream would not be captured, so the replay would not redo it."""
     cupy = pytest.importorskip("cupy")

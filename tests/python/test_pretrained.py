@@ -8,7 +8,7 @@ import torch
 
 import oracle
 from octile import convert, nn
-from support import assert_same
+from support import assert_near, assert_same, assert_same_bits
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -29,17 +29,6 @@ def small_llama(tied=True):
 @torch.no_grad()
 def logits(model):
     return model(torch.arange(16)[None]).logits.float()
-
-
-def assert_near(actual, expected, tolerance):
-    assert (actual - expected).norm() < tolerance * expected.norm()
-
-
-def assert_same_bits(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name, tensor in expected.items():
-        assert actual[name].dtype == tensor.dtype, name
-        assert torch.equal(actual[name].view(torch.uint8), tensor.view(torch.uint8)), name
 
 
 def write_checkpoint(folder, scales_dtype=torch.float32, edit=None, **stated):

@@ -117,6 +117,11 @@ class _Fp8Linear(torch.autograd.Function):
         return x_grad, weight_grad, None, bias_grad, None, None
 
 
+def output_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
 def fp8_linear(
     x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, offsets: Tensor | None
 ) -> Tensor:
@@ -125,8 +130,7 @@ def fp8_linear(
     `weight` is e4m3 with `scales`, or else a master weight. That is quantized on every call, since
     no cache could see all the ways to change it (`weight.data`, fused optimizers, collectives).
     """
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    dtype = output_dtype(x)
     if torch.is_grad_enabled():
         result: Tensor = _Fp8Linear.apply(x, weight, scales, bias, offsets, dtype)  # type: ignore[no-untyped-call]
         return result

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import threading
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from octile.nn._autograd import WEIGHT_BLOCK
+from octile.nn._expert_blocks import adopt_experts, is_expert_block, obstacle, stacks_of
+from octile.nn._expert_weights import SCALES_SUFFIX
+from octile.nn._experts import Experts
 from octile.nn._layers import adopt
 from octile.nn._weights import E4M3, SCALES, WeightedLayer, quantize_weight
 
@@ -25,7 +29,11 @@ _FORMAT = {
 
 
 def _holds_fp8(layer: object) -> bool:
-    return isinstance(layer, WeightedLayer) and not layer.trainable
+    return isinstance(layer, (WeightedLayer, Experts)) and not layer.trainable
+
+
+def _could_hold_fp8(layer: Module) -> bool:
+    return isinstance(layer, (torch.nn.Linear, WeightedLayer, Experts)) or is_expert_block(layer)
 
 
 def describe_in_config(model: Any) -> None:
@@ -35,7 +43,7 @@ def describe_in_config(model: Any) -> None:
     others = [
         name
         for name, layer in model.named_modules()
-        if isinstance(layer, (torch.nn.Linear, WeightedLayer)) and not _holds_fp8(layer)
+        if _could_hold_fp8(layer) and not _holds_fp8(layer)
     ]
     model.config.quantization_config = {**_FORMAT, "modules_to_not_convert": others}
     if hasattr(model, "get_output_embeddings") and _holds_fp8(model.get_output_embeddings()):
@@ -86,6 +94,37 @@ def _build_without_weights(config: Any, dtype: torch.dtype) -> Any:
         return _need("transformers").AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
+def _convert_stored_experts(model: Module, tensors: dict[str, Tensor], trainable: bool) -> None:
+    """Also stacks the experts in `tensors`, a block at a time, so that only one is held twice."""
+    blocks = {name: part for name, part in model.named_modules() if is_expert_block(part)}
+    for name, block in blocks.items():
+        stacks = stacks_of(block)
+        for stack in stacks:
+            stack.gather(_CALL, tensors, f"{name}.")
+        in_fp8 = [f"{name}.{stack.scales_name}" in tensors for stack in stacks]
+        if not any(in_fp8):
+            continue
+        reason = obstacle(block) if all(in_fp8) else "only some of its projections are in FP8"
+        if reason is not None:
+            raise ValueError(
+                f"{_CALL}: the checkpoint has FP8 weights for {name}, but {reason}; "
+                "build that layer from octile.nn and use load_state_dict"
+            )
+        experts = adopt_experts(block)
+        if not trainable:
+            experts._drop_master_weights()
+
+
+def _drop_unused(model: Module, tensors: dict[str, Tensor]) -> None:
+    """Drops what transformers too leaves out, such as DeepSeek-V3's layer for drafting tokens."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    own = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+    for name in list(tensors):
+        is_own = name.removesuffix(SCALES_SUFFIX) in own
+        if not is_own and any(re.search(pattern, name) for pattern in patterns):
+            del tensors[name]
+
+
 def _convert_stored_layers(model: Module, tensors: dict[str, Tensor], trainable: bool) -> None:
     layers = dict(model.named_modules())
     for name in (key.removesuffix(f".{SCALES}") for key in tensors if key.endswith(f".{SCALES}")):
@@ -111,7 +150,7 @@ def _assign(model: Module, tensors: dict[str, Tensor]) -> None:
     for name, empty in parameters.items():
         if empty in loaded:
             tensors[name] = loaded[empty]
-        elif name in tensors and f"{name}_scale_inv" not in tensors:
+        elif name in tensors and name + SCALES_SUFFIX not in tensors:
             raise ValueError(
                 f"{_CALL}: {name} is in FP8 but has no {SCALES}; the file is incomplete"
             )
@@ -125,9 +164,10 @@ def from_pretrained(
     dtype: torch.dtype | None = None,
     trainable: bool = False,
 ) -> Any:
-    """Loads a block-FP8 causal language model of transformers, with `octile.nn.Linear` layers.
+    """Loads a block-FP8 causal language model of transformers, with `octile.nn`'s layers.
 
-    Exactly the layers that are stored in FP8 are converted, and their bits are kept.
+    Exactly the linear layers and expert blocks that are stored in FP8 are converted, and their
+    bits are kept.
 
     Args:
         source: A folder of safetensors files with a `config.json`, or a model's name on the Hub.
@@ -148,6 +188,8 @@ def from_pretrained(
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     tensors = _read_tensors(folder, torch.device(device))
+    _convert_stored_experts(model, tensors, trainable)
+    _drop_unused(model, tensors)
     _convert_stored_layers(model, tensors, trainable)
     _assign(model, tensors)
     return model.to(device).eval()

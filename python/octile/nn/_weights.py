@@ -1,7 +1,7 @@
 """How a layer holds, moves and loads its weight: as a master copy, or in FP8 alone."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -26,9 +26,64 @@ def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     return octile.quantize(weight.detach(), WEIGHT_BLOCK)
 
 
-def _stored_scales(scales: Tensor) -> Tensor:
+def stored_scales(scales: Tensor) -> Tensor:
     """Checkpoints hold scales as FP32, BF16, e8m0, or e8m0's bytes. No value changes here."""
     return scales.view(E8M0) if scales.dtype in (torch.uint8, E8M0) else scales.float()
+
+
+def master_dtype(call: str, dtype: torch.dtype | None) -> torch.dtype:
+    dtype = dtype or torch.get_default_dtype()
+    if dtype not in PLAIN_DTYPES:
+        raise ValueError(
+            f"{call}: dtype is {dtype}; it must be bfloat16, float16 or float32 "
+            "(for FP8 weights alone, pass trainable=False)"
+        )
+    return dtype
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """FP8 data or scales as integers, which every operation takes and no cast to floats touches."""
+    return tensor.view(torch.int32 if tensor.itemsize == 4 else torch.uint8)
+
+
+def keeping_bits(
+    fn: Callable[[Tensor], Tensor], held: Callable[[], Iterable[Tensor | None]]
+) -> Callable[[Tensor], Tensor]:
+    """Lets `.to()`, `.half()` and their kin move the `held` weights and scales, but not cast them."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if not any(tensor is other for other in held()):
+            return fn(tensor)
+        bits = as_bits(tensor)
+        moved = fn(bits)
+        if moved is bits or moved.dtype != bits.dtype:  # `.type()` casts even integers
+            return tensor.to(moved.device)
+        return moved.view(tensor.dtype)
+
+    return move
+
+
+def check_stored(call: str, key: str, weight: Tensor, scales: Tensor | None) -> None:
+    """A weight comes either as e4m3 with scales, or in a plain type without."""
+    problem = f"{call}: {key} has dtype {weight.dtype}"
+    scales_name = f"{key.rpartition('.')[2]}_scale_inv"
+    if weight.dtype != E4M3:
+        if scales is not None or weight.dtype not in PLAIN_DTYPES:
+            raise ValueError(
+                f"{problem}; it must be float8_e4m3fn with {scales_name}, "
+                "or bfloat16, float16 or float32 without"
+            )
+    elif scales is None:
+        raise ValueError(f"{problem} but no {scales_name} comes with it; load the two together")
+
+
+def check_block_scales(call: str, key: str, weight: Tensor, scales: Tensor | None) -> None:
+    expected = scales_shape(call, weight.shape, WEIGHT_BLOCK)
+    if scales is not None and list(scales.shape) != expected:
+        raise ValueError(
+            f"{call}: {key} has dtype {weight.dtype} and scales of shape {list(scales.shape)}; "
+            f"they must be {expected}, one for each 128x128 block"
+        )
 
 
 class WeightedLayer(torch.nn.Module):
@@ -49,12 +104,7 @@ class WeightedLayer(torch.nn.Module):
         trainable: bool,
     ) -> None:
         super().__init__()
-        dtype = dtype or torch.get_default_dtype()
-        if dtype not in PLAIN_DTYPES:
-            raise ValueError(
-                f"{type(self).__name__}: dtype is {dtype}; it must be bfloat16, float16 or float32 "
-                "(for FP8 weights alone, pass trainable=False)"
-            )
+        dtype = master_dtype(type(self).__name__, dtype)
         self.out_features, self.in_features = shape[-2:]
         self.weight = Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.register_buffer(SCALES, None)
@@ -94,27 +144,19 @@ class WeightedLayer(torch.nn.Module):
         self.weight_scale_inv = scales
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Lets `.to()`, `.half()` and their kin move FP8 weights and scales, but not cast them."""
-
-        def keep_bits(tensor: Tensor) -> Tensor:
-            if tensor is not self.weight and tensor is not self.weight_scale_inv:
-                return fn(tensor)
-            bits = tensor.view(torch.int32 if tensor.itemsize == 4 else torch.uint8)
-            moved = fn(bits)
-            if moved is bits or moved.dtype != bits.dtype:  # `.type()` casts even integers
-                return tensor.to(moved.device)
-            return moved.view(tensor.dtype)
-
-        return super()._apply(fn if self.trainable else keep_bits, recurse)  # type: ignore[no-untyped-call]
+        if not self.trainable:
+            fn = keeping_bits(fn, lambda: (self.weight, self.weight_scale_inv))
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes either form of weight. `state_dict` is torch's own copy, and may be edited."""
         weight_key, scales_key = prefix + "weight", prefix + SCALES
         weight, scales = state_dict.get(weight_key), state_dict.get(scales_key)
         if scales is not None:
-            scales = state_dict[scales_key] = _stored_scales(scales)
+            scales = state_dict[scales_key] = stored_scales(scales)
         if weight is not None:
-            self._check_stored(weight_key, weight, scales)
+            check_stored("load_state_dict", weight_key, weight, scales)
+            check_block_scales("load_state_dict", weight_key, weight, scales)
             if self.trainable and scales is not None:
                 del state_dict[scales_key]
                 master = octile.dequantize((weight, scales), out_dtype=self.weight.dtype)
@@ -126,21 +168,3 @@ class WeightedLayer(torch.nn.Module):
         if held is not None and scales is not None and held.dtype != scales.dtype:
             self.weight_scale_inv = torch.empty_like(held, dtype=scales.dtype)
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-    def _check_stored(self, key: str, weight: Tensor, scales: Tensor | None) -> None:
-        problem = f"load_state_dict: {key} has dtype {weight.dtype}"
-        if weight.dtype != E4M3:
-            if scales is not None or weight.dtype not in PLAIN_DTYPES:
-                raise ValueError(
-                    f"{problem}; it must be float8_e4m3fn with {SCALES}, "
-                    "or bfloat16, float16 or float32 without"
-                )
-        elif scales is None:
-            raise ValueError(f"{problem} but no {SCALES} comes with it; load the two together")
-        elif list(scales.shape) != (
-            expected := scales_shape("load_state_dict", weight.shape, WEIGHT_BLOCK)
-        ):
-            raise ValueError(
-                f"{problem} and scales of shape {list(scales.shape)}; they must be "
-                f"{expected}, one for each 128x128 block"
-            )

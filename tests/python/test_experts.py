@@ -1,0 +1,193 @@
+"""The layer that holds a mixture's experts."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import octile
+import oracle
+from octile import nn
+from oracle import E4M3
+from support import assert_near, assert_same, assert_same_bits
+
+COUNT, HIDDEN = 3, 136
+# Up starts on a block, early in one, halfway, and late, where its scales' shape is ambiguous.
+WIDTHS = [128, 40, 192, 200]
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+def stored_experts(width, scales_dtype=torch.float32):
+    """A checkpoint's entries. Blocks differ in size, so that a misplaced scale shows."""
+    tensors = {}
+    for expert in range(COUNT):
+        for projection in PROJECTIONS:
+            shape = (HIDDEN, width) if projection == "down_proj" else (width, HIDDEN)
+            data, scales = oracle.quantize(torch.randn(shape) / 16, 128, power_of_two=True)
+            scales = scales * 2.0 ** torch.randint(-2, 2, scales.shape)
+            key = f"{expert}.{projection}.weight"
+            tensors[key], tensors[f"{key}_scale_inv"] = data.contiguous(), scales.to(scales_dtype)
+    return tensors
+
+
+def stacked_values(tensors):
+    def values(projection):
+        keys = [f"{expert}.{projection}.weight" for expert in range(COUNT)]
+        return torch.stack([oracle.values((tensors[k], tensors[f"{k}_scale_inv"])) for k in keys])
+
+    gate, up, down = map(values, PROJECTIONS)
+    return {"gate_up_proj": torch.cat([gate, up], 1), "down_proj": down}
+
+
+def loaded(tensors, width, trainable):
+    layer = nn.Experts(COUNT, HIDDEN, width, trainable=trainable)
+    layer.load_state_dict(tensors)
+    return layer
+
+
+def inputs(tokens=30, requires_grad=False):
+    """Some choices are dropped, and some repeat."""
+    x = torch.randn(tokens, HIDDEN, requires_grad=requires_grad)
+    ids = torch.randint(-1, COUNT + 1, (tokens, 2))
+    return x, ids, torch.rand(tokens, 2, requires_grad=requires_grad)
+
+
+def reference(x, ids, mix, gate_up_proj, down_proj):
+    every = oracle.gated(x.double() @ gate_up_proj.mT) @ down_proj.mT
+    shares = (mix.double() * (ids == torch.arange(COUNT)[:, None, None])).sum(2, keepdim=True)
+    return (every * shares).sum(0)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("scales_dtype", [torch.float32, torch.float8_e8m0fnu])
+def test_fp8_weights_keep_their_bits_and_meaning(device, width, scales_dtype):
+    tensors, arguments = stored_experts(width, scales_dtype), inputs()
+    layer = loaded(tensors, width, trainable=False).half().float()
+    assert list(layer.parameters()) == []
+    assert_same_bits(layer.state_dict(), tensors)
+    assert_near(layer(*arguments), reference(*arguments, **stacked_values(tensors)), 0.07)
+
+
+def test_inference_is_one_call_of_moe(device):
+    layer, arguments = nn.Experts(COUNT, HIDDEN, 192, trainable=False), inputs(requires_grad=True)
+    gate_up = layer.gate_up_proj, layer.gate_up_proj_scale_inv
+    down = layer.down_proj, layer.down_proj_scale_inv
+    with torch.no_grad():
+        assert_same(layer(*arguments), octile.moe(arguments[0], gate_up, down, *arguments[1:]))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("trainable", [False, True])
+def test_gradients(device, width, trainable):
+    tensors, (x, ids, mix) = stored_experts(width), inputs(requires_grad=True)
+    layer, grad = loaded(tensors, width, trainable), torch.randn(30, HIDDEN)
+    exact = {name: value.requires_grad_() for name, value in stacked_values(tensors).items()}
+    actual, expected = layer(x, ids, mix), reference(x, ids, mix, **exact)
+    assert_near(actual, expected, 0.07)
+    actual_grads = torch.autograd.grad(actual, [x, mix, *layer.parameters()], grad)
+    leaves = [x, mix, *(exact.values() if trainable else ())]
+    for pair in zip(actual_grads, torch.autograd.grad(expected, leaves, grad), strict=True):
+        assert_near(*pair, 0.1)
+
+
+@pytest.mark.parametrize("needy", [0, 2])
+def test_either_input_alone_gets_its_gradient(device, needy):
+    arguments = inputs()
+    arguments[needy].requires_grad_()
+    nn.Experts(COUNT, HIDDEN, 64, trainable=False)(*arguments).sum().backward()
+    assert arguments[needy].grad.any()
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_dropped_choices_and_no_tokens(device, trainable):
+    layer = nn.Experts(COUNT, HIDDEN, 64, trainable=trainable)
+    for tokens in (0, 5):
+        x, ids, mix = inputs(tokens, requires_grad=True)
+        output = layer(x, ids.fill_(-1), mix + torch.nan)
+        assert_same(output, torch.zeros_like(x))
+        grads = torch.autograd.grad(output.sum(), [x, mix, *layer.parameters()])
+        assert not any(grad.any() for grad in grads)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_the_output_has_autocast_s_dtype_or_the_input_s(device, trainable):
+    layer, (x, *routing) = nn.Experts(COUNT, HIDDEN, 64, trainable=trainable), inputs()
+    assert layer(x.half(), *routing).dtype == torch.float16
+    with torch.autocast(device, torch.bfloat16):
+        assert layer(x, *routing).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_changes_no_bit(device, reentrant):
+    layer, arguments = nn.Experts(COUNT, HIDDEN, 64), inputs(requires_grad=True)
+    twin = copy.deepcopy(layer)
+    layer(*arguments).square().sum().backward()
+    checkpoint(twin, *arguments, use_reentrant=reentrant).square().sum().backward()
+    assert_same(twin.gate_up_proj.grad, layer.gate_up_proj.grad)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_master_weights_and_fp8_weights_load_into_each_other(device, width):
+    tensors = stored_experts(width)
+    master = loaded(tensors, width, trainable=True).state_dict()
+    assert_same_bits(master, {name: v.float() for name, v in stacked_values(tensors).items()})
+
+    quantized = loaded(master, width, trainable=False).state_dict()
+    data, scales = oracle.quantize(master["gate_up_proj"][2, width:], 128)
+    assert_same(quantized["2.up_proj.weight"], data)
+    assert_same(quantized["2.up_proj.weight_scale_inv"], scales)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_compiles_to_one_graph_for_any_number_of_tokens(device, trainable, requires_grad):
+    torch.compiler.reset()
+    layer = nn.Experts(COUNT, HIDDEN, 200, trainable=trainable)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens in (30, 141):
+        arguments = inputs(tokens, requires_grad)
+        outputs = compiled(*arguments), layer(*arguments)
+        torch.testing.assert_close(*outputs)
+        if requires_grad:
+            grads = (torch.autograd.grad(output.sum(), arguments[0]) for output in outputs)
+            torch.testing.assert_close(*grads)
+
+
+def test_bad_weights_are_refused_before_any_is_copied(device):
+    layer, good = nn.Experts(COUNT, HIDDEN, 200, trainable=False), stored_experts(200)
+    before = copy.deepcopy(layer.state_dict())
+    key, scales_key = "1.down_proj.weight", "1.down_proj.weight_scale_inv"
+    for changes, message in [
+        ({key: None}, f"{key} is missing"),
+        ({scales_key: None}, "no weight_scale_inv comes with it"),
+        ({key: good[key].T}, r"has shape \[200, 136\]; it must be \[136, 200\]"),
+        ({scales_key: torch.ones(1, 1)}, r"must be \[2, 2\], one for each 128x128 block"),
+        ({key: good[key].float(), scales_key: None}, "must be stored alike"),
+    ]:
+        tensors = {name: value for name, value in (good | changes).items() if value is not None}
+        with pytest.raises(ValueError, match=message):
+            layer.load_state_dict(tensors)
+    # These blocks may straddle gate and up, or may not.
+    data, scales = torch.ones(COUNT, 400, HIDDEN).to(E4M3), torch.ones(COUNT, 4, 2)
+    with pytest.raises(ValueError, match="gate_proj, up_proj and down_proj apart"):
+        layer.load_state_dict({"gate_up_proj": data, "gate_up_proj_scale_inv": scales})
+    assert_same_bits(layer.state_dict(), before)
+
+
+def test_bad_arguments(device):
+    layer, (x, ids, mix) = nn.Experts(COUNT, HIDDEN, 64), inputs()
+    for arguments, error, message in [
+        ((x[None], ids, mix), ValueError, r"must be \[tokens, 136\]"),
+        ((x.double(), ids, mix), ValueError, "input has dtype torch.float64"),
+        ((x, mix, ids), ValueError, "topk_ids has dtype torch.float32"),
+        ((x, ids.tolist(), mix), TypeError, "topk_ids is a list"),
+        ((x, ids, mix[:, :1]), ValueError, r"both must be \[30, top_k\]"),
+        ((x, ids.to("meta"), mix), ValueError, "topk_ids is on meta"),
+    ]:
+        with pytest.raises(error, match=f"^Experts: .*{message}"):
+            layer(*arguments)
+    with pytest.raises(ValueError, match="must be positive"):
+        nn.Experts(0, HIDDEN, 64)
+    with pytest.raises(ValueError, match="pass trainable=False"):
+        nn.Experts(COUNT, HIDDEN, 64, dtype=E4M3)

@@ -1,0 +1,285 @@
+"""Converting, saving and loading transformers' mixtures of experts."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import oracle
+from octile import convert, nn
+from octile._cli.checkpoint import linear_weights
+from oracle import E4M3
+from support import assert_near, assert_same, assert_same_bits
+
+transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
+
+# Saved by the first release that converted experts, with its logits. Never regenerate it.
+SAMPLE = Path(__file__).parent / "data" / "converted_qwen3_moe"
+FORMAT = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+HIDDEN = 160
+EXPERTS = "model.layers.1.mlp.experts"
+
+each_family = pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+
+
+def small_model(family, width=192, **options):
+    """A dense layer, and then a mixture."""
+    own = {
+        "qwen3_moe": {"num_experts": 4, "mlp_only_layers": [0], "head_dim": 16},
+        "deepseek_v3": {
+            "n_routed_experts": 4, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 2,
+            "q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8,
+            "v_head_dim": 16,
+        },
+    }  # fmt: skip
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=64, hidden_size=HIDDEN, intermediate_size=64, num_hidden_layers=2,
+        moe_intermediate_size=width, num_experts_per_tok=2, num_attention_heads=2,
+        num_key_value_heads=2, initializer_range=0.08, **own[family], **options,
+    )  # fmt: skip
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.bfloat16, experts_implementation="eager"
+    )
+    return model.eval()
+
+
+def mixture(model):
+    return model.model.layers[1].mlp
+
+
+def tokens():
+    return torch.randn(2, 20, HIDDEN).bfloat16()
+
+
+@torch.no_grad()
+def logits(model):
+    return model(torch.arange(16)[None]).logits.float()
+
+
+def write_checkpoint(folder, family, width=192, scales_dtype=torch.float32, edit=None, **options):
+    """Quantizes each projection without Octile. Returns the same values in transformers' layers."""
+    model = small_model(family, width, **options)
+    tensors = dict(model.state_dict())
+    gate, up = tensors.pop(f"{EXPERTS}.gate_up_proj").chunk(2, 1)
+    for name, stack in {"gate": gate, "up": up, "down": tensors.pop(f"{EXPERTS}.down_proj")}.items():
+        for expert, matrix in enumerate(stack):
+            # So that gate and up have different scales.
+            tensors[f"{EXPERTS}.{expert}.{name}_proj.weight"] = matrix.mul_(4 if name == "up" else 1)
+    for name in [name for name in tensors if "_proj" in name]:
+        data, scales = oracle.quantize(tensors[name], 128, power_of_two=True)
+        tensors[name].copy_(oracle.values((data, scales)))
+        tensors[name], tensors[f"{name}_scale_inv"] = data.contiguous(), scales.to(scales_dtype)
+    if edit:
+        edit(tensors)
+    safetensors.save_file(tensors, folder / "model.safetensors")
+    config = copy.deepcopy(model.config)
+    config.quantization_config = FORMAT
+    config.save_pretrained(folder)
+    return model, tensors
+
+
+@each_family
+@pytest.mark.parametrize("width", [128, 192, 200])
+def test_a_converted_mixture_matches_the_original(device, family, width):
+    original, x = small_model(family, width), tokens()
+    block = mixture(convert(copy.deepcopy(original)))
+    assert type(block.experts) is nn.Experts
+    assert block.experts.gate_up_proj.dtype == E4M3
+    assert type(block.gate) is type(mixture(original).gate)
+    assert_same_bits(block.gate.state_dict(), mixture(original).gate.state_dict())
+    if family == "deepseek_v3":
+        assert type(block.shared_experts.up_proj) is nn.Linear
+    with torch.no_grad():
+        assert_near(block(x), mixture(original)(x), 0.09)
+
+
+@each_family
+def test_a_converted_model_generates(device, family):
+    model, prompt = convert(small_model(family)), torch.arange(16)[None]
+    text = model.generate(prompt, min_new_tokens=3, max_new_tokens=3, do_sample=False)
+    assert text.shape == (1, 19)
+    assert text[0, 16] == logits(model)[0, -1].argmax()
+
+
+@each_family
+@pytest.mark.parametrize("trainable", [False, True])
+def test_gradients_match_the_original(device, family, trainable):
+    original, x, grad = small_model(family), tokens().requires_grad_(), tokens()
+    block = mixture(convert(copy.deepcopy(original), trainable=trainable))
+    names = [name for name, _ in block.named_parameters()]
+    assert "gate.weight" in names
+    assert ("experts.down_proj" in names) == trainable
+    grads = (
+        torch.autograd.grad(part(x), [x, *map(part.get_parameter, names)], grad)
+        for part in (block, mixture(original))
+    )
+    for actual, expected in zip(*grads, strict=True):
+        assert_near(actual, expected, 0.15)
+
+
+@each_family
+def test_training_keeps_parameters_and_hooks_and_ends_in_fp8(device, family):
+    model, seen = small_model(family), []
+    parameters, experts = dict(model.named_parameters()), mixture(model).experts
+    experts.register_forward_hook(lambda layer, *_: seen.append(type(layer)))
+    logits(convert(model, trainable=True))
+    assert seen == [nn.Experts]
+    assert all(model.get_parameter(name) is value for name, value in parameters.items())
+    assert not hasattr(model.config, "quantization_config")
+    assert mixture(convert(model)).experts.down_proj.dtype == E4M3
+    with pytest.raises(ValueError, match="experts' holds FP8 weights only"):
+        convert(model, lambda name, layer: name == EXPERTS, trainable=True)
+
+
+def test_shared_experts_stay_shared(device):
+    first, second = (mixture(small_model("qwen3_moe")).experts for _ in range(2))
+    second.down_proj = first.down_proj
+    convert(torch.nn.ModuleList([first, second]))
+    assert first.down_proj is second.down_proj
+    assert first.down_proj.dtype == E4M3
+
+
+def test_the_filter_sees_a_block_as_one_layer(device):
+    model = convert(small_model("qwen3_moe"), lambda name, layer: name == EXPERTS)
+    own = [name for name, part in model.named_modules() if isinstance(part, (nn.Experts, nn.Linear))]
+    assert own == [EXPERTS]
+    assert model.config.quantization_config.items() >= FORMAT.items()
+
+
+def test_a_filter_written_for_linear_layers_still_works(device):
+    model = small_model("qwen3_moe")
+    with pytest.warns(UserWarning, match="experts' is left alone, since filter asked for its bias"):
+        convert(model, lambda name, layer: layer.bias is None)
+    assert mixture(model).experts.down_proj.dtype == torch.bfloat16
+    assert type(model.model.layers[1].self_attn.q_proj) is nn.Linear
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "reason"),
+    [
+        ("act_fn", torch.nn.GELU(), "activation is GELU"),
+        ("is_concatenated", False, "weights are not just"),
+        ("down_proj", torch.nn.Parameter(torch.ones(4, 192, HIDDEN)), "weights are not just"),
+        ("down_proj_bias", torch.nn.Parameter(torch.ones(4, HIDDEN)), "weights are not just"),
+        ("forward", lambda x, *routing: x, "forward method has been replaced"),
+    ],
+)
+def test_an_unusual_block_is_left_alone(attribute, value, reason):
+    block = mixture(small_model("qwen3_moe")).experts
+    setattr(block, attribute, value)
+    with pytest.warns(UserWarning, match=reason):
+        assert not isinstance(convert(block), nn.Experts)
+    assert block.gate_up_proj.dtype == torch.bfloat16
+
+
+def test_an_error_leaves_the_model_alone(device):
+    model = small_model("qwen3_moe")
+    mixture(model).experts.double()
+    with pytest.raises(ValueError, match=r"experts' has dtype torch\.float64"):
+        convert(model)
+    assert not any(isinstance(part, (nn.Experts, nn.Linear)) for part in model.modules())
+
+
+@each_family
+@pytest.mark.parametrize(
+    ("width", "scales_dtype"),
+    [(128, torch.bfloat16), (192, torch.float32), (200, torch.float8_e8m0fnu)],
+)
+def test_a_checkpoint_loads_as_it_is(device, tmp_path, family, width, scales_dtype):
+    dequantized, tensors = write_checkpoint(tmp_path, family, width, scales_dtype)
+    model, x = nn.from_pretrained(tmp_path, device=device), tokens()
+    if scales_dtype == torch.bfloat16:
+        tensors |= {name: tensors[name].float() for name in tensors if "scale_inv" in name}
+    assert_same_bits(model.state_dict(), tensors)
+    with torch.no_grad():
+        assert_near(mixture(model)(x), mixture(dequantized)(x), 0.07)
+
+
+@each_family
+def test_a_checkpoint_loads_for_training(device, tmp_path, family):
+    dequantized, _ = write_checkpoint(tmp_path, family)
+    model = nn.from_pretrained(tmp_path, device=device, dtype=torch.float32, trainable=True)
+    assert type(mixture(model).experts) is nn.Experts
+    assert_same_bits(model.state_dict(), dequantized.float().state_dict())
+    text = torch.arange(16)[None]
+    model(text, labels=text).loss.backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
+
+
+def test_deepseek_s_drafting_layer_is_left_out(tmp_path):
+    def add_layer(tensors):
+        for name in [name for name in tensors if ".layers.1." in name]:
+            tensors[name.replace(".layers.1.", ".layers.61.")] = tensors[name].clone()
+
+    _, tensors = write_checkpoint(tmp_path, "deepseek_v3", edit=add_layer)
+    kept = {name: tensor for name, tensor in tensors.items() if ".61." not in name}
+    assert_same_bits(nn.from_pretrained(tmp_path).state_dict(), kept)
+
+
+@each_family
+@pytest.mark.parametrize("width", [192, 200])
+@pytest.mark.parametrize("left_out", [[], [EXPERTS]])
+def test_a_converted_model_saves_and_loads_with_the_same_bits(
+    device, tmp_path, family, width, left_out
+):
+    model = convert(small_model(family, width), lambda name, layer: name not in left_out)
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    stated = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert stated["modules_to_not_convert"] == [*left_out, "lm_head"]
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert f"{EXPERTS}.3.up_proj.weight" in index
+
+    loaded = nn.from_pretrained(tmp_path, device=device)
+    loaded.set_experts_implementation("eager")
+    assert_same_bits(loaded.state_dict(), model.state_dict())
+    assert_same(logits(loaded), logits(model))
+
+
+@each_family
+def test_transformers_loads_a_trained_model(device, tmp_path, family):
+    model = convert(small_model(family), trainable=True)
+    model.save_pretrained(tmp_path)
+    with torch.device("cpu"):
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    experts = mixture(loaded).experts.to(device)
+    assert_same_bits(experts.state_dict(), mixture(model).experts.state_dict())
+
+
+def test_the_stored_sample_still_opens(device):
+    model = nn.from_pretrained(SAMPLE, device=device)
+    assert_same_bits(model.state_dict(), safetensors.load_file(SAMPLE / "model.safetensors", device))
+    expected = safetensors.load_file(SAMPLE / "logits.safetensors", device)["logits"]
+    assert_near(logits(model), expected, 0.05)
+
+
+def test_the_demo_reads_each_expert_s_matrices(tmp_path):
+    dequantized, _ = write_checkpoint(tmp_path, "qwen3_moe")
+    weights = dict(linear_weights(str(tmp_path)))
+    assert_same(weights[f"{EXPERTS}.3.up_proj"], mixture(dequantized).experts.gate_up_proj[3, 192:])
+
+
+def widen_down_projections(tensors):
+    for expert in range(4):
+        key = f"{EXPERTS}.{expert}.down_proj.weight"
+        tensors[key] = oracle.values((tensors[key], tensors.pop(f"{key}_scale_inv"))).bfloat16()
+
+
+UP = f"{EXPERTS}.2.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"hidden_act": "relu"}, "experts, but its activation is ReLU"),
+        ({"edit": lambda tensors: tensors.pop(UP)}, "2.up_proj.weight is missing"),
+        ({"edit": lambda tensors: tensors.pop(f"{UP}_scale_inv")}, "no weight_scale_inv"),
+        ({"edit": widen_down_projections}, "only some of its projections are in FP8"),
+    ],
+)
+def test_bad_checkpoints_are_refused(tmp_path, options, message):
+    write_checkpoint(tmp_path, "qwen3_moe", **options)
+    with pytest.raises(ValueError, match=f"^from_pretrained: .*{message}"):
+        nn.from_pretrained(tmp_path)
