@@ -10,6 +10,7 @@ add_executable(
   gpu_test.cpp
   grouped_test.cpp
   list_test.cpp
+  moe_test.cpp
   overlap_test.cpp
   planner_test.cpp
   quantize_test.cpp
