@@ -145,7 +145,9 @@ def convert(
         _check(name, layer, trainable)
 
     layers = [part if isinstance(part, WeightedLayer) else adopt(part) for part in chosen.values()]
-    experts = [part if isinstance(part, Experts) else adopt_experts(part) for part in blocks.values()]
+    experts = [
+        part if isinstance(part, Experts) else adopt_experts(part) for part in blocks.values()
+    ]
     _leave_fused_paths(model)
     if (layers or experts) and not trainable:
         _drop_master_weights(layers)

@@ -22,7 +22,8 @@ Table gated(const Table& sums, const Gate& gate) {
     for (int col = 0; col < result.cols; ++col) {
       const double g = std::min(sums.at(row, col), limit);
       const double u = std::clamp(sums.at(row, result.cols + col), -limit, limit);
-      result.at(row, col) = static_cast<float>(g / (1 + std::exp(-gate.alpha * g)) * (u + gate.beta));
+      result.at(row, col) =
+          static_cast<float>(g / (1 + std::exp(-gate.alpha * g)) * (u + gate.beta));
     }
   }
   return result;
@@ -60,9 +61,9 @@ testing::AssertionResult is_near(const Table& actual, const Table& expected, dou
   for (int row = 0; row < expected.rows; ++row) {
     for (int col = 0; col < expected.cols; ++col) {
       if (std::abs(actual.at(row, col) - expected.at(row, col)) <= tolerance * largest) continue;
-      return testing::AssertionFailure() << "(" << row << ", " << col << ") is "
-                                         << actual.at(row, col) << " and should be "
-                                         << expected.at(row, col);
+      return testing::AssertionFailure()
+             << "(" << row << ", " << col << ") is " << actual.at(row, col) << " and should be "
+             << expected.at(row, col);
     }
   }
   return testing::AssertionSuccess();
@@ -140,7 +141,8 @@ TEST_P(Gated, AQuantizedOutputNeedsAGate) {
   const ScaledTensor out(device(), {4, kWidth}, 1);
   GemmOptions options;
   options.quantized_out = {.scales = out.scales.view()};
-  EXPECT_TRUE(throws("needs gate", [&] { gemm(a.operand(), b.operand(), out.data.view(), options); }));
+  EXPECT_TRUE(
+      throws("needs gate", [&] { gemm(a.operand(), b.operand(), out.data.view(), options); }));
   EXPECT_TRUE(out.data.holds({4, kWidth}));
 }
 
@@ -272,7 +274,8 @@ TEST_P(Moe, IsItsStepsToTheBitAndMayOverwriteItsInput) {
   options.gate = Gate{};
   options.quantized_out = {.scales = activations.scales.view()};
   moe_route({x.view()}, ids.view(), routed.views());
-  grouped_gemm(routed.tokens.operand(), gate_up.operand(), routing, activations.data.view(), options);
+  grouped_gemm(routed.tokens.operand(), gate_up.operand(), routing, activations.data.view(),
+               options);
   grouped_gemm(activations.operand(), down.operand(), routing, y.view());
   moe_combine(y.view(), routed.rows.view(), mix.view(), expected.view());
 

@@ -50,7 +50,8 @@ def assert_same(actual, expected, note=""):
 
 def assert_near(actual, expected, tolerance):
     assert actual.shape == expected.shape
-    assert (actual.double() - expected.double()).norm() < tolerance * expected.double().norm()
+    error = ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+    assert error < tolerance, f"the relative error is {error:.3g}"
 
 
 def assert_same_bits(actual, expected):

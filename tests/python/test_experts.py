@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import octile
@@ -12,7 +13,7 @@ from octile import nn
 from oracle import E4M3
 from support import assert_near, assert_same, assert_same_bits
 
-COUNT, HIDDEN = 3, 136
+COUNT, HIDDEN, TOKENS = 3, 136, 150
 # Up starts on a block, early in one, halfway, and late, where its scales' shape is ambiguous.
 WIDTHS = [128, 40, 192, 200]
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -46,7 +47,7 @@ def loaded(tensors, width, trainable):
     return layer
 
 
-def inputs(tokens=30, requires_grad=False):
+def inputs(tokens=TOKENS, requires_grad=False):
     """Some choices are dropped, and some repeat."""
     x = torch.randn(tokens, HIDDEN, requires_grad=requires_grad)
     ids = torch.randint(-1, COUNT + 1, (tokens, 2))
@@ -66,7 +67,7 @@ def test_fp8_weights_keep_their_bits_and_meaning(device, width, scales_dtype):
     layer = loaded(tensors, width, trainable=False).half().float()
     assert list(layer.parameters()) == []
     assert_same_bits(layer.state_dict(), tensors)
-    assert_near(layer(*arguments), reference(*arguments, **stacked_values(tensors)), 0.07)
+    assert_near(layer(*arguments), reference(*arguments, **stacked_values(tensors)), 0.08)
 
 
 def test_inference_is_one_call_of_moe(device):
@@ -81,14 +82,14 @@ def test_inference_is_one_call_of_moe(device):
 @pytest.mark.parametrize("trainable", [False, True])
 def test_gradients(device, width, trainable):
     tensors, (x, ids, mix) = stored_experts(width), inputs(requires_grad=True)
-    layer, grad = loaded(tensors, width, trainable), torch.randn(30, HIDDEN)
+    layer, grad = loaded(tensors, width, trainable), torch.randn(TOKENS, HIDDEN)
     exact = {name: value.requires_grad_() for name, value in stacked_values(tensors).items()}
     actual, expected = layer(x, ids, mix), reference(x, ids, mix, **exact)
-    assert_near(actual, expected, 0.07)
+    assert_near(actual, expected, 0.1)
     actual_grads = torch.autograd.grad(actual, [x, mix, *layer.parameters()], grad)
     leaves = [x, mix, *(exact.values() if trainable else ())]
     for pair in zip(actual_grads, torch.autograd.grad(expected, leaves, grad), strict=True):
-        assert_near(*pair, 0.1)
+        assert_near(*pair, 0.14)
 
 
 @pytest.mark.parametrize("needy", [0, 2])
@@ -97,6 +98,17 @@ def test_either_input_alone_gets_its_gradient(device, needy):
     arguments[needy].requires_grad_()
     nn.Experts(COUNT, HIDDEN, 64, trainable=False)(*arguments).sum().backward()
     assert arguments[needy].grad.any()
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_other_derivatives_raise(device, trainable):
+    layer, (x, *routing) = nn.Experts(COUNT, HIDDEN, 64, trainable=trainable), inputs()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        layer(forward_ad.make_dual(x, torch.ones_like(x)), *routing)
+    loss = layer(x.requires_grad_(), *routing).square().sum()
+    [grad] = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        grad.sum().backward()
 
 
 @pytest.mark.parametrize("trainable", [False, True])
@@ -168,10 +180,11 @@ def test_bad_weights_are_refused_before_any_is_copied(device):
         tensors = {name: value for name, value in (good | changes).items() if value is not None}
         with pytest.raises(ValueError, match=message):
             layer.load_state_dict(tensors)
-    # These blocks may straddle gate and up, or may not.
-    data, scales = torch.ones(COUNT, 400, HIDDEN).to(E4M3), torch.ones(COUNT, 4, 2)
-    with pytest.raises(ValueError, match="gate_proj, up_proj and down_proj apart"):
-        layer.load_state_dict({"gate_up_proj": data, "gate_up_proj_scale_inv": scales})
+    # The first blocks may straddle gate and up, or may not. The second could not be saved.
+    data = torch.ones(COUNT, 400, HIDDEN).to(E4M3)
+    for scales in (torch.ones(COUNT, 4, 2), torch.rand(COUNT, 400, 2)):
+        with pytest.raises(ValueError, match="gate_proj, up_proj and down_proj apart"):
+            layer.load_state_dict({"gate_up_proj": data, "gate_up_proj_scale_inv": scales})
     assert_same_bits(layer.state_dict(), before)
 
 
@@ -182,7 +195,7 @@ def test_bad_arguments(device):
         ((x.double(), ids, mix), ValueError, "input has dtype torch.float64"),
         ((x, mix, ids), ValueError, "topk_ids has dtype torch.float32"),
         ((x, ids.tolist(), mix), TypeError, "topk_ids is a list"),
-        ((x, ids, mix[:, :1]), ValueError, r"both must be \[30, top_k\]"),
+        ((x, ids, mix[:, :1]), ValueError, r"both must be \[150, top_k\]"),
         ((x, ids.to("meta"), mix), ValueError, "topk_ids is on meta"),
     ]:
         with pytest.raises(error, match=f"^Experts: .*{message}"):

@@ -16,7 +16,8 @@ from support import assert_near, assert_same, assert_same_bits
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 
-# Saved by the first release that converted experts, with its logits. Never regenerate it.
+# Saved by the first release that converted experts, with its logits. Never regenerate it. Every
+# token chooses both of its experts, so that no rounding can change the routing.
 SAMPLE = Path(__file__).parent / "data" / "converted_qwen3_moe"
 FORMAT = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 HIDDEN = 160
@@ -43,6 +44,8 @@ def small_model(family, width=192, **options):
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=torch.bfloat16, experts_implementation="eager"
     )
+    if family == "deepseek_v3":  # in FP32, as in its checkpoints
+        mixture(model).gate.e_score_correction_bias = torch.rand(4) / 8
     return model.eval()
 
 
@@ -64,10 +67,16 @@ def write_checkpoint(folder, family, width=192, scales_dtype=torch.float32, edit
     model = small_model(family, width, **options)
     tensors = dict(model.state_dict())
     gate, up = tensors.pop(f"{EXPERTS}.gate_up_proj").chunk(2, 1)
-    for name, stack in {"gate": gate, "up": up, "down": tensors.pop(f"{EXPERTS}.down_proj")}.items():
+    for name, stack in {
+        "gate": gate,
+        "up": up,
+        "down": tensors.pop(f"{EXPERTS}.down_proj"),
+    }.items():
         for expert, matrix in enumerate(stack):
             # So that gate and up have different scales.
-            tensors[f"{EXPERTS}.{expert}.{name}_proj.weight"] = matrix.mul_(4 if name == "up" else 1)
+            tensors[f"{EXPERTS}.{expert}.{name}_proj.weight"] = matrix.mul_(
+                4 if name == "up" else 1
+            )
     for name in [name for name in tensors if "_proj" in name]:
         data, scales = oracle.quantize(tensors[name], 128, power_of_two=True)
         tensors[name].copy_(oracle.values((data, scales)))
@@ -99,9 +108,11 @@ def test_a_converted_mixture_matches_the_original(device, family, width):
 @each_family
 def test_a_converted_model_generates(device, family):
     model, prompt = convert(small_model(family)), torch.arange(16)[None]
-    text = model.generate(prompt, min_new_tokens=3, max_new_tokens=3, do_sample=False)
-    assert text.shape == (1, 19)
-    assert text[0, 16] == logits(model)[0, -1].argmax()
+    result = model.generate(
+        prompt, min_new_tokens=3, max_new_tokens=3, output_logits=True, return_dict_in_generate=True
+    )
+    assert result.sequences.shape == (1, 19)
+    assert_near(result.logits[0], logits(model)[:, -1], 0.02)
 
 
 @each_family
@@ -144,7 +155,9 @@ def test_shared_experts_stay_shared(device):
 
 def test_the_filter_sees_a_block_as_one_layer(device):
     model = convert(small_model("qwen3_moe"), lambda name, layer: name == EXPERTS)
-    own = [name for name, part in model.named_modules() if isinstance(part, (nn.Experts, nn.Linear))]
+    own = [
+        name for name, part in model.named_modules() if isinstance(part, (nn.Experts, nn.Linear))
+    ]
     assert own == [EXPERTS]
     assert model.config.quantization_config.items() >= FORMAT.items()
 
@@ -239,6 +252,21 @@ def test_a_converted_model_saves_and_loads_with_the_same_bits(
 
 
 @each_family
+def test_a_model_that_transformers_loaded_converts_and_saves(device, tmp_path, family):
+    """transformers remembers how it fused the experts, and undoes that when it saves."""
+    small_model(family).save_pretrained(tmp_path / "bf16")
+    with torch.device("cpu"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "bf16")
+    convert(model.to(device)).save_pretrained(tmp_path / "fp8")
+    loaded = nn.from_pretrained(tmp_path / "fp8", device=device)
+    assert_same_bits(loaded.state_dict(), model.state_dict())
+    assert loaded.generate(torch.arange(4)[None], min_new_tokens=2, max_new_tokens=2).shape == (
+        1,
+        6,
+    )
+
+
+@each_family
 def test_transformers_loads_a_trained_model(device, tmp_path, family):
     model = convert(small_model(family), trainable=True)
     model.save_pretrained(tmp_path)
@@ -250,7 +278,9 @@ def test_transformers_loads_a_trained_model(device, tmp_path, family):
 
 def test_the_stored_sample_still_opens(device):
     model = nn.from_pretrained(SAMPLE, device=device)
-    assert_same_bits(model.state_dict(), safetensors.load_file(SAMPLE / "model.safetensors", device))
+    assert_same_bits(
+        model.state_dict(), safetensors.load_file(SAMPLE / "model.safetensors", device)
+    )
     expected = safetensors.load_file(SAMPLE / "logits.safetensors", device)["logits"]
     assert_near(logits(model), expected, 0.05)
 

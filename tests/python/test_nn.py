@@ -341,3 +341,20 @@ def test_compiles_to_one_graph_for_any_number_of_tokens(device, grouped, trainab
         routing = [ends.clamp(max=tokens) for ends in case.routing]
         expected = case.results(case.layer(case.x, *routing))
         torch.testing.assert_close(case.results(compiled(case.x, *routing)), expected)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_several_layers_compile_to_one_graph(device, trainable):
+    torch.compiler.reset()
+    model = torch.nn.Sequential(*(nn.Linear(64, 64, trainable=trainable) for _ in range(2)))
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    x = torch.randn(5, 64, requires_grad=True)
+    grads = (torch.autograd.grad(call(x).square().sum(), x) for call in (compiled, model))
+    torch.testing.assert_close(*grads)
+
+
+def test_training_and_inference_floor_tiny_inputs_alike(device):
+    layer, x = nn.Linear(64, 64, bias=False), torch.randn(5, 64) * 1e-5
+    with torch.no_grad():
+        expected = layer(x)
+    assert_same(layer(x).detach(), expected)

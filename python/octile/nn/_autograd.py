@@ -14,10 +14,16 @@ import octile
 
 WEIGHT_BLOCK = (128, 128)
 
-# The quantizers' default floor suits activations, but would flush small gradients to zero.
-_GRADIENT_AMAX_FLOOR = 1e-20
-
 _Pair = tuple[Tensor, Tensor]
+
+
+def _amax_floor(*, for_gradient: bool) -> float:
+    """The quantizers' default floor suits activations, but would flush small gradients to zero.
+
+    Both are literals: `torch.compile(dynamic=True)` makes a symbol of a global or default float,
+    and then fails when a second autograd function uses it.
+    """
+    return 1e-20 if for_gradient else 1e-4
 
 
 def _product(
@@ -58,7 +64,7 @@ def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
 def _quantize_gradient(
     grad: Tensor, offsets: Tensor | None, direct: bool, transposed: bool
 ) -> tuple[_Pair | None, _Pair | None]:
-    floor = _GRADIENT_AMAX_FLOOR
+    floor = _amax_floor(for_gradient=True)
     if direct and transposed:
         return octile.quantize_with_transpose(grad, amax_floor=floor, offsets=offsets)
     if transposed:
@@ -81,18 +87,21 @@ class _Fp8Linear(torch.autograd.Function):
         x_t: _Pair | tuple[None, None] = (None, None)
         weight_t: _Pair | tuple[None, None] = (None, None)
         weight_q: _Pair
+        floor = _amax_floor(for_gradient=False)
 
         if scales is not None:
             weight_q, weight_t = (weight, scales), (weight.mT, scales.mT)
         elif wants_x_grad:
-            weight_q, weight_t = octile.quantize_with_transpose(weight, WEIGHT_BLOCK)
+            weight_q, weight_t = octile.quantize_with_transpose(
+                weight, WEIGHT_BLOCK, amax_floor=floor
+            )
         else:
-            weight_q = octile.quantize(weight, WEIGHT_BLOCK)
+            weight_q = octile.quantize(weight, WEIGHT_BLOCK, amax_floor=floor)
 
         if wants_weight_grad:
-            x_q, x_t = octile.quantize_with_transpose(x, offsets=offsets)
+            x_q, x_t = octile.quantize_with_transpose(x, amax_floor=floor, offsets=offsets)
         else:
-            x_q = octile.quantize(x)
+            x_q = octile.quantize(x, amax_floor=floor)
 
         ctx.save_for_backward(*x_t, *weight_t, offsets)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype

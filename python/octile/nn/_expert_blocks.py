@@ -14,7 +14,13 @@ _BLOCKS = (
     "transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeExperts",
 )
 _SILU = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
-_LAYOUT = {"has_gate": True, "has_bias": False, "has_post_expert_norm": False, "is_transposed": False, "is_concatenated": True}
+_LAYOUT = {
+    "has_gate": True,
+    "has_bias": False,
+    "has_post_expert_norm": False,
+    "is_transposed": False,
+    "is_concatenated": True,
+}
 
 
 def _class_name(value: object) -> str:

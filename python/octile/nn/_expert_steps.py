@@ -16,7 +16,9 @@ def _gate_and_up(rows: Tensor, gate_up: Weight, offsets: Tensor) -> tuple[Tensor
     if weight.shape[1] % (2 * BLOCK) == 0:
         return fp8_linear(rows, weight, scales, None, offsets).chunk(2, 1)
     # In one product, a block would straddle the two halves.
-    halves = zip(weight.chunk(2, 1), (None, None) if scales is None else scales.chunk(2, 1), strict=True)
+    halves = zip(
+        weight.chunk(2, 1), (None, None) if scales is None else scales.chunk(2, 1), strict=True
+    )
     return tuple(fp8_linear(rows, *half, None, offsets) for half in halves)
 
 

@@ -14,7 +14,13 @@ import octile
 from octile._operands import BLOCK
 from octile._quantize import scales_shape
 from octile.nn._autograd import WEIGHT_BLOCK
-from octile.nn._weights import as_bits, check_block_scales, check_stored, quantize_weight, stored_scales
+from octile.nn._weights import (
+    as_bits,
+    check_block_scales,
+    check_stored,
+    quantize_weight,
+    stored_scales,
+)
 
 GATE_UP = "gate_up_proj"
 DOWN = "down_proj"
@@ -53,7 +59,7 @@ class Stack(NamedTuple):
 
     def matrices(self, stacked: Tensor) -> Tensor:
         """Data or scales, with one matrix's at each index of the first dimension."""
-        return stacked.unflatten(1, (len(STACKS[self.name]), -1)).flatten(0, 1)
+        return stacked.reshape(self.experts * len(STACKS[self.name]), -1, stacked.shape[2])
 
     def block_scales(self, scales: Tensor) -> Tensor:
         """The stack's scales, as the 128x128 scales of `matrices`."""
@@ -101,11 +107,17 @@ class Stack(NamedTuple):
         row_blocks, column_blocks = scales_shape(call, (self.rows, self.columns), WEIGHT_BLOCK)
         scale_rows = len(STACKS[self.name]) * (self.rows if self._repeats_scales else row_blocks)
         expected = [self.experts, scale_rows, column_blocks]
-        if scales is not None and list(scales.shape) != expected:
+        if scales is None:
+            return
+        advice = "store each expert's gate_proj, up_proj and down_proj apart, with 128x128 scales"
+        if list(scales.shape) != expected:
             raise ValueError(
-                f"{call}: {key} has scales of shape {list(scales.shape)}, not {expected}; store "
-                "each expert's gate_proj, up_proj and down_proj apart, with 128x128 scales"
+                f"{call}: {key} has scales of shape {list(scales.shape)}, not {expected}; {advice}"
             )
+        if self._repeats_scales and not scales.is_meta:
+            bits = as_bits(stored_scales(scales))
+            if not torch.equal(self.join_scales(self.block_scales(bits)), bits):
+                raise ValueError(f"{call}: {key} has scales that differ within a block; {advice}")
 
     def _check_matrices(self, call: str, tensors: dict[str, Tensor], keys: list[str]) -> None:
         def dtypes(key: str) -> list[torch.dtype]:

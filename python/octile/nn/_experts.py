@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 import octile
@@ -15,6 +16,13 @@ from octile.nn._expert_weights import Stack, stacks
 from octile.nn._weights import E4M3, PLAIN_DTYPES, keeping_bits, master_dtype, stored_scales
 
 _LOAD = "load_state_dict"
+
+
+def _needs_derivative(tensor: Tensor) -> bool:
+    """Forward mode counts, so that it fails in the layer's steps instead of losing the tangent."""
+    return torch.is_grad_enabled() and (
+        tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
+    )
 
 
 class Experts(torch.nn.Module):
@@ -86,13 +94,13 @@ class Experts(torch.nn.Module):
         gate_up, scales = self.gate_up_proj, self.gate_up_proj_scale_inv
         down = self.down_proj, self.down_proj_scale_inv
         if scales is not None:
-            if not (torch.is_grad_enabled() and (input.requires_grad or topk_weights.requires_grad)):
+            if not (_needs_derivative(input) or _needs_derivative(topk_weights)):
                 return octile.moe(
                     input, (gate_up, scales), down, topk_ids, topk_weights,
                     out_dtype=output_dtype(input), constant_weights=True,
                 )  # fmt: skip
             blocks = self._stacks()[0].block_scales(scales)
-            scales = blocks.unflatten(0, (self.num_experts, 2)).flatten(1, 2)
+            scales = blocks.reshape(self.num_experts, -1, blocks.shape[2])
         return differentiable_moe(input, (gate_up, scales), down, topk_ids, topk_weights)
 
     def extra_repr(self) -> str:
