@@ -49,7 +49,7 @@ def as_bits(tensor: Tensor) -> Tensor:
 def keeping_bits(
     fn: Callable[[Tensor], Tensor], held: Callable[[], Iterable[Tensor | None]]
 ) -> Callable[[Tensor], Tensor]:
-    """Lets `.to()`, `.half()` and their kin move the `held` weights and scales, but not cast them."""
+    """Lets `.to()`, `.half()` and their kin move the `held` tensors, but not cast them."""
 
     def move(tensor: Tensor) -> Tensor:
         if not any(tensor is other for other in held()):
