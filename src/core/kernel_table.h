@@ -18,6 +18,7 @@ enum class Layout : int {
   kPerBlock,  // tokens on the left; 128 weight rows share a scale
   kPerRow,    // tokens on the left; each weight row has its own scale
   kSwapped,   // weights on the left, so that few tokens waste little; any scales
+  kOuter,     // as kPerRow, but the tensor cores multiply the scales together
 };
 
 struct KernelShape {
@@ -54,7 +55,9 @@ struct KernelShape {
   }
 
   /// The sums and one wgmma's result must both fit in registers, so the widest tile takes two.
-  [[nodiscard]] constexpr int mma_width() const { return width > 192 ? width / 2 : width; }
+  [[nodiscard]] constexpr int mma_width() const {
+    return width > (layout == Layout::kOuter ? 128 : 192) ? width / 2 : width;
+  }
 
   /// How many rows of the right operand are sure to share a scale, wherever the tile starts.
   [[nodiscard]] constexpr int rows_per_right_scale() const {
@@ -143,6 +146,9 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     {Layout::kPerBlock, 1, 1, 144, 2},
     {Layout::kPerBlock, 2, 2, 112},
     {Layout::kPerRow, 2, 1, 160},
+    {Layout::kOuter, 2, 1, 128},
+    {Layout::kOuter, 2, 1, 192},
+    {Layout::kOuter, 2, 2, 96},
 });
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());

@@ -44,17 +44,32 @@ struct alignas(kSwizzleBytes) Header {
   Barrier inbox_full[kMaxMathWarps];  // the other CTAs' sums have reached this warp's inbox
 };
 
+/// A scale as four TF32 values. The dot product of a left and a right one is the scales' product.
+struct alignas(16) ScaleTerms {
+  float terms[4];
+};
+
+template <Layout kLayout>
+struct StagedScale {
+  using Type = float;
+};
+template <>
+struct StagedScale<Layout::kOuter> {
+  using Type = ScaleTerms;
+};
+
 /// One K block of a tile.
 template <int kKernel>
 struct alignas(kSwizzleBytes) Stage {
   static constexpr int kLeftRows = kKernels[kKernel].left_rows();
   static constexpr int kRightRows = kKernels[kKernel].right_rows();
   static constexpr int kRightScales = kRightRows / kKernels[kKernel].rows_per_right_scale();
+  using Scale = typename StagedScale<kKernels[kKernel].layout>::Type;
 
   uint8_t left[kLeftRows][kStageRowBytes];
   uint8_t right[kRightRows][kStageRowBytes];
-  float left_scales[kLeftRows];
-  float right_scales[kRightScales];
+  Scale left_scales[kLeftRows];
+  Scale right_scales[kRightScales];
   Barrier full;   // both operands and their scales have landed
   Barrier empty;  // every math warp, in every CTA that shares the loads, has read them
 

@@ -116,7 +116,9 @@ void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& option
        grouping == Grouping::kUniform || grouping == Grouping::kKOffsets);
   params.groups = product.groups;
   params.gating = product.gating;
-  params.constant_weights = options.constant_weights && !preparations.repacks.weights;
+  params.constant_weights =
+      (options.constant_weights || product.has_settled_inputs) && !preparations.repacks.weights;
+  params.constant_routing = product.has_settled_inputs;
   preparations.launch(gpu, options);
   launch_gemm(gpu, params, options, choice.specialized);
 }

@@ -23,8 +23,10 @@ void route(const TokenRouting& job, Device device, const LaunchOptions& options)
   if (params.sorts) {
     ctas += ceil_div(choices.experts, TokenPieces::kThreads / kWarpSize);
   } else {
-    const int sorters = std::max(1, ceil_div(choices.experts, kSortExpertsPerCta));
-    gpu.launch(sort_choices_entry(), {sorters, kSortThreads}, &job.sorting, options);
+    const int64_t clusters = std::max(1, ceil_div(choices.experts, SortGrid::kExpertsPerCluster));
+    const int size =
+        std::min(ceil_div(choices.count(), 2 * SortGrid::kThreads), SortGrid::kMaxClusterSize);
+    gpu.launch(sort_choices_entry(), {clusters * size, SortGrid::kThreads, size}, &job.sorting, options);
   }
   if (ctas > 0) gpu.launch(route_tokens_entry(), {ctas, TokenPieces::kThreads}, &params, options);
 }
@@ -90,6 +92,7 @@ void run_steps(ExpertLayer layer, Scratch scratch, ExecutionOptions options) {
   if (device.is_cuda()) options.scratch = options.scratch.subspan(scratch.used());
   route(layer.routing, device, options);
   run(layer.gate_up, options);
+  layer.down.has_settled_inputs = !layer.gate_up.is_empty();
   run(layer.down, options);
   combine(layer.combination, device, options);
 }

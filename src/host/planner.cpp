@@ -24,7 +24,8 @@ int most_jobs(const Plan& plan, const PlanRequest& request) {
 bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
   return shape.is_list == (request.grouping == Grouping::kList) &&
          shape.operands == request.operands && shape.is_gated == request.is_gated &&
-         !(shape.layout == Layout::kPerBlock && request.per_row_weight_scales);
+         !(shape.layout == Layout::kPerBlock && request.per_row_weight_scales) &&
+ !(shape.layout == Layout::kOuter && (request.batch_invariant || !request.per_row_weight_scales));
 }
 
 constexpr std::array kSharingClusters =
@@ -92,8 +93,7 @@ void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
   // Fetching ahead pays only once the stream is long enough to make up for its slower start.
   plan.fetch_ahead =
       weight_bytes > (request.rows <= 64 ? 48 << 20 : 24 << 20) || request.rows > 256;
-  const bool is_dense = request.grouping == Grouping::kUniform;
-  plan.prefetch_blocks = is_dense ? std::clamp(kPrefetchBytes / grid_block_bytes, 1, 8) : 1;
+  plan.prefetch_blocks = knows_most_jobs(request) ? std::clamp(kPrefetchBytes / grid_block_bytes, 1, 8) : 1;
   plan.handover_blocks = 4;
 }
 

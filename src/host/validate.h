@@ -17,6 +17,8 @@ struct Product {
   /// If set, the operands are flat groups with this much K in all, still to be padded.
   std::optional<int> flat_k;
   Gating gating;
+  /// The routing and the weights were complete before the stream's previous kernel let this start.
+  bool has_settled_inputs = false;
 
   /// With kRuns, `groups.routing` holds an id per row until the back end has made runs of them.
   [[nodiscard]] RowIds row_ids() const {

@@ -13,6 +13,7 @@ struct Config {
 
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr bool kScalePerColumn = kShape.layout != Layout::kPerBlock;
+  static constexpr bool kIsOuter = kShape.layout == Layout::kOuter;
   static constexpr bool kSideBySide = kShape.side_by_side;
   static constexpr bool kIsList = kShape.is_list;
   static constexpr bool kIsGated = kShape.is_gated;

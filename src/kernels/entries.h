@@ -53,10 +53,14 @@ struct RowRunsParams {
 };
 const void* row_runs_entry();
 
-/// A CTA for each kSortExpertsPerCta experts, and one at least. It takes Sorting.
+/// The grid for sorting many choices: a cluster for each kExpertsPerCluster, and one at least.
+struct SortGrid {
+  static constexpr int kThreads = 1024;
+  static constexpr int kMaxClusterSize = 8;
+  static constexpr int kExpertsPerCluster = 256;
+};
+/// It takes Sorting.
 const void* sort_choices_entry();
-inline constexpr int kSortThreads = 1024;
-inline constexpr int kSortExpertsPerCta = 32;
 
 /// A grid with a CTA for each piece of each token, and a thread for each octet.
 struct TokenPieces {

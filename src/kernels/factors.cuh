@@ -5,7 +5,7 @@
 // after `read_ahead` has moved on.
 #pragma once
 
-#include "kernels/config.cuh"
+#include "kernels/pipeline.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace octile::detail {
@@ -35,6 +35,9 @@ class BlockFactors {
  public:
   using Stage = typename Config::Stage;
   static constexpr bool kReadsStageLate = false;
+  OCTILE_DEVICE explicit BlockFactors(int) {}
+  OCTILE_DEVICE void pin_results() {}
+  OCTILE_DEVICE void issue(uint32_t, int, int) {}
 
   template <int kSlabs>
   OCTILE_DEVICE void read_ahead(const Stage& stage, ScalePositions positions) {
@@ -83,6 +86,9 @@ class ColumnFactors {
  public:
   using Stage = typename Config::Stage;
   static constexpr bool kReadsStageLate = kEarlyQuads < kQuads;
+  OCTILE_DEVICE explicit ColumnFactors(int) {}
+  OCTILE_DEVICE void pin_results() {}
+  OCTILE_DEVICE void issue(uint32_t, int, int) {}
 
   template <int kSlabs>
   OCTILE_DEVICE void read_ahead(const Stage& stage, ScalePositions positions) {
@@ -113,6 +119,33 @@ class ColumnFactors {
   float2 slab_rows_;
   const float4* quads_;
   float4 early_[kEarlyQuads];
+};
+
+template <class Config>
+class OuterFactors {
+ public:
+  using Stage = typename Config::Stage;
+  static constexpr bool kReadsStageLate = false;
+
+  OCTILE_DEVICE explicit OuterFactors(int first_row)
+      : left_(shared_base() + offsetof(Stage, left_scales) + first_row * sizeof(ScaleTerms)),
+        right_(shared_base() + offsetof(Stage, right_scales)) {}
+
+  template <int kSlabs>
+  OCTILE_DEVICE void read_ahead(const Stage&, ScalePositions) {}
+  OCTILE_DEVICE void prepare(const Stage&, int, int) {}
+  OCTILE_DEVICE void pin_results() { pin(factors_); }
+  OCTILE_DEVICE void issue(uint32_t offset, int row, int col) {
+    wgmma<Config::kMmaWidth, DType::kFloat32>(
+        factors_, (left_ + offset + row * sizeof(ScaleTerms)).of_repeated_rows(),
+        (right_ + offset + col * sizeof(ScaleTerms)).of_repeated_rows(), 0);
+  }
+  [[nodiscard]] OCTILE_DEVICE float factor(int i) const { return factors_[i]; }
+
+ private:
+  MatrixDescriptor left_;
+  MatrixDescriptor right_;
+  float factors_[Config::kMmaWidth / 2];
 };
 
 }  // namespace octile::detail

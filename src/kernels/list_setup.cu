@@ -25,6 +25,11 @@ OCTILE_DEVICE void resolve(Problem& problem, const ListAddresses& addresses, int
   }
 }
 
+OCTILE_DEVICE bool has_any(const ListAddresses& addresses) {
+  const auto& [a, a_scales, b, b_scales, out] = addresses;
+  return a || b || out || a_scales || b_scales;
+}
+
 OCTILE_DEVICE void set_geometry(CUtensorMap& map, const MapGeometry& geometry) {
   const MapEditor editor{map};
   editor.set_address(geometry.address);
@@ -56,8 +61,7 @@ __global__ void __launch_bounds__(kWarpSize)
   const ListSetupHeader& header = params.header;
   const int index = header.first + static_cast<int>(blockIdx.x);
   copy_as_warp(draft, header.blank);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  if (has_any(header.addresses)) wait_for_previous_kernel();
 
   if (lane_index() == 0) {
     auto [problem, has_output_map] = params.items[blockIdx.x];
@@ -66,9 +70,11 @@ __global__ void __launch_bounds__(kWarpSize)
     set_geometry(draft.token_maps, operand_geometry(problem.tokens, 1, problem.m, problem.k));
     set_geometry(draft.weight_maps, operand_geometry(problem.weights, 1, problem.n, problem.k));
     if (has_output_map) set_geometry(draft.output_map, output_geometry(problem, 1));
-    header.extents[index] = problem.extent();
   }
   __syncwarp();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (lane_index() == 0) header.extents[index] = params.items[blockIdx.x].problem.extent();
   copy_as_warp(header.bindings[index], draft);
   release_maps();
 }

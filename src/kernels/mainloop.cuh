@@ -28,7 +28,8 @@ class Mainloop {
         left_(shared_base() + offsetof(Stage, left) + first_slab_row_ * kStageRowBytes),
         right_(shared_base() + offsetof(Stage, right) +
                Config::first_right_row(warp) * kStageRowBytes),
-        empty_barrier_(empty_barrier_for_lane(Config::plan(params).cluster.sharers())) {}
+        empty_barrier_(empty_barrier_for_lane(Config::plan(params).cluster.sharers())),
+ factors_(first_slab_row_) {}
 
   /// Sets `sums` to the product of this warpgroup's share of a tile. Slabs that hold no rows cost
   /// nothing, and are not set.
@@ -45,8 +46,8 @@ class Mainloop {
   }
 
  private:
-  using Factors = cuda::std::conditional_t<Config::kScalePerColumn, ColumnFactors<Config>,
-                                           BlockFactors<Config>>;
+  using Factors = cuda::std::conditional_t<Config::kIsOuter, OuterFactors<Config>,cuda::std::conditional_t<Config::kScalePerColumn, ColumnFactors<Config>,
+                                           BlockFactors<Config>>>;
   static constexpr int kDots = Config::kMmaWidth / 2;
   static constexpr int kPieces = Config::kWidth / Config::kMmaWidth;
 
@@ -89,14 +90,21 @@ class Mainloop {
       const int col = step % kPieces * Config::kMmaWidth;
       const bool is_last = step == kSlabs * kPieces - 1;
 
-      start_dots<Config::kOperands>(dots, left_ + offset + row * kStageRowBytes,
-                                    right_ + offset + col * kStageRowBytes);
+      pin(dots);
+      factors_.pin_results();
+      start_wgmmas([&] {
+        issue_dots<Config::kOperands>(dots, left_ + offset + row * kStageRowBytes,
+                                      right_ + offset + col * kStageRowBytes);
+        factors_.issue(offset, row, col);
+      });
       if (step == 0) stage_.advance();
       // ptxas moves no read across a poll, so one also keeps column scales out of the wgmmas' way.
-      if (is_last || Config::kScalePerColumn) next_is_full = stage_.is_full();
+      if (is_last || (Config::kScalePerColumn && !Config::kIsOuter)) next_is_full = stage_.is_full();
       factors_.prepare(stage, slab, col);
       if (is_last && next_is_full) factors_.template read_ahead<kSlabs>(*stage_, scale_positions_);
-      wait_for_dots(dots);
+      wait_for_wgmmas();
+      pin(dots);
+      factors_.pin_results();
 
       if (is_last && !Factors::kReadsStageLate) release(offset);
 #pragma unroll

@@ -93,6 +93,7 @@ struct GemmParams {
   Plan plan;
   SharedLayout shared;
   bool constant_weights;
+  bool constant_routing;  // it may be read before the previous kernel has finished
   Gating gating;
 };
 

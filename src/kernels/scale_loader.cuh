@@ -8,6 +8,8 @@
 
 #include "kernels/output_chores.cuh"
 #include "kernels/pipeline.cuh"
+#include "sm90/tma.cuh"
+#include "sm90/wgmma.cuh"
 
 namespace octile::detail {
 
@@ -18,6 +20,17 @@ enum class ScaleAccess { kVectors, kFloats, kAnyType };
 
 /// What an operand without scales reads, with strides of 0.
 __device__ const float4 kUnitScales = {1.0F, 1.0F, 1.0F, 1.0F};
+
+template <bool kIsLeft>
+OCTILE_DEVICE void stage_scale(float& place, float scale) { place = scale; }
+
+template <bool kIsLeft>
+OCTILE_DEVICE void stage_scale(ScaleTerms& place, float scale) {
+  if (kIsLeft) scale *= 0.5F;
+  const float high = round_to_tf32(scale);
+  const float low = scale - high;
+  reinterpret_cast<float4&>(place) = kIsLeft ? float4{high, high, low, low} : float4{high, low, high, low};
+}
 
 /// One lane's part in gathering an operand's scales for a tile: kCount of them, kStep rows apart.
 /// Rows past the tile's edge get stale scales, which meet only outputs that are never stored.
@@ -68,14 +81,14 @@ class ScaleGather {
     for (const uint8_t*& address : next_) address += kRound * source_.block_bytes;
   }
 
-  template <ScaleAccess kAccess>
-  OCTILE_DEVICE void store(const Round& round, int block, float* stage_scales) const {
-    float* place = stage_scales + (kStep == 1 ? scale_position(lane()) : lane());
+  template <ScaleAccess kAccess, bool kIsLeft, class Scale>
+  OCTILE_DEVICE void store(const Round& round, int block, Scale* stage_scales) const {
+    Scale* place = stage_scales + (kStep == 1 && sizeof(Scale) == 4 ? scale_position(lane()) : lane());
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint32_t bits = round.passes[pass].bits[block];
       const float scale = is_e8m0<kAccess>() ? decode_e8m0(bits) : __uint_as_float(bits);
-      if (pass * kScaleLanes + lane() < kCount) place[pass * kScaleLanes] = scale;
+      if (pass * kScaleLanes + lane() < kCount) stage_scale<kIsLeft>(place[pass * kScaleLanes], scale);
     }
   }
 
@@ -136,7 +149,7 @@ class TileScales {
   static constexpr int kPasses =
       ceil_div(Stage::kLeftRows, kScaleLanes) + kRightParts * ceil_div(kPartScales, kScaleLanes);
   /// The longest round of which two fit in registers, beside about 22 for addresses.
-  static constexpr int kLongestRound = (Config::kProducerRegisters - 22) / (2 * kPasses);
+  static constexpr int kLongestRound = (Config::kProducerRegisters - (Config::kIsOuter ? 28 : 22)) / (2 * kPasses);
   static constexpr int kRound = kLongestRound >= 4 ? 4 : kLongestRound >= 2 ? 2 : 1;
   using Left = ScaleGather<Stage::kLeftRows, 1, kRound>;
   using Right = ScaleGather<kPartScales, Config::kRowsPerRightScale, kRound>;
@@ -175,10 +188,11 @@ class TileScales {
       for (int i = 0; i < kRound; ++i) {
         if (kRound > 1 && (wanted >> i & 1) == 0) continue;
         stage.wait_until_empty();
-        left_.template store<kAccess>(round.left, i, stage->left_scales);
-        right_.template store<kAccess>(round.right, i, stage->right_scales);
+        left_.template store<kAccess, true>(round.left, i, stage->left_scales);
+        right_.template store<kAccess, false>(round.right, i, stage->right_scales);
         if constexpr (Config::kIsGated)
-          up_.template store<kAccess>(round.up, i, stage->right_scales + kPartScales);
+          up_.template store<kAccess, false>(round.up, i, stage->right_scales + kPartScales);
+        if (Config::kIsOuter) fence_shared_for_tma();
         __syncwarp();
         if (lane_index() == 0) arrive(stage->full);
         stage.advance();

@@ -1,87 +1,124 @@
 // A stable counting sort of many choices by expert.
 //
-// A CTA reads all the choices, and places those of 32 experts, so CTAs need not talk. Each warp
-// takes a stretch of the choices, and each of its lanes keeps the next free row of one expert.
+// A cluster reads all the choices, and places those of its own experts, so clusters need not talk.
+// Each of its warps takes a stretch of the choices and counts them in buckets. A choice's row is then
+// the size of all earlier buckets, plus what came into its own bucket before it.
+#include <cooperative_groups.h>
+
 #include "kernels/entries.h"
 #include "sm90/grid.cuh"
 
 namespace octile::detail {
 namespace {
 
-constexpr int kWarps = kSortThreads / kWarpSize;
-static_assert(kSortExpertsPerCta == kWarpSize && kWarps == kWarpSize);
+constexpr int kWarps = SortGrid::kThreads / kWarpSize;
+static_assert(kWarps == kWarpSize, "a lane reads each warp's total");
 
-/// Calls `visit(choice, expert)` on all lanes, for the choices of this warp's stretch in order.
+/// Bucket 0 holds the experts of earlier clusters, and then each of ours has one.
+constexpr int kBuckets = 1 + SortGrid::kExpertsPerCluster;
+constexpr int kDropped = -1;
+
+struct Counts {
+  int by_warp[kWarps][kBuckets];
+  int by_cta[kBuckets];
+  int first_rows[kBuckets];  // of this CTA's choices
+  int warp_totals[kWarps];
+};
+
+OCTILE_DEVICE int first_expert() { return cluster_index() * SortGrid::kExpertsPerCluster; }
+
+/// Calls `visit(choice, bucket)` on all lanes, for the choices of this warp's stretch in order.
 template <class Visit>
-OCTILE_DEVICE void for_each_choice(const Choices& choices, int warp, Visit visit) {
-  constexpr int kBatch = 8;  // loads in flight
-  const int stretch = round_up(ceil_div(choices.count(), kWarps), kWarpSize);
-  const int end = (warp + 1) * stretch;
-  for (int first = warp * stretch; first < end; first += kBatch * kWarpSize) {
+OCTILE_DEVICE void for_each_choice(const Choices& choices, Visit visit) {
+  constexpr int kBatch = 4;  // loads in flight
+  const int warps = static_cast<int>(cooperative_groups::this_cluster().num_blocks()) * kWarps;
+  const int stretch = round_up(ceil_div(choices.count(), warps), kWarpSize);
+  const int begin = (cluster_rank() * kWarps + warp_index()) * stretch;
+  for (int first = 0; first < stretch; first += kBatch * kWarpSize) {
+    const int choice = begin + first + lane_index();
     int experts[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      experts[i] = choices.expert(first + i * kWarpSize + lane_index());
+    for (int i = 0; i < kBatch; ++i) experts[i] = choices.expert(choice + i * kWarpSize);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kWarpSize < end) visit(first + i * kWarpSize + lane_index(), experts[i]);
+      if (first + i * kWarpSize >= stretch) break;
+      visit(choice + i * kWarpSize,
+            experts[i] < 0 ? kDropped : greater(experts[i] - first_expert() + 1, 0));
     }
   }
 }
 
-/// The lanes whose `target` is this lane's index.
-OCTILE_DEVICE unsigned lanes_naming_mine(int target) {
-  unsigned lanes = __ballot_sync(kAllLanes, 0 <= target && target < kWarpSize);
+/// Leaves each warp with the count of the warps before it. A thread does this for each bucket.
+OCTILE_DEVICE void add_up_warps(Counts& counts, int bucket) {
+  int total = 0;
 #pragma unroll
-  for (int bit = 1; bit < kWarpSize; bit *= 2) {
-    const unsigned with_bit = __ballot_sync(kAllLanes, target & bit);
-    lanes &= lane_index() & bit ? with_bit : ~with_bit;
+  for (auto& warp_counts : counts.by_warp) {
+    const int count = warp_counts[bucket];
+    warp_counts[bucket] = total;
+    total += count;
   }
-  return lanes;
+  counts.by_cta[bucket] = total;
 }
 
-__global__ void __launch_bounds__(kSortThreads, 1)
-    sort_choices_kernel(const __grid_constant__ Sorting job) {
-  __shared__ int counts[kWarps][kWarpSize];  // by stretch and expert
-  __shared__ int earlier_counts[kWarps];     // by stretch, for the experts of the CTAs before
+/// Finds where each bucket starts for this CTA, and writes where it ends. For all threads.
+OCTILE_DEVICE void place_buckets(const Sorting& job, Counts& counts, int bucket) {
+  const auto cluster = cooperative_groups::this_cluster();
+  int size = 0;
+  int from_here = 0;  // in this CTA and later ones
+#pragma unroll
+  for (int rank = 0; rank < SortGrid::kMaxClusterSize; ++rank) {
+    const bool exists = bucket < kBuckets && rank < static_cast<int>(cluster.num_blocks());
+    const int count = exists ? cluster.map_shared_rank(counts.by_cta, rank)[bucket] : 0;
+    size += count;
+    if (rank >= cluster_rank()) from_here += count;
+  }
   const int warp = warp_index();
-  const int lane = lane_index();
-  const int first_expert = static_cast<int>(blockIdx.x) * kWarpSize;
-  counts[warp][lane] = 0;
+  const int end_in_warp = WarpLanes::running_sum(size);
+  if (lane_index() == kWarpSize - 1) counts.warp_totals[warp] = end_in_warp;
+  __syncthreads();
+  const int end = end_in_warp + warp_sum(lane_index() < warp ? counts.warp_totals[lane_index()] : 0);
+  if (bucket == 0 || bucket >= kBuckets) return;
+  counts.first_rows[bucket] = end - from_here;
+  const int expert = first_expert() + bucket - 1;
+  if (cluster_rank() == 0 && expert < job.choices.experts) job.offsets[expert] = end;
+}
+
+OCTILE_DEVICE void place_choices(const Sorting& job, const int* first_rows, int* passed) {
+  for_each_choice(job.choices, [&](int choice, int bucket) {
+    const bool is_ours = 0 < bucket && bucket < kBuckets;
+    const unsigned alike = __match_any_sync(kAllLanes, bucket);
+    const int ahead = __popc(alike & ((1U << lane_index()) - 1));
+    if (is_ours) job.rows[choice] = first_rows[bucket] + passed[bucket] + ahead;
+    __syncwarp();
+    if (is_ours && ahead == 0) passed[bucket] += __popc(alike);
+    __syncwarp();
+    if (bucket == kDropped && cluster_index() == 0 && choice < job.choices.count()) {
+      job.rows[choice] = -1;
+    }
+  });
+}
+
+__global__ void __launch_bounds__(SortGrid::kThreads, 1)
+    sort_choices_kernel(const __grid_constant__ Sorting job) {
+  __shared__ Counts counts;
+  int* warp_counts = counts.by_warp[warp_index()];
+  const int own_bucket = static_cast<int>(threadIdx.x);
+  for (int bucket = lane_index(); bucket < kBuckets; bucket += kWarpSize) warp_counts[bucket] = 0;
   __syncwarp();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  int earlier = 0;
-  for_each_choice(job.choices, warp, [&](int /*choice*/, int expert) {
-    const int own = expert - first_expert;
-    earlier += expert >= 0 && own < 0;
-    if (0 <= own && own < kWarpSize) atomicAdd(&counts[warp][own], 1);
+  for_each_choice(job.choices, [&](int /*choice*/, int bucket) {
+    if (bucket != kDropped && bucket < kBuckets) atomicAdd(&warp_counts[bucket], 1);
   });
-  earlier = warp_sum(earlier);
-  if (lane == 0) earlier_counts[warp] = earlier;
   __syncthreads();
-
-  int rows_from_here = 0;  // this lane's expert's, in this stretch and later ones
-  int rows = 0;
-  for (int stretch = 0; stretch < kWarps; ++stretch) {
-    rows += counts[stretch][lane];
-    if (stretch >= warp) rows_from_here += counts[stretch][lane];
-  }
-  const int end_row = warp_sum(earlier_counts[lane]) + WarpLanes::running_sum(rows);
-  if (warp == 0 && first_expert + lane < job.choices.experts)
-    job.offsets[first_expert + lane] = end_row;
-
-  int next_row = end_row - rows_from_here;
-  for_each_choice(job.choices, warp, [&](int choice, int expert) {
-    const int own = expert - first_expert;
-    const unsigned arrivals = lanes_naming_mine(own);
-    const unsigned ahead = __shfl_sync(kAllLanes, arrivals, own) & ((1U << lane) - 1);
-    const int row = __shfl_sync(kAllLanes, next_row, own) + __popc(ahead);
-    next_row += __popc(arrivals);
-    if (0 <= own && own < kWarpSize) job.rows[choice] = row;
-    if (expert < 0 && first_expert == 0 && choice < job.choices.count()) job.rows[choice] = -1;
-  });
+  if (own_bucket < kBuckets) add_up_warps(counts, own_bucket);
+  cooperative_groups::this_cluster().sync();
+  place_buckets(job, counts, own_bucket);
+  __syncthreads();
+  cluster_arrive();
+  place_choices(job, counts.first_rows, warp_counts);
+  cluster_wait();  // until no CTA still reads our counts
 }
 
 }  // namespace

@@ -25,7 +25,8 @@ OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
   // Without routing, the first tile can be known while the previous kernel is still running.
   if (groups.is_routed()) {
     prefetch_routing(groups, prefetch_to_l2);
-    wait_for_previous_kernel();
+    // The fence drops what L1 may hold of older routing, as the wait would.
+    params.constant_routing ? __threadfence() : wait_for_previous_kernel();
     prefetch_routing(groups, prefetch_to_l1);
   }
   const Tiling tiling{{Config::kTileRows, Config::kTileCols, Config::kRowUnit},

@@ -215,7 +215,7 @@ TVMFFIAny call_gpus(Arguments& /*args*/) {
 }
 
 TVMFFIAny call_kernels(Arguments& /*args*/) {
-  static constexpr const char* kLayouts[] = {"per_block", "per_row", "swapped"};
+  static constexpr const char* kLayouts[] = {"per_block", "per_row", "swapped", "outer"};
   std::string text;
   for (const KernelShape& shape : kKernels) {
     const char* layout =

@@ -12,7 +12,7 @@
 
 namespace octile::detail {
 
-/// Where a K-major matrix with 128-byte swizzled rows starts.
+/// Where a K-major matrix starts.
 class MatrixDescriptor {
  public:
   OCTILE_DEVICE explicit MatrixDescriptor(const void* matrix)
@@ -24,10 +24,17 @@ class MatrixDescriptor {
     return moved;
   }
 
-  [[nodiscard]] OCTILE_DEVICE uint64_t bits() const {
+  /// For 128-byte swizzled rows.
+  [[nodiscard]] OCTILE_DEVICE uint64_t of_swizzled_rows() const {
     constexpr uint64_t kStrideOfEightRows = uint64_t{kSwizzleBytes / kUnitBytes} << 32;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
     return kSwizzle128 | kStrideOfEightRows | start_;
+  }
+
+  /// For rows of 16 bytes. The step to the next 16 of K is zero, so a wgmma reads them twice.
+  [[nodiscard]] OCTILE_DEVICE uint64_t of_repeated_rows() const {
+    constexpr uint64_t kStrideOfEightRows = uint64_t{8} << 32;
+    return kStrideOfEightRows | start_;
   }
 
  private:
@@ -44,24 +51,34 @@ OCTILE_DEVICE void pin(float (&values)[kCount]) {
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
-/// Starts `dots = left * right.T` over one stage's 128 bytes of K.
-template <DType kOperands, int kCount>
-OCTILE_DEVICE void start_dots(float (&dots)[kCount], MatrixDescriptor left,
-                              MatrixDescriptor right) {
-  constexpr int kBytesPerWgmma = 32;
-  pin(dots);
+/// Starts the wgmmas that `issue` asks for. Their results must have been pinned.
+template <class Issue>
+OCTILE_DEVICE void start_wgmmas(Issue issue) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-  for (int k = 0; k < kStageRowBytes; k += kBytesPerWgmma) {
-    wgmma<2 * kCount, kOperands>(dots, (left + k).bits(), (right + k).bits(), /*add=*/k);
-  }
+  issue();
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-template <int kCount>
-OCTILE_DEVICE void wait_for_dots(float (&dots)[kCount]) {
+/// Their results must be pinned again.
+OCTILE_DEVICE void wait_for_wgmmas() {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin(dots);
+}
+
+/// `dots = left * right.T`, over one stage's 128 bytes of K.
+template <DType kOperands, int kCount>
+OCTILE_DEVICE void issue_dots(float (&dots)[kCount], MatrixDescriptor left,
+                              MatrixDescriptor right) {
+  constexpr int kBytesPerWgmma = 32;
+#pragma unroll
+  for (int k = 0; k < kStageRowBytes; k += kBytesPerWgmma) {
+    wgmma<2 * kCount, kOperands>(dots, (left + k).of_swizzled_rows(),
+                                 (right + k).of_swizzled_rows(), /*add=*/k);
+  }
+}
+
+/// The nearest value that the tensor cores read whole as TF32.
+OCTILE_DEVICE float round_to_tf32(float value) {
+  return __uint_as_float((__float_as_uint(value) + 0x1000) & ~0x1FFFU);
 }
 
 }  // namespace octile::detail

@@ -63,6 +63,8 @@ OCTILE_WGMMA(128, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 OCTILE_WGMMA(144, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 OCTILE_WGMMA(160, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
 OCTILE_WGMMA(192, kFloat8E4M3, "k32.f32.e4m3.e4m3", "")
+OCTILE_WGMMA(96, kFloat32, "k8.f32.tf32.tf32", "")
+OCTILE_WGMMA(128, kFloat32, "k8.f32.tf32.tf32", "")
 // The 16-bit forms can transpose their operands. Ours are K-major.
 OCTILE_WGMMA(128, kBFloat16, "k16.f32.bf16.bf16", ", 0, 0")
 OCTILE_WGMMA(128, kFloat16, "k16.f32.f16.f16", ", 0, 0")

@@ -77,6 +77,7 @@ def check_route(x, ids, count, local_ids=None, **options):
         (64, 8, 33, 100),
         (65, 8, 33, 128),  # the first that a kernel of its own sorts
         (3001, 6, 100, 8),
+        (5003, 8, 600, 8),  # several full clusters
         (5, 256, 3000, 1),
         (700, 1, 1, 130),
         (700, 2, 0, 16),
