@@ -1,8 +1,6 @@
 // The gated activation between an expert's two products, and the quantization that may follow it.
 #pragma once
 
-#include <cmath>
-
 #include "core/quantization.h"
 
 namespace octile::detail {
@@ -30,13 +28,9 @@ struct Gating {
     return clamp(up, -limit, limit);
   }
 
-  /// Takes values that have been limited.
-  [[nodiscard]] OCTILE_PORTABLE float activate(float gate, float up) const {
-#ifdef __CUDA_ARCH__
-    return __fdividef(gate, 1.0F + __expf(-alpha * gate)) * (up + beta);
-#else
-    return gate / (1.0F + std::exp(-alpha * gate)) * (up + beta);
-#endif
+  /// Takes values that have been limited, and `sigmoid(alpha * gate)`.
+  [[nodiscard]] OCTILE_PORTABLE float activate(float gate, float sigmoid, float up) const {
+    return gate * sigmoid * (up + beta);
   }
 
   OCTILE_PORTABLE void store_scale(int group, int row, int col, float scale) const {

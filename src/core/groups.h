@@ -93,7 +93,8 @@ class OffsetReader {
   /// Each lane passes the next group's end offset, or 0 if there is no such group.
   OCTILE_PORTABLE Span next(int end_offset, int limit, int alignment) {
     const int end = greater(Lanes::running_max(clamp(end_offset, 0, limit)), passed_);
-    const int begin = round_up(Lanes::from_previous(end, passed_), alignment);
+    int begin = Lanes::from_previous(end, passed_);
+    if (alignment > 1) begin = round_up(begin, alignment);  // a slow division
     passed_ = Lanes::from_last(end);
     return {begin, greater(begin, end)};
   }

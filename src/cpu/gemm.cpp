@@ -1,6 +1,7 @@
 #include "cpu/gemm.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/lanes.h"
 #include "core/scheduler.h"
@@ -25,8 +26,10 @@ void finish_row(const Problem& problem, const Gating& gating, const Tile& tile,
   };
   for (int i = 0; i < tile.cols; ++i) {
     if (problem.is_gated) {
-      values[i] = out_scale * gating.activate(gating.limited_gate(finished(0, i, 1.0F)),
-                                              gating.limited_up(finished(1, i, 1.0F)));
+      const float gate = gating.limited_gate(finished(0, i, 1.0F));
+      const float sigmoid = 1.0F / (1.0F + std::exp(-gating.alpha * gate));
+      values[i] =
+          out_scale * gating.activate(gate, sigmoid, gating.limited_up(finished(1, i, 1.0F)));
     } else {
       values[i] = finished(0, i, out_scale);
     }

@@ -12,8 +12,8 @@ struct Config {
   using Stage = detail::Stage<kKernel>;
 
   static constexpr bool kSwapped = kShape.swapped();
-  static constexpr bool kScalePerColumn = kShape.layout != Layout::kPerBlock;
   static constexpr bool kIsOuter = kShape.layout == Layout::kOuter;
+  static constexpr bool kReadsColumnScales = kSwapped || kShape.layout == Layout::kPerRow;
   static constexpr bool kSideBySide = kShape.side_by_side;
   static constexpr bool kIsList = kShape.is_list;
   static constexpr bool kIsGated = kShape.is_gated;
@@ -40,9 +40,9 @@ struct Config {
   // Every thread starts with an equal share of the SM's registers. The producer warpgroup then
   // gives most of its share to the math warpgroups.
   static constexpr int kLaunchRegisters = 65536 / kCtasPerSm / kThreads / 8 * 8;
-  static constexpr int kProducerRegisters = kMathGroups == 3 && kScalePerColumn ? 32
-                                            : kCtasPerSm > 1                    ? 48
-                                                                                : 56;
+  static constexpr int kProducerRegisters = kMathGroups == 3 && kReadsColumnScales ? 32
+                                            : kCtasPerSm > 1                       ? 48
+                                                                                   : 56;
   static constexpr int kMathRegisters = lesser(
       232, (kLaunchRegisters * (kMathGroups + 1) - kProducerRegisters) / kMathGroups / 8 * 8);
   static constexpr bool kMovesRegisters = kMathRegisters > kLaunchRegisters;
@@ -73,6 +73,9 @@ struct Config {
   OCTILE_DEVICE static int first_left_row(int warp, int slab) {
     if (kSideBySide) return slab * kSlabRows + warp % kWarpsPerGroup * kWarpRows;
     return slab * kMathGroups * kSlabRows + warp * kWarpRows;
+  }
+  OCTILE_DEVICE static int first_group_row(int warp) {
+    return first_left_row(warp / kWarpsPerGroup * kWarpsPerGroup, 0);
   }
   OCTILE_DEVICE static int first_right_row(int warp) {
     return kSideBySide ? warp / kWarpsPerGroup * kWidth : 0;

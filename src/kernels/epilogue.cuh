@@ -178,7 +178,7 @@ class Epilogue {
   OCTILE_DEVICE void hand_over(const Binding& binding, const Tile& tile, int out_col,
                                int first_chunk, int chunks) const {
     using Chunks = ChunksOf<kType>;
-    fence_shared_for_tma();
+    fence_shared_for_async_reads();
     __syncwarp();
     if (!elect_one()) return;
 #pragma unroll

@@ -1,58 +1,67 @@
 // What a stage's dot products are multiplied by: for each, its row's scale times its column's.
 //
-// Both kinds of Factors are used alike. `read_ahead` takes what it can from a full stage before the
-// stage's turn comes. `prepare` runs while a wgmma does, and then `factor` serves that wgmma, even
-// after `read_ahead` has moved on.
+// All kinds of Factors are used alike. `read_ahead` takes what it can from a full stage before the
+// stage's turn comes. `issue` adds to a step's wgmmas, and `prepare` runs while they do. Then
+// `factor` serves that step, even after `read_ahead` has moved on.
 #pragma once
+
+#include <cuda/std/type_traits>
 
 #include "kernels/pipeline.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace octile::detail {
 
-/// Where a thread's scales start in a stage.
-struct ScalePositions {
-  int left;
-  int right;
-
-  template <class Config>
-  OCTILE_DEVICE static ScalePositions of(int warp) {
-    return {opaque(scale_position(Config::first_left_row(warp, 0) + lane_index() / 4)),
-            Config::first_right_row(warp) / Config::kRowsPerRightScale};
-  }
-};
-
-/// The scales of a thread's two rows in one of its slabs. `position` is theirs in its first slab.
+/// What the kinds that multiply scales in registers have in common.
 template <class Config>
-OCTILE_DEVICE float2 read_row_scales(const typename Config::Stage& stage, int position, int slab) {
-  return *reinterpret_cast<const float2*>(stage.left_scales + position +
-                                          Config::first_left_row(0, slab));
-}
+class RowScales {
+ public:
+  OCTILE_DEVICE explicit RowScales(int warp)
+      : position_(opaque(scale_position(Config::first_left_row(warp, 0) + lane_index() / 4))) {}
+
+  template <int kSlabs>
+  OCTILE_DEVICE void read_ahead(const typename Config::Stage& stage) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const float* scales = stage.left_scales + position_ + Config::first_left_row(0, slab);
+      rows_[slab] = *reinterpret_cast<const float2*>(scales);
+    }
+  }
+
+  OCTILE_DEVICE void issue(uint32_t /*stage_offset*/, int /*row*/, int /*col*/) {}
+  OCTILE_DEVICE void pin_results() {}
+
+ protected:
+  /// The scales of this thread's two rows.
+  [[nodiscard]] OCTILE_DEVICE float2 rows(int slab) const { return rows_[slab]; }
+
+ private:
+  int position_;
+  float2 rows_[Config::kSlabs];
+};
 
 /// When runs of columns share a scale.
 template <class Config>
-class BlockFactors {
+class BlockFactors : public RowScales<Config> {
  public:
   using Stage = typename Config::Stage;
   static constexpr bool kReadsStageLate = false;
-  OCTILE_DEVICE explicit BlockFactors(int) {}
-  OCTILE_DEVICE void pin_results() {}
-  OCTILE_DEVICE void issue(uint32_t, int, int) {}
+
+  OCTILE_DEVICE explicit BlockFactors(int warp)
+      : RowScales<Config>(warp), first_run_(Config::first_right_row(warp) / kRunCols) {}
 
   template <int kSlabs>
-  OCTILE_DEVICE void read_ahead(const Stage& stage, ScalePositions positions) {
+  OCTILE_DEVICE void read_ahead(const Stage& stage) {
+    RowScales<Config>::template read_ahead<kSlabs>(stage);
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab)
-      rows_[slab] = read_row_scales<Config>(stage, positions.left, slab);
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) runs_[run] = stage.right_scales[positions.right + run];
+    for (int run = 0; run < kRuns; ++run) runs_[run] = stage.right_scales[first_run_ + run];
   }
 
   OCTILE_DEVICE void prepare(const Stage& /*stage*/, int slab, int first_col) {
 #pragma unroll
     for (int run = 0; run < kRunsPerWgmma; ++run) {
-      factors_[2 * run] = rows_[slab].x * runs_[first_col / kRunCols + run];
-      factors_[2 * run + 1] = rows_[slab].y * runs_[first_col / kRunCols + run];
+      factors_[2 * run] = this->rows(slab).x * runs_[first_col / kRunCols + run];
+      factors_[2 * run + 1] = this->rows(slab).y * runs_[first_col / kRunCols + run];
     }
     pin(factors_);
   }
@@ -67,7 +76,7 @@ class BlockFactors {
   static constexpr int kRuns = Config::kWidth / kRunCols;
   static constexpr int kRunsPerWgmma = Config::kMmaWidth / kRunCols;
 
-  float2 rows_[Config::kSlabs];
+  int first_run_;
   float runs_[kRuns];
   float factors_[2 * kRunsPerWgmma];
 };
@@ -75,7 +84,7 @@ class BlockFactors {
 /// When every column has its own scale. A thread needs four for each 16 columns. As many as
 /// registers allow are read once for all slabs, and the rest when their turn comes.
 template <class Config>
-class ColumnFactors {
+class ColumnFactors : public RowScales<Config> {
   static_assert(!Config::kSideBySide);
   static_assert(Config::kMmaWidth == Config::kWidth || Config::kSlabs == 1);
   static constexpr int kQuads = Config::kMmaWidth / 16;
@@ -86,19 +95,11 @@ class ColumnFactors {
  public:
   using Stage = typename Config::Stage;
   static constexpr bool kReadsStageLate = kEarlyQuads < kQuads;
-  OCTILE_DEVICE explicit ColumnFactors(int) {}
-  OCTILE_DEVICE void pin_results() {}
-  OCTILE_DEVICE void issue(uint32_t, int, int) {}
 
-  template <int kSlabs>
-  OCTILE_DEVICE void read_ahead(const Stage& stage, ScalePositions positions) {
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab)
-      rows_[slab] = read_row_scales<Config>(stage, positions.left, slab);
-  }
+  using RowScales<Config>::RowScales;
 
   OCTILE_DEVICE void prepare(const Stage& stage, int slab, int first_col) {
-    slab_rows_ = rows_[slab];
+    slab_rows_ = this->rows(slab);
     if (slab > 0) return;
     quads_ = reinterpret_cast<const float4*>(stage.right_scales + first_col) + lane_index() % 4;
 #pragma unroll
@@ -115,31 +116,36 @@ class ColumnFactors {
   }
 
  private:
-  float2 rows_[Config::kSlabs];
   float2 slab_rows_;
   const float4* quads_;
   float4 early_[kEarlyQuads];
 };
 
+/// The same, but a fifth wgmma makes the outer product of the two sides' ScaleTerms. A multiply for
+/// every sum would take longer, since the register file has no ports to spare for it.
 template <class Config>
 class OuterFactors {
+  static_assert(!Config::kSideBySide);
+
  public:
   using Stage = typename Config::Stage;
   static constexpr bool kReadsStageLate = false;
 
-  OCTILE_DEVICE explicit OuterFactors(int first_row)
-      : left_(shared_base() + offsetof(Stage, left_scales) + first_row * sizeof(ScaleTerms)),
+  OCTILE_DEVICE explicit OuterFactors(int warp)
+      : left_(shared_base() + offsetof(Stage, left_scales) +
+              Config::first_group_row(warp) * sizeof(ScaleTerms)),
         right_(shared_base() + offsetof(Stage, right_scales)) {}
 
   template <int kSlabs>
-  OCTILE_DEVICE void read_ahead(const Stage&, ScalePositions) {}
-  OCTILE_DEVICE void prepare(const Stage&, int, int) {}
-  OCTILE_DEVICE void pin_results() { pin(factors_); }
-  OCTILE_DEVICE void issue(uint32_t offset, int row, int col) {
-    wgmma<Config::kMmaWidth, DType::kFloat32>(
-        factors_, (left_ + offset + row * sizeof(ScaleTerms)).of_repeated_rows(),
-        (right_ + offset + col * sizeof(ScaleTerms)).of_repeated_rows(), 0);
+  OCTILE_DEVICE void read_ahead(const Stage& /*stage*/) {}
+  OCTILE_DEVICE void prepare(const Stage& /*stage*/, int /*slab*/, int /*first_col*/) {}
+
+  OCTILE_DEVICE void issue(uint32_t stage_offset, int row, int col) {
+    issue_outer_product(factors_, left_ + stage_offset + row * sizeof(ScaleTerms),
+                        right_ + stage_offset + col * sizeof(ScaleTerms));
   }
+  OCTILE_DEVICE void pin_results() { pin(factors_); }
+
   [[nodiscard]] OCTILE_DEVICE float factor(int i) const { return factors_[i]; }
 
  private:
@@ -147,5 +153,11 @@ class OuterFactors {
   MatrixDescriptor right_;
   float factors_[Config::kMmaWidth / 2];
 };
+
+template <class Config>
+using Factors =
+    cuda::std::conditional_t<Config::kIsOuter, OuterFactors<Config>,
+                             cuda::std::conditional_t<Config::kReadsColumnScales,
+                                                      ColumnFactors<Config>, BlockFactors<Config>>>;
 
 }  // namespace octile::detail

@@ -20,8 +20,13 @@ OCTILE_DEVICE void activate(const Gating& gating, float (&sums)[2 * kGatedSums])
       sums[kGatedSums + i] = gating.limited_up(sums[kGatedSums + i]);
     }
   }
+  constexpr float kLog2E = 1.44269504F;
+  const float exponent = -gating.alpha * kLog2E;
 #pragma unroll
-  for (int i = 0; i < kGatedSums; ++i) sums[i] = gating.activate(sums[i], sums[kGatedSums + i]);
+  for (int i = 0; i < kGatedSums; ++i) {
+    const float sigmoid = quick_reciprocal(1.0F + quick_exp2(exponent * sums[i]));
+    sums[i] = gating.activate(sums[i], sigmoid, sums[kGatedSums + i]);
+  }
 }
 
 /// Divides each of the thread's two rows by its scale, and returns the scales. Only the first

@@ -3,11 +3,9 @@
 // Tensor cores add FP8 products with too few bits for a long K, and scales change every 128
 // elements anyway. So each block's dot products start from zero, and ordinary FMAs scale them and
 // add them to FP32 sums. Meanwhile another warpgroup has the tensor cores. Whatever lies between
-// `wait_for_dots` and the next `start_dots` must fit in that group's turn, so all else is done
+// `wait_for_wgmmas` and the next `start_wgmmas` must fit in that group's turn, so all else is done
 // while our own wgmmas run.
 #pragma once
-
-#include <cuda/std/type_traits>
 
 #include "kernels/factors.cuh"
 #include "kernels/pipeline.cuh"
@@ -23,13 +21,12 @@ class Mainloop {
 
   OCTILE_DEVICE Mainloop(const GemmParams& params, int warp)
       : stage_(Config::shared(params)),
-        scale_positions_(ScalePositions::of<Config>(warp)),
-        first_slab_row_(Config::first_left_row(warp / kWarpsPerGroup * kWarpsPerGroup, 0)),
+        first_slab_row_(Config::first_group_row(warp)),
         left_(shared_base() + offsetof(Stage, left) + first_slab_row_ * kStageRowBytes),
         right_(shared_base() + offsetof(Stage, right) +
                Config::first_right_row(warp) * kStageRowBytes),
         empty_barrier_(empty_barrier_for_lane(Config::plan(params).cluster.sharers())),
- factors_(first_slab_row_) {}
+        factors_(warp) {}
 
   /// Sets `sums` to the product of this warpgroup's share of a tile. Slabs that hold no rows cost
   /// nothing, and are not set.
@@ -46,8 +43,6 @@ class Mainloop {
   }
 
  private:
-  using Factors = cuda::std::conditional_t<Config::kIsOuter, OuterFactors<Config>,cuda::std::conditional_t<Config::kScalePerColumn, ColumnFactors<Config>,
-                                           BlockFactors<Config>>>;
   static constexpr int kDots = Config::kMmaWidth / 2;
   static constexpr int kPieces = Config::kWidth / Config::kMmaWidth;
 
@@ -99,28 +94,28 @@ class Mainloop {
       });
       if (step == 0) stage_.advance();
       // ptxas moves no read across a poll, so one also keeps column scales out of the wgmmas' way.
-      if (is_last || (Config::kScalePerColumn && !Config::kIsOuter)) next_is_full = stage_.is_full();
+      if (is_last || Config::kReadsColumnScales) next_is_full = stage_.is_full();
       factors_.prepare(stage, slab, col);
-      if (is_last && next_is_full) factors_.template read_ahead<kSlabs>(*stage_, scale_positions_);
+      if (is_last && next_is_full) factors_.template read_ahead<kSlabs>(*stage_);
       wait_for_wgmmas();
       pin(dots);
       factors_.pin_results();
 
-      if (is_last && !Factors::kReadsStageLate) release(offset);
+      if (is_last && !Factors<Config>::kReadsStageLate) release(offset);
 #pragma unroll
       for (int i = 0; i < kDots; ++i) {
         float& sum = sums[slab][col / 2 + i];
         sum = add_block(kIsFirst ? 0.0F : sum, dots[i], factors_.factor(i));
       }
     }
-    if (Factors::kReadsStageLate) release(offset);
+    if (Factors<Config>::kReadsStageLate) release(offset);
     return next_is_full;
   }
 
   template <int kSlabs>
   OCTILE_DEVICE void wait_for_stage() {
     stage_.wait_until_full();
-    factors_.template read_ahead<kSlabs>(*stage_, scale_positions_);
+    factors_.template read_ahead<kSlabs>(*stage_);
   }
 
   OCTILE_DEVICE void pass_stages_on(int k_blocks) {
@@ -154,13 +149,12 @@ class Mainloop {
   }
 
   StageCursor<Stage> stage_;
-  ScalePositions scale_positions_;
   int first_slab_row_;  // this warpgroup's, in the left operand
   // These three addresses lack the stage's offset.
   MatrixDescriptor left_;
   MatrixDescriptor right_;
   uint32_t empty_barrier_;
-  Factors factors_;
+  Factors<Config> factors_;
 };
 
 }  // namespace octile::detail

@@ -173,8 +173,18 @@ class OperandLoader {
   CachePolicy weight_policy_;
 };
 
+OCTILE_DEVICE void prefetch_maps(const Binding& binding) {
+#pragma unroll 1
+  for (int i = 0; i < binding.weight_boxes.rungs; ++i) prefetch_map(binding.weight_maps[i]);
+#pragma unroll 1
+  for (int i = 0; i < binding.token_boxes.rungs; ++i) prefetch_map(binding.token_maps[i]);
+  if (binding.has_output_map) prefetch_map(binding.output_map);
+}
+
 template <class Config>
 OCTILE_DEVICE void load_operands(const GemmParams& params) {
+  if (!Config::kIsList && elect_one()) prefetch_maps(params.binding);
+  __syncwarp();
   wait_for_barrier_inits();
   if (!elect_one()) return;
   const ClusterShape cluster = Config::plan(params).cluster;
@@ -185,18 +195,6 @@ OCTILE_DEVICE void load_operands(const GemmParams& params) {
     cluster.rows > 1 ? OperandLoader<Config, false, true>(params).run()
                      : OperandLoader<Config, false, false>(params).run();
   }
-}
-
-/// Called by one whole warp.
-OCTILE_DEVICE void prefetch_maps(const Binding& binding) {
-  if (elect_one()) {
-#pragma unroll 1
-    for (int i = 0; i < binding.weight_boxes.rungs; ++i) prefetch_map(binding.weight_maps[i]);
-#pragma unroll 1
-    for (int i = 0; i < binding.token_boxes.rungs; ++i) prefetch_map(binding.token_maps[i]);
-    if (binding.has_output_map) prefetch_map(binding.output_map);
-  }
-  __syncwarp();
 }
 
 }  // namespace octile::detail

@@ -25,8 +25,11 @@ OCTILE_DEVICE void fill_slot(OutputSlot& slot, const float* sums, int zero_cols 
 #pragma unroll
     for (int i = 0; i < kCols / 2; i += 2) {
       const int col = i / 4 * 8 + lane % 4 * 2;
-      slot_element<Pair>(slot, lane / 4 + i % 4 * 4, col * element_bytes(kType)) =
-          Pair(i / 4 * 8 < zero_cols ? float2{} : float2{detached(sums[i]), detached(sums[i + 1])});
+      float2 pair{sums[i], sums[i + 1]};
+      if (kType == DType::kFloat32) {
+        pair = i / 4 * 8 < zero_cols ? float2{} : float2{detached(pair.x), detached(pair.y)};
+      }
+      slot_element<Pair>(slot, lane / 4 + i % 4 * 4, col * element_bytes(kType)) = Pair(pair);
     }
   } else {
 #pragma unroll

@@ -87,23 +87,25 @@ class TileCursor {
   uint32_t position_ = 0;
 };
 
-/// Called by one whole warp.
+/// Called by every math warp. A warp's lanes would take turns, at 50 cycles for each barrier.
 template <class Config>
-OCTILE_DEVICE void init_barriers(const GemmParams& params) {
-  static_assert(kMaxStages <= kWarpSize);
+OCTILE_DEVICE void init_barriers(const GemmParams& params, int warp) {
   constexpr int kLoaders = 1 + kScaleWarps;
-  const int lane = lane_index();
-  if (lane < Config::shared(params).stages) {
-    auto& stage = reinterpret_cast<typename Config::Stage*>(&header() + 1)[lane];
-    init(stage.full, kLoaders);
-    init(stage.empty, Config::kMathWarps * Config::plan(params).cluster.sharers());
+  auto* stages = reinterpret_cast<typename Config::Stage*>(&header() + 1);
+  if (elect_one()) {
+    init(header().inbox_full[warp], 1);
+#pragma unroll 1
+    for (int slot = warp; slot < Header::kTileSlots; slot += Config::kMathWarps) {
+      init(header().tiles[slot].full, 1);
+      init(header().tiles[slot].empty, Config::kMathWarps + kLoaders);
+    }
+#pragma unroll 1
+    for (int stage = warp; stage < Config::shared(params).stages; stage += Config::kMathWarps) {
+      init(stages[stage].full, kLoaders);
+      init(stages[stage].empty, Config::kMathWarps * Config::plan(params).cluster.sharers());
+    }
+    fence_barrier_inits();
   }
-  if (lane < Header::kTileSlots) {
-    init(header().tiles[lane].full, 1);
-    init(header().tiles[lane].empty, Config::kMathWarps + kLoaders);
-  }
-  if (lane < Config::kMathWarps) init(header().inbox_full[lane], 1);
-  fence_barrier_inits();
   __syncwarp();
 }
 

@@ -8,7 +8,6 @@
 
 #include "kernels/output_chores.cuh"
 #include "kernels/pipeline.cuh"
-#include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace octile::detail {
@@ -22,14 +21,18 @@ enum class ScaleAccess { kVectors, kFloats, kAnyType };
 __device__ const float4 kUnitScales = {1.0F, 1.0F, 1.0F, 1.0F};
 
 template <bool kIsLeft>
-OCTILE_DEVICE void stage_scale(float& place, float scale) { place = scale; }
+OCTILE_DEVICE void put_scale(float& place, float scale) {
+  place = scale;
+}
 
+/// TF32 has 11 bits, so a scale is split in two, and each part meets both parts of the other
+/// side's.
 template <bool kIsLeft>
-OCTILE_DEVICE void stage_scale(ScaleTerms& place, float scale) {
-  if (kIsLeft) scale *= 0.5F;
-  const float high = round_to_tf32(scale);
+OCTILE_DEVICE void put_scale(ScaleTerms& place, float scale) {
+  if (kIsLeft) scale *= 0.5F;  // the wgmma reads every term twice
+  const float high = tf32_part(scale);
   const float low = scale - high;
-  reinterpret_cast<float4&>(place) = kIsLeft ? float4{high, high, low, low} : float4{high, low, high, low};
+  place = kIsLeft ? ScaleTerms{high, high, low, low} : ScaleTerms{high, low, high, low};
 }
 
 /// One lane's part in gathering an operand's scales for a tile: kCount of them, kStep rows apart.
@@ -83,12 +86,14 @@ class ScaleGather {
 
   template <ScaleAccess kAccess, bool kIsLeft, class Scale>
   OCTILE_DEVICE void store(const Round& round, int block, Scale* stage_scales) const {
-    Scale* place = stage_scales + (kStep == 1 && sizeof(Scale) == 4 ? scale_position(lane()) : lane());
+    constexpr bool kPairsRows = kStep == 1 && sizeof(Scale) == sizeof(float);
+    Scale* place = stage_scales + (kPairsRows ? scale_position(lane()) : lane());
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint32_t bits = round.passes[pass].bits[block];
       const float scale = is_e8m0<kAccess>() ? decode_e8m0(bits) : __uint_as_float(bits);
-      if (pass * kScaleLanes + lane() < kCount) stage_scale<kIsLeft>(place[pass * kScaleLanes], scale);
+      if (pass * kScaleLanes + lane() < kCount)
+        put_scale<kIsLeft>(place[pass * kScaleLanes], scale);
     }
   }
 
@@ -148,8 +153,9 @@ class TileScales {
   static constexpr int kPartScales = Stage::kRightScales / kRightParts;
   static constexpr int kPasses =
       ceil_div(Stage::kLeftRows, kScaleLanes) + kRightParts * ceil_div(kPartScales, kScaleLanes);
-  /// The longest round of which two fit in registers, beside about 22 for addresses.
-  static constexpr int kLongestRound = (Config::kProducerRegisters - (Config::kIsOuter ? 28 : 22)) / (2 * kPasses);
+  /// The longest round of which two fit in the registers that addresses and terms leave.
+  static constexpr int kSpareRegisters = Config::kProducerRegisters - (Config::kIsOuter ? 28 : 22);
+  static constexpr int kLongestRound = kSpareRegisters / (2 * kPasses);
   static constexpr int kRound = kLongestRound >= 4 ? 4 : kLongestRound >= 2 ? 2 : 1;
   using Left = ScaleGather<Stage::kLeftRows, 1, kRound>;
   using Right = ScaleGather<kPartScales, Config::kRowsPerRightScale, kRound>;
@@ -192,7 +198,7 @@ class TileScales {
         right_.template store<kAccess, false>(round.right, i, stage->right_scales);
         if constexpr (Config::kIsGated)
           up_.template store<kAccess, false>(round.up, i, stage->right_scales + kPartScales);
-        if (Config::kIsOuter) fence_shared_for_tma();
+        if (Config::kIsOuter) fence_shared_for_async_reads();
         __syncwarp();
         if (lane_index() == 0) arrive(stage->full);
         stage.advance();

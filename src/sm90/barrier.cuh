@@ -17,6 +17,11 @@ OCTILE_DEVICE void fence_barrier_inits() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
 }
 
+/// Every thread that wrote shared memory calls this before TMA or a wgmma is told to read it.
+OCTILE_DEVICE void fence_shared_for_async_reads() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
 OCTILE_DEVICE void arrive(Barrier& barrier) { cuda::ptx::mbarrier_arrive(&barrier.state); }
 
 /// Arrives at an address from `address_in_cta`. It says "I have finished reading", and publishes no

@@ -63,9 +63,6 @@ OCTILE_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin origin, CacheP
                : "memory");
 }
 
-/// Every thread that wrote a box calls this before one of them stores it.
-OCTILE_DEVICE void fence_shared_for_tma() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
-
 OCTILE_DEVICE void store_box(const CUtensorMap& map, const int (&origin)[4], const void* shared) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, origin,
                                   shared);

@@ -76,9 +76,17 @@ OCTILE_DEVICE void issue_dots(float (&dots)[kCount], MatrixDescriptor left,
   }
 }
 
-/// The nearest value that the tensor cores read whole as TF32.
-OCTILE_DEVICE float round_to_tf32(float value) {
-  return __uint_as_float((__float_as_uint(value) + 0x1000) & ~0x1FFFU);
+/// `products = 2 * left * right.T`, over rows of four TF32 values.
+template <int kCount>
+OCTILE_DEVICE void issue_outer_product(float (&products)[kCount], MatrixDescriptor left,
+                                       MatrixDescriptor right) {
+  wgmma<2 * kCount, DType::kFloat32>(products, left.of_repeated_rows(), right.of_repeated_rows(),
+                                     /*add=*/0);
+}
+
+/// The bits of a float that the tensor cores read as TF32.
+OCTILE_DEVICE float tf32_part(float value) {
+  return __uint_as_float(__float_as_uint(value) & ~0x1FFFU);
 }
 
 }  // namespace octile::detail
