@@ -1,11 +1,12 @@
 # Each target sets up what it needs: tools in .venv, and one incremental CMake build in build/.
 #
-#   make demo     quantize, multiply, and print the error and the speed
-#   make test     the C++ and Python tests (or test-cpp, test-python)
-#   make lint     check formatting, clang-tidy, ruff and mypy
-#   make format   apply the formatters
-#   make wheel    build a wheel in dist/
-#   make clean    remove what was built, but keep .venv
+#   make demo            quantize, multiply, and print the error and the speed
+#   make test            the C++ and Python tests (or test-cpp, test-python)
+#   make check-gpu       every check that needs a Hopper GPU (or only some: STEPS="random memcheck")
+#   make lint            check formatting, clang-tidy, ruff and mypy
+#   make format          apply the formatters
+#   make wheel           build a wheel in dist/
+#   make clean           remove what was built, but keep .venv
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
@@ -19,7 +20,7 @@ BUILD := "$(BIN)/cmake" --build build --parallel $(JOBS)
 CPP_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 CLANG_TIDY := xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" --quiet
 
-.PHONY: build demo test test-cpp test-python lint format wheel clean configure-tests
+.PHONY: build demo test test-cpp test-python check-gpu lint format wheel clean configure-tests
 .NOTPARALLEL:
 
 # The binding goes next to the Python sources, where the editable install finds it.
@@ -39,6 +40,10 @@ test-cpp: configure-tests
 
 test-python: build .venv/has-test
 	"$(BIN)/python" -m pytest
+
+check-gpu: build configure-tests .venv/has-test
+	$(BUILD) --target octile_tests
+	tests/check_gpu.sh $(STEPS)
 
 lint: configure-tests .venv/has-test .venv/has-lint
 	"$(BIN)/clang-format" --dry-run --Werror $(CPP_FILES)

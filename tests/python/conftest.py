@@ -7,22 +7,40 @@ os.environ["OCTILE_TUNING_DIR"] = ""  # or the user's tables would choose the pl
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 NEEDS_GPU = pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")
+CUDA = pytest.param("cuda", marks=[NEEDS_GPU, pytest.mark.cuda])
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
-def device(request):
+def pytest_configure():
+    if os.environ.get("OCTILE_TEST_NEEDS_GPU") and not HAS_HOPPER:
+        raise pytest.UsageError("these checks need a Hopper GPU, and torch finds none")
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def back_end(request):
+    """Runs a test once on each back end. torch's default device stays the CPU."""
+    return request.param
+
+
+@pytest.fixture
+def device(back_end):
     """Runs a test once on each back end, with that device as torch's default."""
     torch.manual_seed(0)
-    with torch.device(request.param):
-        yield request.param
+    with torch.device(back_end):
+        yield back_end
 
 
-@pytest.fixture(params=[pytest.param("cuda", marks=NEEDS_GPU)])
-def gpu(request):
+@pytest.fixture(params=[CUDA])
+def gpu_back_end(request):
+    """As `back_end`, for what exists only on a GPU."""
+    return request.param
+
+
+@pytest.fixture
+def gpu(gpu_back_end):
     """For what exists only on a GPU, or is too large for a CPU."""
     torch.manual_seed(0)
-    with torch.device(request.param):
-        yield request.param
+    with torch.device(gpu_back_end):
+        yield gpu_back_end
 
 
 @pytest.fixture

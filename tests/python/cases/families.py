@@ -1,0 +1,97 @@
+"""A small case for each compiled kernel."""
+
+import copy
+import random
+from functools import partial
+
+import torch
+
+import octile
+from cases import experts, operands, products, quantizers
+from cases.case import Case
+from cases.memory import Memory
+from cases.operands import PLAIN_DTYPES, to_e4m3
+from cases.plans import candidate_lines, parse
+from octile import _plans
+from oracle import E4M3, product
+
+
+def _name(value):
+    return str(value).removeprefix("torch.")
+
+
+GEMM_KERNELS = {
+    f"{index}_{kernel.layout}_{kernel.tile_rows}x{kernel.tile_cols}": index
+    for index, kernel in enumerate(_plans.kernels())
+}
+
+
+def _product_for(draw, kernel, k):
+    """Three ragged tiles each way, so that every cluster hangs over an edge."""
+    m, n = 2 * kernel.tile_rows + 5, 2 * kernel.tile_cols + 64
+    if kernel.is_list:
+        dtype = getattr(torch, kernel.operands)
+        return products.product_list(draw, [(m, n, k), (m - 9, n + 8, k - 144)], dtype)
+    block_rows = 1 if kernel.layout == "per_row" else 128
+    return products.dense(draw, m, n, k, kernel.is_gated, weight_block_rows=block_rows)
+
+
+def _under_each_kind_of_plan(case, kernel, memory):
+    """By whether the plan multicasts, and whether it splits K."""
+    lines = candidate_lines(case.bound_to(memory))
+    plans = [plan for plan in map(parse, lines) if plan.kernel == kernel]
+    random.Random(kernel).shuffle(plans)
+    kinds = {(plan.cluster_rows * plan.cluster_cols > 1, plan.k_splits > 1): plan for plan in plans}
+    cases = {kind: copy.copy(case) for kind in kinds}
+    for kind, plan in kinds.items():
+        cases[kind].plan = plan
+    return cases
+
+
+def gemm_cases(draw, kernel, k, device):
+    """First two SMs take all the tiles, so that every ring wraps. Then come the plans that both
+    multicast and split K, do only one of these, and do neither, as far as the kernel has them."""
+    case = _product_for(draw, _plans.kernels()[kernel], k)
+    memory = case.image.to(device, copy=True)
+    kinds = _under_each_kind_of_plan(case, kernel, memory)
+    case.arguments = {**case.arguments, "num_sms": 2}
+    on_two_sms = _under_each_kind_of_plan(case, kernel, memory)
+    return [on_two_sms[True, False], *(kinds[kind] for kind in sorted(kinds, reverse=True))]
+
+
+def _unaligned_product(draw, m, n, k):
+    memory, a, b = Memory(draw), operands.operand(draw, m, k), operands.weights(draw, n, k)
+    placed = [(memory.contiguous_input(to_e4m3(x)), memory.input(scales)) for x, scales in (a, b)]
+    out = memory.output(product(a, b), torch.bfloat16)
+    return Case(memory, octile.gemm, a=placed[0], b=placed[1], out=out)
+
+
+_SIZES = [3, 0, 70, 130, 1]
+
+# The kernels around the GEMM, and the ways in which it reads groups: a builder and its sizes.
+_OTHERS = {
+    "batched": (products.batched, 3, 70, 136, 256),
+    "offsets": (products.grouped, "offsets", _SIZES * 8, 136, 256),
+    "counts": (products.grouped, "counts", _SIZES, 136, 256),
+    "row_runs": (products.grouped, "indices", [2100, 0, 70, 2000], 24, 128),
+    "wgrad": (products.wgrad, _SIZES, 200, 136),
+    "unflatten": (partial(products.wgrad, flat=True), _SIZES, 200, 136),
+    "repack": (_unaligned_product, 70, 136, 200),
+    "short_list_setup": (products.product_list, [(5, 40, 128), (70, 8, 256)]),
+    "long_list_setup": (products.product_list, [(5, 40, 128)] * 17),
+    "quantize_counts": (quantizers.quantize_counts, 3, 130, 200, torch.bfloat16),
+    "quantize_128x128": (quantizers.quantize, (130, 392), torch.bfloat16, 128),
+    "quantize_groups": (quantizers.transpose_groups, _SIZES, 200, torch.bfloat16),
+    **{f"quantize_{_name(t)}": (quantizers.transpose, (130, 392), t) for t in PLAIN_DTYPES},
+    "dequantize": (quantizers.dequantize, (130, 392)),
+    "route_tokens": (experts.route, 20, 4, 40, 392, torch.bfloat16),
+    "sort_choices": (experts.route, 300, 8, 40, 136, E4M3),
+    **{f"combine_{_name(t)}": (experts.combine, 20, 11, 50, 392, t) for t in PLAIN_DTYPES},
+    "moe": (experts.layer, 40, 4, 6, 256, 192, torch.bfloat16),
+}
+OTHER_FAMILIES = list(_OTHERS)
+
+
+def other_case(draw, family):
+    build, *sizes = _OTHERS[family]
+    return build(draw, *sizes)

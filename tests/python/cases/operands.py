@@ -1,0 +1,91 @@
+"""Operands and options, as all the products draw them."""
+
+import numpy as np
+import torch
+
+import oracle
+from oracle import E4M3, blocks
+
+PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_E4M3_BYTES = torch.arange(-3, 4).to(E4M3).view(torch.uint8).numpy()
+_E4M3_NAN = 0x7F
+
+
+def operand(draw, *shape, usual_block_rows=1):
+    """Small integers, and scales of any kind."""
+    *leading, rows, k = shape
+    usual = (rows if usual_block_rows == 1 else blocks(rows), blocks(k))
+    kinds = [(rows, blocks(k)), (blocks(rows), blocks(k)), (rows, 1), (1, blocks(k)), (), None]
+    kind = draw.pick(*kinds) if draw.chance(0.4) else usual
+    data = draw.integers(-3, 3, *shape)
+    if leading and draw.chance(0.05):
+        data = data[:1].expand(shape)
+    if not kind:
+        return data, None if kind is None else draw.scales(1)[0]
+    return data, draw.scales(*([1] * len(leading) if draw.chance(0.1) else leading), *kind)
+
+
+def weights(draw, *shape):
+    return operand(draw, *shape, usual_block_rows=128)
+
+
+def to_e4m3(integers):
+    """Several times faster than torch's conversion."""
+    is_expanded = integers.stride(0) == 0
+    distinct = integers[:1] if is_expanded else integers
+    data = torch.from_numpy(np.take(_E4M3_BYTES, distinct.numpy() + 3)).view(E4M3)
+    return data.expand(integers.shape)
+
+
+def place_operand(draw, memory, pair, unused=None):
+    """`unused` marks the rows that no result may depend on. They are filled with garbage."""
+    data, scales = to_e4m3(pair[0]), pair[1]
+    if unused is not None:
+        data = data.view(torch.uint8).masked_fill(unused[..., None], _E4M3_NAN).view(E4M3)
+        if scales is not None and scales.shape[:-1] == unused.shape:
+            scales = scales.masked_fill(unused[..., None], draw.pick(torch.nan, torch.inf, -1.0))
+    if scales is None:
+        return memory.input(data), None
+    if draw.chance(0.15):
+        scales = scales.to(torch.float8_e8m0fnu)
+    return memory.input(data), memory.input(scales)
+
+
+def bias(draw, groups, n):
+    """For each group if `groups` is not None, or for all, or none."""
+    if not draw.chance(0.3):
+        return None
+    shape = (n,) if groups is None or draw.chance(0.3) else (groups, n)
+    return draw.integers(-3, 3, *shape).to(draw.pick(*PLAIN_DTYPES))
+
+
+def optional_input(memory, values):
+    return None if values is None else memory.input(values)
+
+
+def scale_rule(draw):
+    return {"amax_floor": draw.pick(1e-4, 1e-4, 0.0, 900.0), "power_of_two": draw.chance(0.3)}
+
+
+def quantized(x, rule, block_rows=1):
+    """The oracle's answer in FP32. A NaN in `x` marks a row that is not to be written."""
+    data, scales = oracle.quantize(x, block_rows, rule["amax_floor"], rule["power_of_two"])
+    return data.float(), scales.masked_fill(x[..., ::block_rows, ::128].isnan(), torch.nan)
+
+
+def quantized_output(memory, pair):
+    return memory.output(pair[0], E4M3), memory.output(pair[1], torch.float32)
+
+
+def launch_options(draw):
+    return {"pdl": not draw.chance(0.2)}
+
+
+def sm_options(draw):
+    num_sms = draw.pick(1, 2, 3, 111, 131, draw.between(4, 140)) if draw.chance(0.3) else None
+    return {"num_sms": num_sms, **launch_options(draw)}
+
+
+def execution_options(draw):
+    flags = {"batch_invariant": draw.chance(0.15), "constant_weights": draw.chance(0.3)}
+    return {**flags, **sm_options(draw)}

@@ -1,0 +1,59 @@
+"""Finds the plans that could run a call, and draws one."""
+
+from octile import _plans
+from octile._native import library
+
+_NEVER_LEGAL = _plans.Plan(*[0] * len(_plans.Plan._fields))
+
+
+def _runs_under(plan, call):
+    """A plan that is refused writes nothing."""
+    try:
+        with _plans.forced(plan):
+            call()
+    except ValueError as error:
+        if "not legal" not in str(error):
+            raise
+        return False
+    return True
+
+
+def candidate_lines(call):
+    """The planner's candidates, without a launch. Parsing them all would outlast a random case."""
+    has_nothing_to_plan = _runs_under(_NEVER_LEGAL, call)
+    return [] if has_nothing_to_plan else str(library.candidate_plans()).splitlines()
+
+
+def parse(line):
+    return _plans.Plan(*map(int, line.split()))
+
+
+def _varied(draw, plan):
+    """Something that the planner would not choose, but a tuning table could."""
+    changes = {
+        "clusters": draw.pick(1, 2, 3, 7, plan.clusters + 1),
+        "stages": draw.between(2, plan.stages),
+        "output_buffer": draw.pick(_plans.ONE_SLOT, _plans.WHOLE_TILE),
+        "cluster_rows": draw.pick(1, 2, 2, 4),
+        "cluster_cols": draw.pick(1, 2, 2, 4),
+        "band": draw.between(1, 5),
+        "prefetch_blocks": draw.between(0, 9),
+        "handover_blocks": draw.pick(0, 1, 100),
+        "stream_weights": draw.between(0, 1),
+        "fetch_ahead": draw.between(0, 1),
+    }
+    return plan._replace(**{name: value for name, value in changes.items() if draw.chance(0.3)})
+
+
+def run_under_drawn_plan(case, call):
+    """Leaves the plan in `case.plan`."""
+    draw, lines = case.plan_draw, candidate_lines(call)
+    if not lines:
+        return
+    # Where K can be split, that crowds out the other plans, so each sort gets half the draws.
+    sample, splits = [parse(draw.pick(*lines)) for _ in range(8)], draw.chance(0.5)
+    candidate = max(sample, key=lambda plan: (plan.k_splits > 1) == splits)
+    for case.plan in (_varied(draw, candidate), _varied(draw, candidate), candidate):
+        if _runs_under(case.plan, call):
+            return
+    raise AssertionError("the planner's own candidate is not legal")

@@ -1,0 +1,104 @@
+"""Cases of the quantizers."""
+
+import torch
+
+import octile
+import oracle
+from cases import operands
+from cases.case import Case
+from cases.memory import Memory
+from cases.operands import PLAIN_DTYPES, quantized, quantized_output
+from octile._dispatch import dispatch
+
+
+def real_values(draw, dtype, *shape):
+    """Rows of very different sizes, some of them zero."""
+    sizes = (draw.normal(*shape[:-1], 1) * 2).clamp(max=8).exp()
+    return (draw.normal(*shape) * sizes * (sizes > 0.02)).to(dtype)
+
+
+def quantize(draw, shape, dtype, block_rows):
+    memory, rule = Memory(draw), operands.scale_rule(draw)
+    x = real_values(draw, dtype, *shape)
+    return Case(
+        memory,
+        octile.quantize,
+        x=memory.input(x),
+        block=(block_rows, 128),
+        out=quantized_output(memory, quantized(x, rule, block_rows)),
+        **rule,
+        **operands.launch_options(draw),
+    )
+
+
+def quantize_counts(draw, groups, rows, k, dtype):
+    memory, rule = Memory(draw), operands.scale_rule(draw)
+    counts = torch.tensor([draw.between(-2, rows + 2) for _ in range(groups)], dtype=torch.int32)
+    x = real_values(draw, dtype, groups, rows, k)
+    x[torch.arange(rows) >= counts[:, None]] = torch.nan
+    return Case(
+        memory,
+        octile.quantize,
+        x=memory.input(x),
+        counts=memory.input(counts),
+        out=quantized_output(memory, quantized(x, rule)),
+        **rule,
+        **operands.launch_options(draw),
+    )
+
+
+def quantize_with_transpose(x, transposed, direct, amax_floor, power_of_two, offsets, pdl):
+    """The public functions allocate their outputs, which could then be given no guards."""
+    options = (amax_floor, power_of_two, None, offsets, pdl)
+    if direct is None:
+        dispatch("quantize_transposed", x, *transposed, *options)
+    else:
+        dispatch("quantize_with_transpose", x, *transposed, *direct, *options)
+
+
+def _transposing_case(draw, x, to_transpose, block_rows, ends):
+    memory, rule = Memory(draw), operands.scale_rule(draw)
+    direct = None if draw.chance(0.4) else quantized(x, rule, block_rows)
+    return Case(
+        memory,
+        quantize_with_transpose,
+        x=memory.input(x),
+        transposed=quantized_output(memory, quantized(to_transpose.mT, rule, block_rows)),
+        direct=direct and quantized_output(memory, direct),
+        offsets=operands.optional_input(memory, ends),
+        **rule,
+        **operands.launch_options(draw),
+    )
+
+
+def transpose(draw, shape, dtype):
+    x = real_values(draw, dtype, *shape)
+    return _transposing_case(draw, x, x, draw.pick(1, 1, 128), None)
+
+
+def transpose_groups(draw, sizes, k, dtype):
+    used = sum(sizes)
+    x = real_values(draw, dtype, used + draw.pick(0, 3), k)
+    x[used:] = torch.nan
+    padded = x.new_full(((len(x) + 127 * len(sizes)) // 128 * 128, k), torch.nan)
+    start = 0
+    for rows in x[:used].split(sizes) if sizes else ():
+        end = start + oracle.blocks(len(rows)) * 128
+        padded[start:end] = 0
+        padded[start : start + len(rows)] = rows
+        start = end
+    ends = torch.tensor(sizes, dtype=torch.int32).cumsum(0).int()
+    if sizes and used == len(x):
+        ends[-1] = draw.pick(used, used, 2**31 - 1)
+    return _transposing_case(draw, x, padded, 1, ends)
+
+
+def dequantize(draw, shape):
+    memory, x = Memory(draw), operands.operand(draw, *shape)
+    return Case(
+        memory,
+        octile.dequantize,
+        x=operands.place_operand(draw, memory, x),
+        out=memory.output(oracle.values(x), draw.pick(*PLAIN_DTYPES)),
+        **operands.launch_options(draw),
+    )

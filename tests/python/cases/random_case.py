@@ -1,0 +1,152 @@
+"""Draws an operation and its sizes."""
+
+import functools
+import math
+
+import torch
+
+from cases import experts, products, quantizers
+from cases.draw import Draw
+from cases.operands import PLAIN_DTYPES
+from oracle import E4M3
+
+# The oracle's time goes with the elements of a case's tensors.
+USUAL_ELEMENTS, MOST_ELEMENTS = 700_000, 5_000_000
+
+
+def _sizes(draw, elements_of, *limits):
+    """Sizes up to `limits`, drawn again until the case is affordable."""
+    budget = MOST_ELEMENTS if draw.chance(0.03) else USUAL_ELEMENTS
+    while True:
+        sizes = [draw.size(limit) for limit in limits]
+        if elements_of(*sizes) <= budget:
+            return sizes
+
+
+def _product_elements(groups, m, n, k):
+    return groups * (m * k + n * k + 2 * m * n)
+
+
+def _product_sizes(draw, most_groups, gated=False):
+    def elements_of(groups, m, n, k):
+        return _product_elements(groups or 1, m + 8, n * (1 + gated), k)
+
+    limits = draw.pick((64, 1200, 5000), (300, 400, 5000), (1200, 1200, 1200), (1200, 1200, 400))
+    return _sizes(draw, elements_of, most_groups, *limits)
+
+
+def _group_count_limit(draw):
+    """A warp reads 32 groups at a time."""
+    return draw.pick(3, 5, 9, 70)
+
+
+def _group_sizes(draw, groups, most):
+    return [0 if draw.chance(0.2) else draw.pick(most, draw.size(most)) for _ in range(groups)]
+
+
+def _leading(draw):
+    return [draw.between(1, 3) for _ in range(draw.pick(0, 0, 0, 1, 2, 3))]
+
+
+def _dense(draw):
+    gated, leading = draw.chance(0.2), _leading(draw)
+    _, m, n, k = _product_sizes(draw, 1, gated)
+    m = -(-m // math.prod(leading))
+    return products.dense(draw, m, n, k, gated, leading, draw.pick(128, 128, 128, 1))
+
+
+def _batched(draw):
+    gated = draw.chance(0.2)
+    return products.batched(draw, *_product_sizes(draw, _group_count_limit(draw), gated), gated)
+
+
+def _grouped(routing, draw):
+    gated = draw.chance(0.25)
+    groups, m, n, k = _product_sizes(draw, _group_count_limit(draw), gated)
+    return products.grouped(draw, routing, _group_sizes(draw, groups, m), n, k, gated)
+
+
+def _wgrad(draw):
+    def elements_of(groups, m, n, k):
+        return _product_elements(groups or 1, m, n, k + 128)
+
+    groups, m, n, k = _sizes(draw, elements_of, _group_count_limit(draw), 700, 700, 900)
+    return products.wgrad(draw, _group_sizes(draw, groups, k), m, n, flat=draw.chance(0.3))
+
+
+def _list(draw):
+    # The set-up kernels take 16 or 88 problems at a time.
+    count = draw.pick(16, 17, 89) if draw.chance(0.03) else draw.pick(1, 1, 2, 2, 3, 5)
+    limit = 700 if count < 16 else 40
+    elements_of = functools.partial(_product_elements, count)
+    shapes = [_sizes(draw, elements_of, limit, limit, 2 * limit) for _ in range(count)]
+    return products.product_list(draw, shapes, draw.pick(E4M3, E4M3, torch.bfloat16, torch.float16))
+
+
+def _matrices(draw, most_groups):
+    def elements_of(groups, rows, k):
+        return 4 * (groups or 1) * (rows + 128) * (k + 128)
+
+    return _sizes(draw, elements_of, most_groups, 600, 2500)
+
+
+def _shape(draw, leading):
+    _, rows, k = _matrices(draw, 1)
+    return *leading, -(-rows // math.prod(leading)), k
+
+
+def _quantize(draw):
+    dtype = draw.pick(*PLAIN_DTYPES)
+    if draw.chance(0.3):
+        return quantizers.quantize_counts(draw, *_matrices(draw, 5), dtype)
+    return quantizers.quantize(draw, _shape(draw, _leading(draw)), dtype, draw.pick(1, 1, 128))
+
+
+def _transpose(draw):
+    dtype = draw.pick(*PLAIN_DTYPES)
+    if draw.chance(0.5):
+        return quantizers.transpose(draw, _shape(draw, _leading(draw)[:1]), dtype)
+    groups, rows, k = _matrices(draw, _group_count_limit(draw))
+    return quantizers.transpose_groups(draw, _group_sizes(draw, groups, rows), k, dtype)
+
+
+def _dequantize(draw):
+    return quantizers.dequantize(draw, _shape(draw, _leading(draw)))
+
+
+def _choice_sizes(draw, most_targets):
+    def elements_of(tokens, top_k, targets, hidden):
+        return 2 * (tokens * (top_k + 1) + targets) * (hidden + 8)
+
+    return _sizes(draw, elements_of, 700, draw.pick(4, 8, 20), most_targets, 2500)
+
+
+def _route(draw):
+    return experts.route(draw, *_choice_sizes(draw, 300), draw.pick(E4M3, *PLAIN_DTYPES))
+
+
+def _combine(draw):
+    return experts.combine(draw, *_choice_sizes(draw, 100), draw.pick(*PLAIN_DTYPES))
+
+
+def _layer(draw):
+    def elements_of(tokens, top_k, count, hidden, width):
+        return 3 * count * hidden * width + 3 * tokens * (top_k + 1) * (hidden + width + 128)
+
+    sizes = _sizes(draw, elements_of, 300, 8, _group_count_limit(draw), 700, 400)
+    return experts.layer(draw, *sizes, draw.pick(E4M3, *PLAIN_DTYPES))
+
+
+_GROUPED = [functools.partial(_grouped, routing) for routing in products.ROUTINGS]
+_PLANNED = [_dense, _dense, _batched, *_GROUPED, _wgrad, _list] * 2
+# The layer's two products have no plan in common, so none can be forced.
+_UNPLANNED = [_quantize, _transpose, _dequantize, _route, _combine, _layer, _layer]
+
+
+def random_case(seed):
+    draw = Draw(seed)
+    operation = draw.pick(*_PLANNED, *_UNPLANNED)
+    case = operation(draw)
+    if operation in _PLANNED and draw.chance(0.75):
+        case.plan_draw = draw
+    return case
