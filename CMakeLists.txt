@@ -7,6 +7,9 @@ project(octile VERSION 0.1.0 LANGUAGES CXX CUDA)
 option(OCTILE_PYTHON "Build the Python binding" OFF)
 option(OCTILE_TESTS "Build the C++ tests and examples" OFF)
 option(OCTILE_WATCHDOG "Trap when a barrier wait takes seconds (always on in Debug)" OFF)
+option(OCTILE_SANITIZE "Build the host code and the CPU back end with ASan and UBSan" OFF)
+set(OCTILE_KERNELS_FROM "" CACHE FILEPATH
+    "Another build's liboctile.a, to take the kernels from instead of compiling them")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -37,6 +40,12 @@ target_compile_options(
   INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi;-ffp-contract=off>"
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-fmad=false;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+if(OCTILE_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -D_GLIBCXX_ASSERTIONS")
+  target_compile_options(octile_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers}>")
+  target_link_options(octile_internal INTERFACE ${sanitizers})
+endif()
 
 add_library(
   octile STATIC
@@ -64,31 +73,36 @@ add_library(
   src/host/validate_list.cpp
   src/host/validate_moe.cpp
   src/host/views.cpp
-  src/host/weights.cpp
-  src/kernels/combine.cu
-  src/kernels/dequantize.cu
-  src/kernels/list_setup.cu
-  src/kernels/quantize.cu
-  src/kernels/repack.cu
-  src/kernels/route_tokens.cu
-  src/kernels/row_runs.cu
-  src/kernels/sort_choices.cu
-  src/kernels/unflatten.cu)
+  src/host/weights.cpp)
 add_library(octile::octile ALIAS octile)
 target_compile_features(octile PUBLIC cxx_std_20)
 target_include_directories(octile PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(octile PRIVATE $<BUILD_LOCAL_INTERFACE:octile_internal> CUDA::cudart_static
-                                     Threads::Threads)
+# Another build's library comes later in the link, and so gives only what this one lacks.
+target_link_libraries(octile PRIVATE $<BUILD_LOCAL_INTERFACE:octile_internal> ${OCTILE_KERNELS_FROM}
+                                     CUDA::cudart_static Threads::Threads)
 # Its products are exact, so fusing them changes only the speed.
 set_source_files_properties(src/cpu/tile_product.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
-foreach(shard RANGE 1 ${shards})
-  add_library(octile_gemm_${shard} OBJECT src/kernels/gemm.cu)
-  math(EXPR index "${shard} - 1")
-  target_compile_definitions(octile_gemm_${shard} PRIVATE OCTILE_SHARD=${index})
-  target_link_libraries(octile_gemm_${shard} PRIVATE octile_internal)
-  target_sources(octile PRIVATE $<TARGET_OBJECTS:octile_gemm_${shard}>)
-endforeach()
+if(NOT OCTILE_KERNELS_FROM)
+  target_sources(
+    octile
+    PRIVATE src/kernels/combine.cu
+            src/kernels/dequantize.cu
+            src/kernels/list_setup.cu
+            src/kernels/quantize.cu
+            src/kernels/repack.cu
+            src/kernels/route_tokens.cu
+            src/kernels/row_runs.cu
+            src/kernels/sort_choices.cu
+            src/kernels/unflatten.cu)
+  foreach(shard RANGE 1 ${shards})
+    add_library(octile_gemm_${shard} OBJECT src/kernels/gemm.cu)
+    math(EXPR index "${shard} - 1")
+    target_compile_definitions(octile_gemm_${shard} PRIVATE OCTILE_SHARD=${index})
+    target_link_libraries(octile_gemm_${shard} PRIVATE octile_internal)
+    target_sources(octile PRIVATE $<TARGET_OBJECTS:octile_gemm_${shard}>)
+  endforeach()
+endif()
 
 include(cmake/sources.cmake)
 include(cmake/install.cmake)

@@ -2,6 +2,7 @@
 #
 #   make demo            quantize, multiply, and print the error and the speed
 #   make test            the C++ and Python tests (or test-cpp, test-python)
+#   make test-sanitized  the host code and the CPU back end under ASan and UBSan
 #   make check-gpu       every check that needs a Hopper GPU (or only some: STEPS="random memcheck")
 #   make lint            check formatting, clang-tidy, ruff and mypy
 #   make format          apply the formatters
@@ -13,14 +14,15 @@ JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-CONFIGURE := "$(BIN)/cmake" -S . -B build -G Ninja --log-level=WARNING \
+CMAKE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING \
 	-DOCTILE_PYTHON=ON -DPython_EXECUTABLE="$(BIN)/python"
+CONFIGURE := $(CMAKE) -B build
 BUILD := "$(BIN)/cmake" --build build --parallel $(JOBS)
 
 CPP_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 CLANG_TIDY := xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" --quiet
 
-.PHONY: build demo test test-cpp test-python check-gpu lint format wheel clean configure-tests
+.PHONY: build demo test test-cpp test-python test-sanitized check-gpu lint format wheel clean configure-tests
 .NOTPARALLEL:
 
 # The binding goes next to the Python sources, where the editable install finds it.
@@ -40,6 +42,12 @@ test-cpp: configure-tests
 
 test-python: build .venv/has-test
 	"$(BIN)/python" -m pytest
+
+test-sanitized: build .venv/has-test
+	$(CMAKE) -B build/sanitized -DOCTILE_TESTS=ON -DOCTILE_SANITIZE=ON \
+		-DOCTILE_KERNELS_FROM="$(CURDIR)/build/liboctile.a"
+	"$(BIN)/cmake" --build build/sanitized --parallel $(JOBS) --target octile_tests octile_python
+	tests/check_sanitized.sh build/sanitized
 
 check-gpu: build configure-tests .venv/has-test
 	$(BUILD) --target octile_tests
