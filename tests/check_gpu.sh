@@ -4,11 +4,11 @@
 #   tests/check_gpu.sh [STEP...]    all the steps below, by default
 #
 # PYTHON, WORKERS, CPP_TESTS and SANITIZER_FLAGS override the defaults. pytest takes further options
-# from PYTEST_ADDOPTS, and the random tester its seeds from OCTILE_TEST_SEEDS.
+# from PYTEST_ADDOPTS, and the tests their sizes from OCTILE_TEST_SEEDS and OCTILE_TEST_CALLS.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
-all_steps=(cpp python random repeats memory memcheck synccheck racecheck)
+all_steps=(cpp python random repeats growth memcheck synccheck racecheck)
 python=${PYTHON:-.venv/bin/python}
 workers=${WORKERS:-$(($(nproc) > 12 ? 12 : $(nproc)))}
 export PYTHONPATH=$PWD/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
@@ -33,7 +33,10 @@ sanitize() {
 
 step_cpp() { within 300 "${CPP_TESTS:-build/tests/cpp/octile_tests}" --gtest_brief=1; }
 
-step_python() { within 1800 "${pytest[@]}" -n "$workers" --ignore=$tests/test_repeats.py; }
+# The two files that need the GPU to themselves have their own steps.
+step_python() {
+  within 1800 "${pytest[@]}" -n "$workers" --ignore=$tests/test_{repeats,growth}.py
+}
 
 step_random() {
   OCTILE_TEST_SEEDS=${OCTILE_TEST_SEEDS:-0-19999} within 900 "${pytest[@]}" -n "$workers" \
@@ -43,7 +46,7 @@ step_random() {
 
 step_repeats() { within 300 "${pytest[@]}" --timeout=30 $tests/test_repeats.py; }
 
-step_memory() {
+step_growth() {
   OCTILE_TEST_CALLS=${OCTILE_TEST_CALLS:-1000000} within 600 "${pytest[@]}" -m cuda \
     $tests/test_growth.py
 }

@@ -1,16 +1,48 @@
-"""The first examples that a reader meets must run."""
+"""Every Python example in the manual runs, on the CPU."""
 
+import ast
 import re
 from pathlib import Path
 
 import pytest
+import torch
+
+import octile
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_python_examples(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
+def examples_in(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def small_model():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=64, hidden_size=128, intermediate_size=128, num_hidden_layers=1,
+        num_attention_heads=2,
+    )  # fmt: skip
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+EXAMPLES = [
+    pytest.param(example, id=f"{page.name}_{number}")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, example in enumerate(examples_in(page), 1)
+]
+
+
+def test_the_first_page_has_an_example():
+    assert examples_in(ROOT / "README.md")
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_example(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = example.replace('"cuda"', '"cpu"')
+    if re.search(r"^(import|from) ", example, re.MULTILINE):
         exec(example, {})
+        return
+    # A fragment shows ways to treat the reader's own model, so each statement gets a new one.
+    for statement in ast.parse(example).body:
+        exec(ast.unparse(statement), {"octile": octile, "torch": torch, "model": small_model()})

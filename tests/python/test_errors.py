@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import octile
+from cases.operations import OPERATIONS, plain_case
 from oracle import E4M3, product
 from support import assert_same, int32, integers, per_block, per_row
 
@@ -146,3 +147,41 @@ def test_quantizers(device):
         octile.quantize_transposed(x, offsets=torch.tensor([4]))
     with pytest.raises(ValueError, match="out has dtype float8_e4m3fn"):
         octile.dequantize(per_row(4, 256), out_dtype=E4M3)
+
+
+def _retyped(tensor, dtype):
+    return torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
+
+
+def ways_to_spoil(case, place, memory):
+    """Tensors that cannot stand in one place of a call, each with what the error must mention."""
+    tensor = place.within(memory)
+    yield _retyped(tensor, torch.float64), "float64"
+    if tensor.dtype == torch.float32:
+        yield _retyped(tensor, torch.int32), "int32"  # as packed scales would be
+    yield tensor[(None,) * (9 - tensor.ndim)], r"9 dimensions|\[1, 1, 1, "
+    is_output, wider = place in case.memory.outputs, tensor.shape[-1] + 1
+    # The length of moe_route's offsets is what says how many experts there are.
+    if not (is_output and tensor.ndim == 1):
+        yield tensor.new_empty(*tensor.shape[:-1], wider), rf"\b{wider}\b|has shape|has K"
+    if tensor.is_cuda:
+        yield torch.empty(tensor.shape, dtype=tensor.dtype), "is on cpu"
+    if is_output:
+        yield tensor[:1].expand_as(tensor), "overlaps itself|is not contiguous"
+        inputs = [other for other in case.memory.places if other not in case.memory.outputs]
+        yield place.view(memory[inputs[-1].bytes.start :]), "overlaps"
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_one_bad_tensor_at_a_time(back_end, operation):
+    case = plain_case(operation, m=6, n=160)
+    # Twice the room lets an output start wherever an input does.
+    before = case.image.repeat(2)
+    memory = before.to(back_end, copy=True)
+    for place in case.memory.places:
+        for bad, mention in ways_to_spoil(case, place, memory):
+            with pytest.raises(ValueError, match=rf"^\w+: .*({mention})"):
+                case.replacing(place, bad, memory)()
+    assert torch.equal(memory.cpu(), before)
+    case.bound_to(memory)()
+    case.memory.check(before, memory.cpu())

@@ -6,8 +6,11 @@ OCTILE_TEST_SEEDS chooses the cases: one seed, or a range such as 0-19999.
 import os
 
 import pytest
+import torch
 
+import octile
 from cases.case import run_apart, run_together
+from cases.operations import plain_case
 from cases.random_case import random_case
 
 BATCH = 50  # cases for each wait on the device
@@ -36,3 +39,23 @@ def test_between_guards(back_end, seeds, request):
 def test_in_separate_allocations(back_end, seeds, request):
     for seed in seeds:
         run_apart(titled_case(seed, request, back_end), back_end)
+
+
+FAULTS = {
+    "1 elements of <bfloat16": lambda a, out: out.view(torch.int16)[-1, -1].add_(1),
+    "2 bytes were written outside": lambda a, out: out.as_strided([out.numel() + 1], [1])[
+        -1
+    ].zero_(),
+    "4 bytes were written outside": lambda a, out: a[1][0, 0].fill_(-1 / 3),
+}
+
+
+@pytest.mark.parametrize("complaint", FAULTS)
+def test_one_wrong_bit_or_a_stray_write_is_caught(complaint):
+    def faulty_gemm(a, out, **arguments):
+        FAULTS[complaint](a, octile.gemm(a, out=out, **arguments))
+
+    case = plain_case("dense")
+    case.function = faulty_gemm
+    with pytest.raises(AssertionError, match=f"^{complaint}"):
+        run_together([case], "cpu")

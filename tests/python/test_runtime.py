@@ -11,8 +11,11 @@ import pytest
 import torch
 
 import octile
-from oracle import grouped_product, product
-from support import assert_same, int32, integers, per_block, per_row
+from cases.case import run_together
+from cases.operations import OPERATIONS, plain_case
+from late_copy import copy_late
+from oracle import product
+from support import assert_same, integers, per_block, per_row
 
 
 def run_script(source, **environment):
@@ -46,24 +49,28 @@ def test_import_writes_nothing_and_survives_a_fork(device, tmp_path):
 
 def test_capture_as_the_first_call(gpu):
     run_script("""
-        import octile, oracle, support, torch
-        with torch.device("cuda"):
-            a, b = support.per_row(4, 4096), support.per_block(128, 4096)
+        import torch
+        from cases.operations import OPERATIONS, plain_case
+        cases = [plain_case(operation) for operation in OPERATIONS]
+        memories = [case.image.cuda() for case in cases]
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            out = octile.gemm(a, b)
+            for case, memory in zip(cases, memories):
+                case.bound_to(memory)()
         graph.replay()
-        support.assert_same(out, oracle.product(a, b))
+        for case, memory in zip(cases, memories):
+            case.memory.check(case.image, memory.cpu())
     """)
 
 
-def test_calls_from_new_threads(device):
-    cases = [(per_row(m, 1024), per_block(256, 1024)) for m in (1, 40, 300, 7)]
-    outs = [torch.empty(len(a[0]), 256) for a, _ in cases]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda case, out: octile.gemm(*case, out=out), cases, outs))
-    for case, out in zip(cases, outs, strict=True):
-        assert_same(out, product(*case))
+def test_calls_from_new_threads(back_end):
+    cases = [plain_case(operation) for operation in OPERATIONS]
+    memories = [case.image.to(back_end, copy=True) for case in cases]
+    calls = [case.bound_to(memory) for case, memory in zip(cases, memories, strict=True)]
+    with ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(lambda call: call(), calls))
+    for case, memory in zip(cases, memories, strict=True):
+        case.memory.check(case.image, memory.cpu())
 
 
 def test_the_current_stream_is_used(gpu):
@@ -93,13 +100,46 @@ def test_two_streams_on_a_split_k_shape(gpu):
         assert_same(torch.stack(collected), product(*case).expand(100, -1, -1))
 
 
-def test_tensors_on_a_device_that_is_not_current(gpu):
+def test_tensors_on_a_device_that_is_not_current(gpu_back_end):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    with torch.device("cuda:1"):
-        a, b = per_row(4, 256), per_block(128, 256)
-    assert_same(octile.gemm(a, b), product(a, b))
+    run_together([plain_case(operation) for operation in OPERATIONS], "cuda:1")
     assert torch.cuda.current_device() == 0
+
+
+def old_and_new(operation):
+    """Two cases that differ in their values and routing, so that either fits the other's call."""
+    old, new = plain_case(operation, groups=6, seed=1), plain_case(operation, groups=6, seed=2)
+    assert old.memory.places == new.memory.places
+    return old, new
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_inputs_that_the_previous_kernel_writes_late(gpu_back_end, operation):
+    old, new = old_and_new(operation)
+    memory, update = old.image.to(gpu_back_end), new.image.to(gpu_back_end)
+    call = old.bound_to(memory)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        call()  # a first call plans and allocates, which could outlast the delay
+        copy_late(memory, update)
+        call()
+    torch.cuda.synchronize()
+    new.memory.check(new.image, memory.cpu())
+
+
+def test_a_late_write_is_missed_by_weights_that_are_said_to_be_constant(gpu):
+    """Without this, the test above could pass only because the kernels never overlap."""
+    a, new_weights = integers(4, 128), integers(128, 128)
+    attempts = [(integers(128, 128), torch.empty(4, 128)) for _ in range(10)]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for weights, out in attempts:
+            copy_late(weights, new_weights)
+            octile.gemm(a, weights, out=out, constant_weights=True)
+    torch.cuda.synchronize()
+    expected = product((a, None), (new_weights, None))
+    assert any((out != expected).any() for _, out in attempts)
 
 
 def test_a_chain_of_dependent_launches(gpu):
@@ -120,27 +160,24 @@ def test_a_chain_of_dependent_launches(gpu):
     assert_same(run(pdl=True), run(pdl=False))
 
 
-@pytest.mark.parametrize("form", ["offsets", "indices"])
-def test_two_graphs_replay_with_new_routing(gpu, form):
-    a, b = per_row(300, 256), per_block(4, 256, 256)
-    graphs = []
-    for _ in range(2):
-        routing = torch.zeros(4 if form == "offsets" else 300, dtype=torch.int32)
-        graph = torch.cuda.CUDAGraph()
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_two_graphs_replay_at_once_with_new_values_and_routing(gpu_back_end, operation):
+    cases = old_and_new(operation)
+    memories = [case.image.to(gpu_back_end) for case in cases]
+    graphs, streams = [torch.cuda.CUDAGraph() for _ in cases], [torch.cuda.Stream() for _ in cases]
+    for case, memory, graph in zip(cases, memories, graphs, strict=True):
         with torch.cuda.graph(graph):
-            out = octile.grouped_gemm(a, b, **{form: routing})
-        graphs.append((graph, routing, out, torch.cuda.Stream()))
-    for pair in ([[300, 0, 0, 0], [1, 2, 3, 294]], [[70, 0, 130, 100], [0, 0, 0, 300]]):
-        ids = [torch.arange(4).repeat_interleave(int32(sizes)) for sizes in pair]
-        for (_, routing, _, _), sizes, rows in zip(graphs, pair, ids, strict=True):
-            routing.copy_(int32(sizes).cumsum(0) if form == "offsets" else rows)
+            case.bound_to(memory)()
+    for contents in (cases[::-1], cases):
+        for case, memory in zip(contents, memories, strict=True):
+            memory.copy_(case.image)
         torch.cuda.synchronize()
-        for graph, _, _, stream in graphs:
+        for graph, stream in zip(graphs, streams, strict=True):
             with torch.cuda.stream(stream):
                 graph.replay()
         torch.cuda.synchronize()
-        for (_, _, out, _), rows in zip(graphs, ids, strict=True):
-            assert_same(out, grouped_product(a, b, rows))
+        for case, memory in zip(contents, memories, strict=True):
+            case.memory.check(case.image, memory.cpu())
 
 
 def test_a_list_in_a_graph(gpu):

@@ -32,6 +32,10 @@ class Case:
     def bound_to(self, memory):
         return self.bound(lambda place: place.within(memory))
 
+    def replacing(self, place, tensor, memory):
+        """As `bound_to`, but with `tensor` in one place."""
+        return self.bound(lambda other: tensor if other is place else other.within(memory))
+
     def forcing_plan(self):
         return contextlib.nullcontext() if self.plan is None else _plans.forced(self.plan)
 

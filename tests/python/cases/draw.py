@@ -10,9 +10,15 @@ import torch
 class Draw:
     """The same seed makes the same choices. Of any options, the first is the plainest."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, **fixed):
+        self._fixed, self.never_asked = fixed, set(fixed)
         self._choices = random.Random(seed)
         self._numbers = np.random.default_rng(seed)
+
+    def option(self, name, drawn):
+        """`drawn`, unless the choice of this name was fixed."""
+        self.never_asked.discard(name)
+        return self._fixed.get(name, drawn)
 
     def chance(self, probability):
         return self._choices.random() < probability
@@ -44,11 +50,13 @@ class Draw:
 
     def scales(self, *shape):
         """Powers of two, so that sums of small integers are exact in any order."""
-        return (1 << self.integers(0, 4, *shape)).float() / 4
+        scales = (1 << self.integers(0, 4, *shape)).float() / 4
+        factors = torch.tensor(self.option("scale_factors", [1.0]))  # in turn along K
+        return scales * factors[torch.arange(shape[-1]) % len(factors)]
 
 
 class PlainDraw(Draw):
-    """Takes the plainest of all options. Only the tensors' values are random."""
+    """Takes the plainest of all options. Only the tensors' values and the routing are random."""
 
     def chance(self, probability):
         return False

@@ -20,8 +20,8 @@ def _choices(draw, tokens, top_k, experts):
     known = experts + draw.between(0, 5) if draw.chance(0.3) else None
     most = draw.pick(1, 1, 1, 0) * (experts if known is None else known)
     ids = draw.integers(-1, most, tokens, top_k, dtype=draw.pick(np.int32, np.int64))
-    if ids.numel() and draw.chance(0.2):
-        ids[-1, 0] = draw.pick(-7, 2**31 - 1, torch.iinfo(ids.dtype).min)
+    values = operands.spoiled(draw, ids.flatten().tolist(), torch.iinfo(ids.dtype).min)
+    ids = torch.tensor(values, dtype=ids.dtype).view(ids.shape)
     local, expert_map = ids.long(), None
     if known is not None:
         expert_map = draw.integers(-1, experts, known, dtype=np.int32)

@@ -11,7 +11,7 @@ GUARD_BYTES = 256
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _bits(tensor):
+def bits(tensor):
     return tensor.view(_BITS[tensor.itemsize])
 
 
@@ -23,12 +23,12 @@ class Place(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    misalignment: int  # elements from the first of `bytes`
+    skipped: int  # elements at the start of `bytes`
     bytes: slice
 
     def view(self, own_bytes):
         typed = own_bytes.view(self.dtype)
-        start = typed.storage_offset() + self.misalignment
+        start = typed.storage_offset() + self.skipped
         return typed.as_strided(self.shape, self.strides, start)
 
     def within(self, memory):
@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
     def __repr__(self):
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"<{dtype} {list(self.shape)} strides {list(self.strides)} +{self.misalignment}>"
+        return f"<{dtype} {list(self.shape)} strides {list(self.strides)} +{self.skipped}>"
 
 
 class Memory:
@@ -46,6 +46,7 @@ class Memory:
         self._before = []  # places and their bits
         self._after = []
         self.places = []
+        self.places_in_any_strides = []
 
     def input(self, values):
         """Axes that are expanded in `values` stay so."""
@@ -53,22 +54,22 @@ class Memory:
         place = self._place(values.dtype, values.shape, expanded if values.numel() else ())
         for axis in expanded:
             values = values.narrow(axis, 0, min(1, values.shape[axis]))
-        self._before.append((place._replace(shape=values.shape), _bits(values)))
+        self._before.append((place._replace(shape=values.shape), bits(values)))
         return place
 
     def contiguous_input(self, values):
         place = self._reserve(values.dtype, values.shape, values.contiguous().stride(), 0)
-        self._before.append((place, _bits(values)))
+        self._before.append((place, bits(values)))
         return place
 
     def output(self, expected, dtype, old=None):
         """Starts as `old`, or poison. Where `expected` is NaN, nothing may be written."""
         place = self._place(dtype, expected.shape)
-        before = _bits(torch.full((dtype.itemsize,), POISON, dtype=torch.uint8).view(dtype))[0]
+        before = bits(torch.full((dtype.itemsize,), POISON, dtype=torch.uint8).view(dtype))[0]
         if old is not None:
-            before = _bits(old.to(dtype))
+            before = bits(old.to(dtype))
             self._before.append((place, before))
-        after = torch.where(expected.isnan(), before, _bits(rounded(expected, dtype)))
+        after = torch.where(expected.isnan(), before, bits(rounded(expected, dtype)))
         self._after.append((place, after))
         return place
 
@@ -77,20 +78,24 @@ class Memory:
         self._after.append((place, expected.int()))
         return place
 
+    @property
+    def outputs(self):
+        return [place for place, _ in self._after]
+
     def image(self):
         """The bytes before the call."""
         size = _round_up(self._end, GUARD_BYTES) + GUARD_BYTES
         image = torch.full((size,), POISON, dtype=torch.uint8)
-        for place, bits in self._before:
-            _bits(place.within(image)).copy_(bits)
+        for place, values in self._before:
+            bits(place.within(image)).copy_(values)
         return image
 
     def check(self, before, after):
         """Each output has the right bits, and no other byte has changed. It overwrites `after`."""
         for place, expected in self._after:
-            actual = _bits(place.within(after))
+            actual = bits(place.within(after))
             _check_output(place, actual, expected)
-            actual.copy_(_bits(place.within(before)))
+            actual.copy_(bits(place.within(before)))
         if not torch.equal(before.view(torch.int64), after.view(torch.int64)):
             strays = (before != after).nonzero().flatten().tolist()
             place = min(self.places, key=lambda place: _distance(place.bytes, strays[0]))
@@ -102,25 +107,28 @@ class Memory:
     def _place(self, dtype, shape, expanded=()):
         draw = self._draw
         axes = [axis for axis in reversed(range(len(shape))) if axis not in expanded]
-        is_odd = draw.chance(0.25)
-        if draw.chance(0.1):
-            axes = draw.shuffled(axes)
-        elif draw.chance(0.2):
-            axes[1:] = draw.shuffled(axes[1:])
+        first_shuffled = draw.pick(*[len(axes)] * 7, 1, 1, 0)
+        shuffled = axes[:first_shuffled] + draw.shuffled(axes[first_shuffled:])
+        axes = draw.option("axis_order", lambda _: shuffled)(axes)
         # Rows of a multiple of 16 bytes are what TMA can address.
-        unit = 1 if is_odd else 16 // dtype.itemsize
-        strides, stride = [0] * len(shape), 2 if is_odd and draw.chance(0.2) else 1
+        is_unaligned = draw.option("is_unaligned", draw.chance(0.25))
+        unit = 1 if is_unaligned else 16 // dtype.itemsize
+        strides = [0] * len(shape)
+        stride = draw.option("step", 2 if is_unaligned and draw.chance(0.2) else 1)
         for axis in axes:
             strides[axis] = stride
-            stride = _round_up(stride * max(shape[axis], 1), unit) + unit * draw.pick(0, 0, 1, 3)
-        return self._reserve(dtype, shape, strides, unit * draw.pick(0, 0, 1, 5))
+            padding = unit * draw.option("padding", draw.pick(0, 0, 1, 3))
+            stride = _round_up(stride * max(shape[axis], 1), unit) + padding
+        start = unit * draw.option("start", draw.pick(0, 0, 1, 5))
+        self.places_in_any_strides.append(self._reserve(dtype, shape, strides, start))
+        return self.places[-1]
 
-    def _reserve(self, dtype, shape, strides, misalignment):
+    def _reserve(self, dtype, shape, strides, skipped):
         reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        elements = misalignment + 1 + (0 if 0 in shape else reach)
+        elements = skipped + 1 + (0 if 0 in shape else reach)
         start = _round_up(self._end, GUARD_BYTES) + GUARD_BYTES
         self._end = start + elements * dtype.itemsize
-        place = Place(dtype, tuple(shape), tuple(strides), misalignment, slice(start, self._end))
+        place = Place(dtype, tuple(shape), tuple(strides), skipped, slice(start, self._end))
         self.places.append(place)
         return place
 

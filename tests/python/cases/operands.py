@@ -7,6 +7,7 @@ import oracle
 from oracle import E4M3, blocks
 
 PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+BAD_IDS = (-1, -7, 2**31 - 1, -(2**31))
 _E4M3_BYTES = torch.arange(-3, 4).to(E4M3).view(torch.uint8).numpy()
 _E4M3_NAN = 0x7F
 
@@ -14,7 +15,8 @@ _E4M3_NAN = 0x7F
 def operand(draw, *shape, usual_block_rows=1):
     """Small integers, and scales of any kind."""
     *leading, rows, k = shape
-    usual = (rows if usual_block_rows == 1 else blocks(rows), blocks(k))
+    block_rows = draw.option("block_rows", usual_block_rows)
+    usual = (rows if block_rows == 1 else blocks(rows), blocks(k))
     kinds = [(rows, blocks(k)), (blocks(rows), blocks(k)), (rows, 1), (1, blocks(k)), (), None]
     kind = draw.pick(*kinds) if draw.chance(0.4) else usual
     data = draw.integers(-3, 3, *shape)
@@ -22,7 +24,10 @@ def operand(draw, *shape, usual_block_rows=1):
         data = data[:1].expand(shape)
     if not kind:
         return data, None if kind is None else draw.scales(1)[0]
-    return data, draw.scales(*([1] * len(leading) if draw.chance(0.1) else leading), *kind)
+    scales = draw.scales(*([1] * len(leading) if draw.chance(0.1) else leading), *kind)
+    if draw.option("expanded_scales", draw.chance(0.05)):
+        scales = scales[..., :1].expand_as(scales)
+    return data, scales
 
 
 def weights(draw, *shape):
@@ -43,10 +48,11 @@ def place_operand(draw, memory, pair, unused=None):
     if unused is not None:
         data = data.view(torch.uint8).masked_fill(unused[..., None], _E4M3_NAN).view(E4M3)
         if scales is not None and scales.shape[:-1] == unused.shape:
-            scales = scales.masked_fill(unused[..., None], draw.pick(torch.nan, torch.inf, -1.0))
+            garbage = draw.option("garbage", draw.pick(torch.nan, torch.inf, -1.0))
+            scales = scales.masked_fill(unused[..., None], garbage)
     if scales is None:
         return memory.input(data), None
-    if draw.chance(0.15):
+    if draw.option("e8m0", draw.chance(0.15)):
         scales = scales.to(torch.float8_e8m0fnu)
     return memory.input(data), memory.input(scales)
 
@@ -77,13 +83,30 @@ def quantized_output(memory, pair):
     return memory.output(pair[0], E4M3), memory.output(pair[1], torch.float32)
 
 
+def spoiled(draw, routing, *also_bad):
+    """The list of routing values, of which one may have gone bad."""
+    bad = draw.option("bad_value", draw.pick(*BAD_IDS, *also_bad) if draw.chance(0.15) else None)
+    if bad is not None and routing:
+        routing[draw.between(0, len(routing) - 1)] = bad
+    return routing
+
+
+def spans(ends, limit, alignment=1):
+    """The rows that end offsets stand for, whatever their values."""
+    passed = 0
+    for end in ends:
+        begin = -(-passed // alignment) * alignment
+        passed = max(passed, min(end, limit))
+        yield slice(begin, max(begin, passed))
+
+
 def launch_options(draw):
     return {"pdl": not draw.chance(0.2)}
 
 
 def sm_options(draw):
     num_sms = draw.pick(1, 2, 3, 111, 131, draw.between(4, 140)) if draw.chance(0.3) else None
-    return {"num_sms": num_sms, **launch_options(draw)}
+    return {"num_sms": draw.option("num_sms", num_sms), **launch_options(draw)}
 
 
 def execution_options(draw):

@@ -7,11 +7,9 @@ import oracle
 from cases import operands
 from cases.case import Case
 from cases.memory import Memory
-from cases.operands import operand, optional_input, place_operand, weights
+from cases.operands import BAD_IDS, operand, optional_input, place_operand, spans, spoiled, weights
 from oracle import E4M3, blocks
 from support import BILINEAR, OUTPUT_DTYPES
-
-BAD_IDS = (-1, -7, 2**31 - 1, -(2**31))
 
 
 def _scaled(draw, memory, result):
@@ -20,6 +18,10 @@ def _scaled(draw, memory, result):
         return result, None
     factor = draw.pick(0.5, -2.0, 2.0**-7)
     return result * factor, memory.input(torch.tensor([factor])) if draw.chance(0.5) else factor
+
+
+def _accumulates(draw):
+    return draw.option("accumulate", draw.chance(0.3))
 
 
 def _output(draw, memory, result, dtype, accumulate):
@@ -44,15 +46,15 @@ def _epilogue(draw, memory, sums, gated, zeroed=None):
     result = (oracle.gated(sums, *BILINEAR) if gated else sums).float()
     result, out_scale = _scaled(draw, memory, result)
     arguments = {"gate": BILINEAR if gated else None, "out_scale": out_scale}
+    accumulate = zeroed is None and _accumulates(draw)
     if zeroed is not None:
         result[zeroed] = 0
-    elif gated and not draw.chance(0.5):
+    elif gated and not accumulate and not draw.chance(0.3):
         rule = operands.scale_rule(draw)
         out = operands.quantized_output(memory, operands.quantized(result, rule))
         return {**arguments, **rule, "out": out}
     if not gated and result.shape[-1] > 0 and draw.chance(0.1):
         result, arguments["head_splits"] = _with_head_gaps(draw, result)
-    accumulate = zeroed is None and draw.chance(0.25)
     out = _output(draw, memory, result, draw.pick(*OUTPUT_DTYPES), accumulate)
     return {**arguments, "out": out, "accumulate": accumulate}
 
@@ -83,29 +85,15 @@ def batched(draw, groups, m, n, k, gated=False):
     return _gemm(draw, a, b, groups, gated)
 
 
-def _spans(ends, limit, alignment=1):
-    """The rows that end offsets stand for, whatever their values."""
-    passed = 0
-    for end in ends:
-        begin = -(-passed // alignment) * alignment
-        passed = max(passed, min(end, limit))
-        yield slice(begin, max(begin, passed))
-
-
-def _spoil_one(draw, values, bad_values):
-    if values and draw.chance(0.15):
-        values[draw.between(0, len(values) - 1)] = draw.pick(*bad_values)
-
-
 def _by_offsets(draw, sizes, alignment):
     ends, rows = [], 0
     for size in sizes:
         rows += -rows % alignment + size
         ends.append(rows)
     rows += draw.pick(0, 0, 5, 130)
-    _spoil_one(draw, ends, (*BAD_IDS, rows + 1, draw.between(0, rows)))
+    ends = spoiled(draw, ends, rows + 1, draw.between(0, rows))
     ids = torch.full((rows,), -1)
-    for group, span in enumerate(_spans(ends, rows, alignment)):
+    for group, span in enumerate(spans(ends, rows, alignment)):
         ids[span] = group
     return ends, ids
 
@@ -115,7 +103,7 @@ def _by_indices(draw, sizes, alignment):
     for group, size in enumerate(sizes):
         values += [group if in_order else draw.between(0, len(sizes) - 1)] * size
         values += [draw.pick(*BAD_IDS, len(sizes))] * (-len(values) % alignment)
-    values += [-1] * draw.pick(0, 0, 5, 130)
+    values = spoiled(draw, values, len(sizes)) + [-1] * draw.pick(0, 0, 5, 130)
     if len(values) < 100 and draw.chance(0.3):
         values = draw.shuffled(values)
     ids = torch.tensor(values, dtype=torch.int64)
@@ -124,7 +112,7 @@ def _by_indices(draw, sizes, alignment):
 
 def _by_counts(draw, sizes, alignment):
     counts, max_m = list(sizes), max(sizes, default=0) + draw.pick(0, 0, 3, 64)
-    _spoil_one(draw, counts, (*BAD_IDS, max_m + 1))
+    counts = spoiled(draw, counts, max_m + 1)
     used = torch.arange(max_m) < torch.tensor(counts, dtype=torch.int64)[:, None]
     return counts, torch.where(used, torch.arange(len(sizes))[:, None], -1)
 
@@ -141,7 +129,7 @@ def _padding_after_groups(ids, alignment):
 
 def grouped(draw, routing, sizes, n, k, gated=False):
     memory, groups, n = Memory(draw), len(sizes), n * (1 + gated)
-    alignment = draw.pick(1, 1, 1, 8, 24, 128 if groups < 10 else 2)
+    alignment = draw.option("alignment", draw.pick(1, 1, 1, 8, 24, 128 if groups < 10 else 2))
     values, ids = ROUTINGS[routing](draw, sizes, alignment)
     a, b = operand(draw, *ids.shape, k), weights(draw, groups, n, k)
     if routing == "counts":
@@ -161,34 +149,34 @@ def grouped(draw, routing, sizes, n, k, gated=False):
         **{routing: memory.input(torch.tensor(values, dtype=torch.int32))},
         alignment=alignment,
         zero_padding=zeroed is not None,
-        expected_rows=draw.pick(None, None, 0, 1, 40, 512),
+        expected_rows=draw.option("expected_rows", draw.pick(None, None, 0, 1, 40, 512)),
         **_epilogue(draw, memory, sums, gated, zeroed),
         **operands.execution_options(draw),
     )
 
 
 def wgrad(draw, ks, m, n, flat=False):
-    memory, spans, k = Memory(draw), [], 0
+    memory, columns, k = Memory(draw), [], 0
     for size in ks:
-        spans.append(slice(k, k + size))
+        columns.append(slice(k, k + size))
         k += blocks(size) * 128
     spare = 0 if flat else draw.pick(0, 128)
 
     def side(rows):
         data, scales = operand(draw, rows, k + spare)
-        for span in spans:
+        for span in columns:
             data[:, span.stop : blocks(span.stop) * 128] = 0
         if not flat:
             return oracle.values((data, scales)), place_operand(draw, memory, (data, scales))
         scales = draw.scales(rows, blocks(k))
-        parts = torch.cat([data.new_empty(0), *(data[:, span].flatten() for span in spans)])
+        parts = torch.cat([data.new_empty(0), *(data[:, span].flatten() for span in columns)])
         return oracle.values((data, scales)), place_operand(draw, memory, (parts, scales))
 
     (left, a), (right, b) = side(m), side(n)
     result = torch.empty(len(ks), m, n)
-    for group, span in enumerate(spans):
+    for group, span in enumerate(columns):
         result[group] = left[:, span] @ right[:, span].T
-    dtype, accumulate = draw.pick(torch.float32, *OUTPUT_DTYPES), draw.chance(0.5)
+    dtype, accumulate = draw.pick(torch.float32, *OUTPUT_DTYPES), _accumulates(draw)
     ends = torch.tensor(ks, dtype=torch.int32).cumsum(0).int()
     if ks and ks[-1] == 0:
         ends[-1] = draw.pick(int(ends[-1]), 0, -7)
@@ -205,9 +193,9 @@ def wgrad(draw, ks, m, n, flat=False):
 
 
 def product_list(draw, shapes, dtype=E4M3):
-    memory, out_dtype, accumulate = Memory(draw), draw.pick(*OUTPUT_DTYPES), draw.chance(0.25)
+    memory, out_dtype, accumulate = Memory(draw), draw.pick(*OUTPUT_DTYPES), _accumulates(draw)
     # One problem with a scale for each weight row would rule out most kernels for all.
-    has_any_scales = draw.chance(0.3)
+    has_any_scales = not draw.chance(0.6)
     lists = {name: [] for name in ("a", "b", "bias", "out_scale", "out")}
     for m, n, k in shapes:
         a, b = operand(draw, m, k), weights(draw, n, k)

@@ -1,5 +1,7 @@
 """Cases of the quantizers."""
 
+import itertools
+
 import torch
 
 import octile
@@ -33,7 +35,8 @@ def quantize(draw, shape, dtype, block_rows):
 
 def quantize_counts(draw, groups, rows, k, dtype):
     memory, rule = Memory(draw), operands.scale_rule(draw)
-    counts = torch.tensor([draw.between(-2, rows + 2) for _ in range(groups)], dtype=torch.int32)
+    counts = operands.spoiled(draw, [draw.between(0, rows) for _ in range(groups)], rows + 1)
+    counts = torch.tensor(counts, dtype=torch.int32)
     x = real_values(draw, dtype, groups, rows, k)
     x[torch.arange(rows) >= counts[:, None]] = torch.nan
     return Case(
@@ -77,20 +80,19 @@ def transpose(draw, shape, dtype):
 
 
 def transpose_groups(draw, sizes, k, dtype):
-    used = sum(sizes)
-    x = real_values(draw, dtype, used + draw.pick(0, 3), k)
-    x[used:] = torch.nan
-    padded = x.new_full(((len(x) + 127 * len(sizes)) // 128 * 128, k), torch.nan)
-    start = 0
-    for rows in x[:used].split(sizes) if sizes else ():
-        end = start + oracle.blocks(len(rows)) * 128
+    rows = sum(sizes) + draw.pick(0, 3)
+    ends = operands.spoiled(draw, list(itertools.accumulate(sizes)), rows + 1)
+    x = real_values(draw, dtype, rows, k)
+    padded = x.new_full(((rows + 127 * len(sizes)) // 128 * 128, k), torch.nan)
+    used, start = 0, 0
+    for span in operands.spans(ends, rows):
+        group, used = x[span], span.stop
+        end = start + oracle.blocks(len(group)) * 128
         padded[start:end] = 0
-        padded[start : start + len(rows)] = rows
+        padded[start : start + len(group)] = group
         start = end
-    ends = torch.tensor(sizes, dtype=torch.int32).cumsum(0).int()
-    if sizes and used == len(x):
-        ends[-1] = draw.pick(used, used, 2**31 - 1)
-    return _transposing_case(draw, x, padded, 1, ends)
+    x[used:] = torch.nan
+    return _transposing_case(draw, x, padded, 1, torch.tensor(ends, dtype=torch.int32))
 
 
 def dequantize(draw, shape):

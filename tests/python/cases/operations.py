@@ -1,0 +1,74 @@
+"""Every operation in terms of the same four sizes, so that one test can serve them all."""
+
+from functools import partial
+
+import torch
+
+from cases import experts, products, quantizers
+from cases.draw import PlainDraw
+from oracle import E4M3
+
+BF16 = torch.bfloat16
+
+
+def _ragged(draw, groups, most):
+    return draw.shuffled([(most, 0, (most + 1) // 2)[group % 3] for group in range(groups)])
+
+
+def _dense(draw, groups, m, n, k, gated=False):
+    return products.dense(draw, m, n, k, gated)
+
+
+def _grouped(routing, draw, groups, m, n, k, gated=False):
+    return products.grouped(draw, routing, _ragged(draw, groups, m), n, k, gated)
+
+
+def _wgrad(draw, groups, m, n, k, flat=False):
+    return products.wgrad(draw, _ragged(draw, groups, k), m, n, flat)
+
+
+def _list(dtype, draw, groups, m, n, k):
+    return products.product_list(draw, [(m, n, k)] * groups, dtype)
+
+
+def _layer(dtype, draw, groups, m, n, k):
+    return experts.layer(draw, m, 2, groups, k, n, dtype)
+
+
+def _transpose_groups(draw, groups, m, n, k):
+    return quantizers.transpose_groups(draw, _ragged(draw, groups, m), k, BF16)
+
+
+_ROUTED = {routing: partial(_grouped, routing) for routing in products.ROUTINGS}
+_UNGATED = {"dense": _dense, "batched": products.batched, **_ROUTED}
+_GEMMS = {
+    **_UNGATED,
+    **{f"gated_{name}": partial(build, gated=True) for name, build in _UNGATED.items()},
+    "wgrad": _wgrad,
+    "flat_wgrad": partial(_wgrad, flat=True),
+    "list": partial(_list, E4M3),
+}
+_SCALED_PRODUCTS = {**_GEMMS, "moe": partial(_layer, BF16), "moe_e4m3": partial(_layer, E4M3)}
+_PRODUCTS = {**_SCALED_PRODUCTS, "bfloat16_list": partial(_list, BF16)}
+_BUILDERS = {
+    **_PRODUCTS,
+    "moe_route": lambda draw, groups, m, n, k: experts.route(draw, m, 2, groups, k, BF16),
+    "moe_combine": lambda draw, groups, m, n, k: experts.combine(draw, m, groups, n, k, BF16),
+    "quantize": lambda draw, groups, m, n, k: quantizers.quantize(draw, (groups, m, k), BF16, 1),
+    "quantize_counts": lambda draw, g, m, n, k: quantizers.quantize_counts(draw, g, m, k, BF16),
+    "transpose": lambda draw, groups, m, n, k: quantizers.transpose(draw, (groups, m, k), BF16),
+    "transpose_groups": _transpose_groups,
+    "dequantize": lambda draw, groups, m, n, k: quantizers.dequantize(draw, (groups, m, k)),
+}
+
+OPERATIONS, PRODUCTS, SCALED_PRODUCTS = list(_BUILDERS), list(_PRODUCTS), list(_SCALED_PRODUCTS)
+ACCUMULATING = [*_GEMMS, "bfloat16_list"]
+GROUPS_OF_ROWS = [*_ROUTED, *(f"gated_{routing}" for routing in _ROUTED)]
+
+
+def plain_case(operation, groups=3, m=70, n=136, k=256, seed=0, **fixed):
+    """Another seed changes the values and the routing, but not where the tensors lie."""
+    draw = PlainDraw(seed, **fixed)
+    case = _BUILDERS[operation](draw, groups, m, n, k)
+    assert not draw.never_asked, f"{operation} has no such option"
+    return case
