@@ -25,6 +25,13 @@ def small_model():
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
+def names_in_fragments():
+    """What an example without imports may take for granted, besides the reader's `model`."""
+    topk_weights, topk_ids = torch.rand(4, 8).topk(2)
+    tokens = {"x": torch.randn(4, 2048), "topk_ids": topk_ids, "topk_weights": topk_weights}
+    return {"torch": torch, "octile": octile, "nn": octile.nn, **tokens}
+
+
 EXAMPLES = [
     pytest.param(example, id=f"{page.name}_{number}")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,6 +50,7 @@ def test_example(example, tmp_path, monkeypatch):
     if re.search(r"^(import|from) ", example, re.MULTILINE):
         exec(example, {})
         return
-    # A fragment shows ways to treat the reader's own model, so each statement gets a new one.
+    names = names_in_fragments()
     for statement in ast.parse(example).body:
-        exec(ast.unparse(statement), {"octile": octile, "torch": torch, "model": small_model()})
+        names["model"] = small_model()  # the statements may be alternatives
+        exec(ast.unparse(statement), names)

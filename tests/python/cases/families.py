@@ -26,13 +26,12 @@ GEMM_KERNELS = {
 }
 
 
-def _product_for(draw, kernel, k):
+def _product_for(draw, kernel, k, block_rows):
     """Three ragged tiles each way, so that every cluster hangs over an edge."""
     m, n = 2 * kernel.tile_rows + 5, 2 * kernel.tile_cols + 64
     if kernel.is_list:
         dtype = getattr(torch, kernel.operands)
         return products.product_list(draw, [(m, n, k), (m - 9, n + 8, k - 144)], dtype)
-    block_rows = 1 if kernel.layout == "per_row" else 128
     return products.dense(draw, m, n, k, kernel.is_gated, weight_block_rows=block_rows)
 
 
@@ -51,9 +50,11 @@ def _under_each_kind_of_plan(case, kernel, memory):
 def gemm_cases(draw, kernel, k, device):
     """First two SMs take all the tiles, so that every ring wraps. Then come the plans that both
     multicast and split K, do only one of these, and do neither, as far as the kernel has them."""
-    case = _product_for(draw, _plans.kernels()[kernel], k)
-    memory = case.image.to(device, copy=True)
-    kinds = _under_each_kind_of_plan(case, kernel, memory)
+    for block_rows in (1, 128):  # of the weights' scales: the finest that the kernel takes
+        case = _product_for(draw, _plans.kernels()[kernel], k, block_rows)
+        memory = case.image.to(device, copy=True)
+        if kinds := _under_each_kind_of_plan(case, kernel, memory):
+            break
     case.arguments = {**case.arguments, "num_sms": 2}
     on_two_sms = _under_each_kind_of_plan(case, kernel, memory)
     return [on_two_sms[True, False], *(kinds[kind] for kind in sorted(kinds, reverse=True))]
