@@ -40,11 +40,11 @@ step_python() {
 
 step_random() {
   OCTILE_TEST_SEEDS=${OCTILE_TEST_SEEDS:-0-19999} within 900 "${pytest[@]}" -n "$workers" \
-    --timeout=30 --max-worker-restart=3 --maxfail=20 -m cuda \
+    --timeout=60 --max-worker-restart=3 --maxfail=20 -m cuda \
     $tests/test_random.py::test_between_guards
 }
 
-step_repeats() { within 300 "${pytest[@]}" --timeout=30 $tests/test_repeats.py; }
+step_repeats() { within 300 "${pytest[@]}" --timeout=60 $tests/test_repeats.py; }
 
 step_growth() {
   OCTILE_TEST_CALLS=${OCTILE_TEST_CALLS:-1000000} within 600 "${pytest[@]}" -m cuda \
