@@ -113,7 +113,8 @@ if(OCTILE_PYTHON)
                   OUTPUT_VARIABLE tvm_ffi_headers OUTPUT_STRIP_TRAILING_WHITESPACE
                   COMMAND_ERROR_IS_FATAL ANY)
   # It links to nothing of tvm-ffi's: importing that package makes its symbols global.
-  add_library(octile_python MODULE src/python/binding.cpp src/python/tuning.cpp)
+  add_library(octile_python MODULE src/python/binding.cpp src/python/plans.cpp
+                                   src/python/tuning.cpp)
   target_include_directories(octile_python SYSTEM PRIVATE ${tvm_ffi_headers})
   target_link_libraries(octile_python PRIVATE octile octile_internal)
   target_link_options(octile_python PRIVATE LINKER:--exclude-libs,ALL)

@@ -57,6 +57,17 @@ def _plans(text: str) -> list[Plan]:
     return [Plan(*map(int, fields)) for fields in records(text)]
 
 
+def last_request() -> list[int]:
+    """All that the planner knew about the latest product and its GPU."""
+    [fields] = records(library.last_request())
+    return [int(field) for field in fields]
+
+
+def assume_request(request: list[int]) -> None:
+    """Makes `candidates` answer as if that had been the latest product."""
+    library.assume_request(*request)
+
+
 def last_plan() -> Plan:
     """The plan of the latest product."""
     return _plans(library.last_plan())[0]

@@ -25,11 +25,12 @@ bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
   return shape.is_list == (request.grouping == Grouping::kList) &&
          shape.operands == request.operands && shape.is_gated == request.is_gated &&
          !(shape.layout == Layout::kPerBlock && request.per_row_weight_scales) &&
- !(shape.layout == Layout::kOuter && (request.batch_invariant || !request.per_row_weight_scales));
+         !(shape.layout == Layout::kOuter &&
+           (request.batch_invariant || !request.per_row_weight_scales));
 }
 
 constexpr std::array kSharingClusters =
-    std::to_array<ClusterShape>({{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}, {4, 2}, {2, 4}});
+    std::to_array<ClusterShape>({{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}});
 
 /// Each CTA's part of a shared operand must start where the swizzle does.
 bool divides_operands(const ClusterShape& cluster, const TileShape& tile) {
@@ -93,7 +94,8 @@ void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
   // Fetching ahead pays only once the stream is long enough to make up for its slower start.
   plan.fetch_ahead =
       weight_bytes > (request.rows <= 64 ? 48 << 20 : 24 << 20) || request.rows > 256;
-  plan.prefetch_blocks = knows_most_jobs(request) ? std::clamp(kPrefetchBytes / grid_block_bytes, 1, 8) : 1;
+  plan.prefetch_blocks =
+      knows_most_jobs(request) ? std::clamp(kPrefetchBytes / grid_block_bytes, 1, 8) : 1;
   plan.handover_blocks = 4;
 }
 
@@ -117,9 +119,13 @@ void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, i
       for (const OutputBuffer buffer : output_buffers(plan, request)) {
         plan.output_buffer = buffer;
         fill_with_stages(plan, request, Hardware::shared_bytes_per_cta(shares));
-        if (is_legal(plan, request) && (plans.empty() || plans.back().plan != plan)) {
-          plans.push_back({plan, estimate_us(plan, request)});
+        if (!is_legal(plan, request) || (!plans.empty() && plans.back().plan == plan)) continue;
+        if (taken < shares && has_one_round(plan, request)) {
+          Plan eager = plan;
+          eager.handover_blocks = 12;
+          plans.push_back({eager, estimate_us(eager, request) * 1.001});
         }
+        plans.push_back({plan, estimate_us(plan, request)});
       }
     }
   }

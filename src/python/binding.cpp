@@ -4,13 +4,10 @@
 // it needs. So does one that is given None for scratch, which serves to check the arguments.
 #include <new>
 #include <string>
-#include <tuple>
 #include <vector>
 
-#include "host/fields.h"
 #include "host/gemm.h"
 #include "host/moe.h"
-#include "host/planner.h"
 #include "python/borrowed_scratch.h"
 #include "python/export.h"
 
@@ -214,46 +211,6 @@ TVMFFIAny call_gpus(Arguments& /*args*/) {
   return result(text);
 }
 
-TVMFFIAny call_kernels(Arguments& /*args*/) {
-  static constexpr const char* kLayouts[] = {"per_block", "per_row", "swapped", "outer"};
-  std::string text;
-  for (const KernelShape& shape : kKernels) {
-    const char* layout =
-        shape.side_by_side ? "side_by_side" : kLayouts[static_cast<int>(shape.layout)];
-    text += record(layout, shape.tile().rows, shape.tile().cols, shape.is_list, shape.operands,
-                   shape.is_gated);
-  }
-  return result(text);
-}
-
-std::string plan_record(const Plan& plan) {
-  return std::apply([](auto... fields) { return record(static_cast<int>(fields)...); },
-                    plan_fields(plan));
-}
-
-TVMFFIAny call_last_plan(Arguments& /*args*/) {
-  return result(plan_record(plan_probe().last_choice.plan));
-}
-
-TVMFFIAny call_candidate_plans(Arguments& /*args*/) {
-  std::string text;
-  for (const Candidate& candidate : candidate_plans(plan_probe().last_request)) {
-    text += plan_record(candidate.plan);
-  }
-  return result(text);
-}
-
-TVMFFIAny call_force_plan(Arguments& args) {
-  plan_probe().forced.reset();
-  if (args.done()) return {};
-  Plan plan;
-  std::apply([&]<class... Field>(
-                 Field&... fields) { ((fields = static_cast<Field>(args.integer("plan"))), ...); },
-             plan_fields(plan));
-  plan_probe().forced = plan;
-  return {};
-}
-
 }  // namespace
 }  // namespace octile::detail
 
@@ -274,7 +231,3 @@ OCTILE_EXPORT(quantize_with_transpose)
 OCTILE_EXPORT(dequantize)
 OCTILE_EXPORT(build_info)
 OCTILE_EXPORT(gpus)
-OCTILE_EXPORT(kernels)
-OCTILE_EXPORT(last_plan)
-OCTILE_EXPORT(candidate_plans)
-OCTILE_EXPORT(force_plan)

@@ -18,6 +18,7 @@ SMALL_SHAPES = [
     "batched:3x5x128x256",
     "masked:4x20x256x256",
     "contiguous:4x20x256x256",
+    "gated:4x20x192x256",
     "k_grouped:3x128x256x200",
     "list:3x32x256x256",
 ]

@@ -1,5 +1,7 @@
 """Accuracy on real-valued data, and the same bits every time."""
 
+import functools
+
 import pytest
 import torch
 
@@ -25,6 +27,21 @@ def test_error_on_normal_data(device, m):
 @pytest.mark.parametrize("m", [16, 256])
 def test_error_on_positive_data(device, m):
     assert relative_error(*operands(m, 256, 16384, torch.rand)) < 1e-3
+
+
+@pytest.mark.parametrize(("exponents", "error"), [((-60, 60), 2**-19), ((-126, -112), 2**-8)])
+def test_every_kernel_multiplies_scales_for_each_row_accurately(device, exponents, error):
+    """With dot products of 1, the output shows the products of the scales."""
+    data = torch.zeros(300, 128)
+    data[:, 0] = 1
+    data = data.to(torch.float8_e4m3fn)
+    a = (data, torch.empty(300, 1).uniform_(*exponents).exp2())
+    b = (data, torch.empty(300, 1).uniform_(0, 60).exp2())
+    for left, right in ((a, b), (b, a)):
+        run = functools.partial(octile.gemm, left, right, out_dtype=torch.float32)
+        for plan in one_plan_of_each_kind(run):
+            with octile._plans.forced(plan):
+                assert (run() / product(left, right) - 1).abs().max() < error, repr(plan)
 
 
 def test_a_row_has_the_same_bits_in_any_batch(device):

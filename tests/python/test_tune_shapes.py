@@ -117,6 +117,7 @@ def test_latent_attention_and_experts(shapes_of):
     assert shapes >= {"1x2112x7168", "1x576x7168", "1x24576x1536", "1x32768x512", "1x7168x16384"}
     assert shapes >= {"128x36864x7168", "128x4096x7168", "128x7168x2048"}
     assert {shape for shape in shapes if ":" in shape} == {
+        "gated:256x4x2048x7168",
         "contiguous:256x4x4096x7168",
         "contiguous:256x4x7168x2048",
     }

@@ -18,7 +18,7 @@ def values(operand: Quantized) -> Tensor:
 
 
 def expected_results(work: Workload) -> list[Tensor]:
-    return [values(a) @ values(b).T for a, b in work.operands()]
+    return [work.finish(values(a) @ values(b).T) for a, b in work.operands()]
 
 
 def is_right(contender: Contender, work: Workload, expected: list[Tensor]) -> bool:
@@ -28,6 +28,6 @@ def is_right(contender: Contender, work: Workload, expected: list[Tensor]) -> bo
     right = torch.ones((), dtype=torch.bool, device=work.out.device)
     for result, answer in zip(contender.results(), expected, strict=True):
         # One rounding to the output type, and the tensor cores' error on a typical sum.
-        allowed = answer.abs() * torch.finfo(result.dtype).eps + answer.abs().mean() * 0.01
+        allowed = answer.abs() * torch.finfo(work.out.dtype).eps + answer.abs().mean() * 0.01
         right &= ((result.float() - answer).abs() <= allowed).all()
     return bool(right)

@@ -40,6 +40,7 @@ class Workload:
     routing: Tensor | None = None
     octile: dict[str, Contender] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # for Octile's calls
+    finish: Callable[[Tensor], Tensor] = lambda sums: sums  # what follows each group's product
 
     def contender(self, run: Callable[[int], object]) -> Contender:
         """A contender that writes to `out`."""
@@ -51,8 +52,9 @@ class Workload:
         if op in ("wgrad", "k_grouped"):  # the output is read and written
             products, moved = m * n * total, (m + n) * total + groups * m * n * 8
         else:
-            products = total * n * k
-            moved = total * (k + n * self.out.element_size()) + groups * n * k
+            weights = self.weights[0].data.shape[-2] * k
+            products = total * weights
+            moved = total * (k + n * self.out.element_size()) + sum(map(bool, self.sizes)) * weights
         return floor_us(moved, products)
 
 
@@ -167,6 +169,25 @@ def contiguous(shape: Shape, device: torch.device, sizes: list[int] | None = Non
     return work
 
 
+def gated(shape: Shape, device: torch.device, sizes: list[int] | None = None) -> Workload:
+    """The first product of `moe`: by offsets, with 2 N rows of weights and a quantized output."""
+    _, groups, m, n, k = shape
+    sizes = sizes or _group_sizes(groups, m)
+    ends = list(itertools.accumulate(sizes))
+    a, out = _random(device, ends[-1], k), _random(device, ends[-1], n)
+    spans = [slice(end - size, end) for end, size in zip(ends, sizes, strict=True)]
+    work = _experts(shape._replace(n=2 * n), a, out.data, sizes, spans)
+    work.shape, offsets = shape, _int32(ends, device)
+    work.finish = lambda sums: torch.nn.functional.silu(sums[:, :n]) * sums[:, n:]
+    work.octile["octile"] = Contender(
+        lambda i: octile.grouped_gemm(
+            a, work.weights[i], out=out, offsets=offsets, gate=octile.Gate(), **work.options
+        ),
+        lambda: list(octile.dequantize(out, out_dtype=torch.float32).split(sizes)),
+    )
+    return work
+
+
 def _wgrad(shape: Shape, device: torch.device) -> Workload:
     op, groups, m, n, k = shape
     grouped = op == "k_grouped"
@@ -224,6 +245,7 @@ BUILDERS: dict[str, Callable[[Shape, torch.device], Workload]] = {
     "batched": _batched,
     "masked": _masked,
     "contiguous": contiguous,
+    "gated": gated,
     "wgrad": _wgrad,
     "k_grouped": _wgrad,
     "list": _list,

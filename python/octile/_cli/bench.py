@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=lambda text: shape_argument(text, (*BUILDERS, "moe")),
         help="your own shapes: MxNxK, wgrad:MxNxK, or OP:GxMxNxK where OP is batched, masked, "
-        "contiguous, k_grouped or list, or moe:EXPERTSxTOKENSxINTERMEDIATExHIDDEN",
+        "contiguous, gated, k_grouped or list, or moe:EXPERTSxTOKENSxINTERMEDIATExHIDDEN",
     )
     parser.add_argument(
         "--overheads",

@@ -118,8 +118,10 @@ class _Model:
     def expert_shapes(self, tokens: int) -> list[Shape]:
         """Empty while most experts would be idle."""
         rows = round(tokens * self._required("num_experts_per_tok") / self.experts)
-        _, *layers = self._mlp(self._expert_width())
-        return [Shape("contiguous", self.experts, rows, n, k) for n, k in layers if rows]
+        layers = zip(
+            ("gated", "contiguous", "contiguous"), self._mlp(self._expert_width()), strict=True
+        )
+        return [Shape(op, self.experts, rows, n, k) for op, (n, k) in layers if rows]
 
 
 def model_shapes(name: str, tokens: Sequence[int], tensor_parallel: int) -> list[Shape]:

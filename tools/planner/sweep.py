@@ -1,0 +1,120 @@
+"""Times many plans of many products on a GPU, and records the times."""
+
+import argparse
+import collections
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy
+import torch
+
+from octile import _plans, _tables
+from octile._bench import timing
+from octile._bench.workloads import Workload
+from octile._plans import Plan
+from octile._tune.search import Product
+from tools.planner import cases, record
+
+_FINALISTS = 10
+_FINAL_BURST_US = 800
+_PLANS_BETWEEN_REFERENCES = 6
+
+
+def _selection(plans: list[Plan], count: int, draw: random.Random) -> list[Plan]:
+    """Every kernel's favourites with and without a split, the planner's, and some long shots."""
+    seen: collections.Counter[tuple[int, bool]] = collections.Counter()
+    chosen = []
+    for rank, plan in enumerate(plans):
+        kind = plan.kernel, plan.k_splits > 1
+        seen[kind] += 1
+        if seen[kind] == 1 or (seen[kind] <= 3 and rank < len(plans) // 2):
+            chosen.append(plan)
+    rest = [plan for plan in plans if plan not in chosen]
+    favourites = max(count - len(chosen), count // 2)
+    others = rest[favourites:]
+    return chosen + rest[:favourites] + draw.sample(others, min(len(others), count // 6))
+
+
+def _screen(product: Product, work: Workload, plans: list[Plan]) -> dict[Plan, float]:
+    """Each plan's time over that of the planner's choice, which recurs to follow the clocks."""
+    copies = itertools.cycle(range(len(work.weights)))
+    calls = max(1, min(round(250 / work.floor_us()), 20))
+    order, graphs = [], []
+    for number, plan in enumerate(plans):
+        order += [product.plans[0], plan] if number % _PLANS_BETWEEN_REFERENCES == 0 else [plan]
+    for plan in order:
+        graphs.append(torch.cuda.CUDAGraph())
+        with _plans.forced(plan):
+            graphs[-1].capture_begin()
+            for copy in itertools.islice(copies, calls):
+                product.contender.run(copy)
+            graphs[-1].capture_end()
+
+    references = numpy.arange(0, len(order), _PLANS_BETWEEN_REFERENCES + 1)
+    passes = []
+    for _ in range(3):
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
+        graphs[-1].replay()
+        events[0].record()
+        for graph, event in zip(graphs, events[1:], strict=True):
+            graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        times = numpy.array([start.elapsed_time(end) for start, end in itertools.pairwise(events)])
+        drift = [
+            numpy.median(times[references[max(0, at - 1) : at + 2]])
+            for at in range(len(references))
+        ]
+        passes.append(times / numpy.interp(range(len(order)), references, drift))
+    # The first pass uploads the graphs, and brings the card to its power limit.
+    ratios = dict(zip(order, numpy.mean(passes[1:], axis=0).tolist(), strict=True))
+    return ratios | {product.plans[0]: 1.0}
+
+
+def _time_plans(case: cases.Case, count: int, draw: random.Random) -> record.Timings:
+    work = case.build(torch.device("cuda"))
+    del work.weights[max(2, round(500 / work.floor_us())) :]  # a long call flushes L2 by itself
+    product = Product(work, work.octile[case.call])
+    request = _plans.last_request()
+    plans = _selection(product.plans, count if work.floor_us() < 100 else count * 2 // 3, draw)
+    draw.shuffle(plans)
+    ratios = _screen(product, work, plans)
+
+    # The least of many noisy times flatters its plan, so the leaders are timed again.
+    finalists = dict.fromkeys(
+        [product.plans[0], *sorted(ratios, key=ratios.__getitem__)[:_FINALISTS]]
+    )
+    times = timing.race({plan: product.batch(plan, 2) for plan in finalists}, _FINAL_BURST_US)
+    unit_us = statistics.median(times[plan] / ratios[plan] for plan in finalists)
+    times = {plan: ratio * unit_us for plan, ratio in ratios.items()} | times
+    work.octile.clear()  # a cycle, which would hold the tensors
+    named = {record.name_of(plan): float(f"{us:.4g}") for plan, us in times.items()}
+    return record.Timings(str(case.shape), request, named)
+
+
+def sweep(chosen: Iterable[cases.Case], plans: int, seconds: float) -> Iterator[record.Timings]:
+    draw, deadline = random.Random(0), time.monotonic() + seconds
+    with _tables.in_use(False), torch.cuda.stream(torch.cuda.Stream()):
+        for case in itertools.takewhile(lambda _: time.monotonic() < deadline, chosen):
+            yield _time_plans(case, plans, draw)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="the .jsonl.gz to write")
+    parser.add_argument("--held-out", action="store_true", help="the models that are not fitted")
+    parser.add_argument("--seconds", type=float, default=240)
+    parser.add_argument("--plans", type=int, default=120, help="about how many for each product")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    chosen = cases.cases(cases.HELD_OUT if arguments.held_out else cases.FITTED, arguments.seed)
+    timings = sweep(chosen, arguments.plans, arguments.seconds)
+    record.write(arguments.file, torch.cuda.get_device_name(), timings)
+
+
+if __name__ == "__main__":
+    main()
