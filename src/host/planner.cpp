@@ -88,7 +88,8 @@ void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
   const int grid_block_bytes =
       plan.clusters * plan.cluster.size() * plan.shape().weight_rows() * kStageRowBytes;
   plan.band = choose_band(plan, request);
-  plan.stream_weights = plan.tiling().job_rows(request.extent()) == 1;
+  plan.stream_weights =
+      plan.tiling().job_rows(request.extent()) == 1 || has_one_round(plan, request);
   const int64_t weight_bytes =
       int64_t{request.groups} * request.weight_rows() * request.k_blocks * kStageRowBytes;
   // Fetching ahead pays only once the stream is long enough to make up for its slower start.
@@ -122,7 +123,7 @@ void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, i
         if (!is_legal(plan, request) || (!plans.empty() && plans.back().plan == plan)) continue;
         if (taken < shares && has_one_round(plan, request)) {
           Plan eager = plan;
-          eager.handover_blocks = 12;
+          eager.handover_blocks = 8;
           plans.push_back({eager, estimate_us(eager, request) * 1.001});
         }
         plans.push_back({plan, estimate_us(plan, request)});

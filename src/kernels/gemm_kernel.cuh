@@ -27,7 +27,7 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
     mainloop.run(Config::share_of(tile, warp), sums);
     epilogue.wait_for_buffer();
     const Tile share = Config::share_of(tile, warp);  // read again, to spare the mainloop registers
-    if (epilogue.has_rows(share) && split_k.reduce(sums)) epilogue.store(share, sums);
+    if (epilogue.has_rows(share) && split_k.reduce(share, sums)) epilogue.store(share, sums);
   }
   wait_for_box_reads();  // shared memory must outlive TMA's reads of it
 }

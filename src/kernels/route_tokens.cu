@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kWarps = TokenPieces::kThreads / kWarpSize;
 constexpr int kLanesPerBlock = kBlock / kOctet;
+constexpr int kBlocksPerPiece = TokenPieces::kCols / kBlock;
 
 /// The choices of earlier experts, and of this expert up to `end_choice`. All lanes call this.
 OCTILE_DEVICE int rows_before(const Choices& choices, int expert, int end_choice) {
@@ -63,9 +64,38 @@ OCTILE_DEVICE float divide_by_scale(const ScaleRule& rule, Octet& values) {
   return scale;
 }
 
+OCTILE_DEVICE void store_data(const TokenRouting& job, const int* rows, int col, uint2 packed) {
+  const Matrix& data = job.output.data;
+  uint8_t* in_first_row = static_cast<uint8_t*>(data.data) + data.offset(0, 0, col);
+  const auto store_rows = [&](bool is_whole) {
+    for (int slot = 0; slot < job.sorting.choices.top_k; ++slot) {
+      if (rows[slot] < 0) continue;
+      store_e4m3(in_first_row + rows[slot] * data.row_stride, data.col_stride, packed,
+                 job.hidden - col, is_whole);
+    }
+  };
+  // Deciding outside the loop matters: the kernel is short of instruction slots, not of bandwidth.
+  job.hidden - col >= kOctet&& data.has_aligned_octets() ? store_rows(true) : store_rows(false);
+}
+
+OCTILE_DEVICE void store_scales(const TokenRouting& job, const int* rows, int first_block,
+                                const float* scales) {
+  const Matrix& matrix = job.output.scales.values;
+  const int block = static_cast<int>(threadIdx.x % kBlocksPerPiece);
+  if ((first_block + block) * kBlock >= job.hidden) return;
+#pragma unroll 1
+  for (int slot = static_cast<int>(threadIdx.x / kBlocksPerPiece); slot < job.sorting.choices.top_k;
+       slot += TokenPieces::kThreads / kBlocksPerPiece) {
+    if (rows[slot] < 0) continue;
+    static_cast<float*>(matrix.data)[matrix.offset(0, rows[slot], first_block + block)] =
+        scales[block];
+  }
+}
+
 __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
     route_tokens_kernel(const __grid_constant__ RouteParams params) {
   __shared__ int rows[kMaxTopK];
+  __shared__ float scales[kBlocksPerPiece];
   const TokenRouting& job = params.job;
   const TokenPieces pieces{job.sorting.choices.tokens, job.hidden};
   const auto [token, col] = pieces.locate(blockIdx.x, threadIdx.x);
@@ -84,21 +114,10 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
   } else if (count > 0) {
     scale = job.input.scales.at(0, token, col / kBlock);
   }
-  const uint2 packed = pack_e4m3(values);
+  if (col % kBlock == 0) scales[threadIdx.x / kLanesPerBlock] = scale;
   __syncthreads();
-  if (count <= 0) return;
-
-  const Matrix& data = job.output.data;
-  const Matrix& scales = job.output.scales.values;
-  const bool is_whole = count >= kOctet && data.has_aligned_octets();
-  for (int slot = 0; slot < job.sorting.choices.top_k; ++slot) {
-    const int row = rows[slot];
-    if (row < 0) continue;
-    store_e4m3(static_cast<uint8_t*>(data.data) + data.offset(0, row, col), data.col_stride, packed,
-               count, is_whole);
-    if (col % kBlock == 0)
-      static_cast<float*>(scales.data)[scales.offset(0, row, col / kBlock)] = scale;
-  }
+  if (count > 0) store_data(job, rows, col, pack_e4m3(values));
+  store_scales(job, rows, col / TokenPieces::kCols * kBlocksPerPiece, scales);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ class SplitK {
       : params_(params), splits_(Config::plan(params).cluster.k_splits), warp_(warp) {}
 
   /// Returns whether this warp now holds whole sums.
-  OCTILE_DEVICE bool reduce(Sums& sums) const {
+  OCTILE_DEVICE bool reduce(const Tile& tile, Sums& sums) const {
     if (!Config::kCanSplitK || splits_ == 1) return true;
     int owner = warp_;
     float4* inbox = reinterpret_cast<float4*>(shared_base() + Config::shared(params_).stages_end) +
@@ -28,12 +28,14 @@ class SplitK {
 
     const ClusterShape cluster = Config::plan(params_).cluster;
     const auto [row, col, split] = cluster.place_of(cluster_rank());
+    const int lanes = lanes_with_rows(tile);
     if (split != owner) {
+      if (lane_index() >= lanes) return false;
       send(sums, inbox + (split < owner ? split : split - 1) * kMessageQuads,
            cluster.rank_of({row, col, owner}));
       return false;
     }
-    receive(sums, inbox);
+    receive(sums, inbox, lanes);
     return true;
   }
 
@@ -41,6 +43,12 @@ class SplitK {
   static constexpr int kSlabQuads = Config::kWidth / 8;
   static constexpr int kQuads = Config::kSlabs * kSlabQuads;
   static constexpr int kMessageQuads = kQuads * kWarpSize;
+
+  /// Only these send. The others add up whatever their inbox holds, and nothing stores that.
+  [[nodiscard]] OCTILE_DEVICE int lanes_with_rows(const Tile& tile) const {
+    const int rows = Config::left_rows(tile) - Config::first_left_row(warp_, 0);
+    return lesser(rows * 4, int{kWarpSize});
+  }
 
   OCTILE_DEVICE static float* quad(Sums& sums, int index) {
     return &sums[index / kSlabQuads][index % kSlabQuads * 4];
@@ -58,9 +66,9 @@ class SplitK {
     }
   }
 
-  OCTILE_DEVICE void receive(Sums& sums, const float4* inbox) const {
+  OCTILE_DEVICE void receive(Sums& sums, const float4* inbox, int lanes) const {
     Barrier& full = header().inbox_full[warp_];
-    if (lane_index() == 0) arrive_expecting(full, (splits_ - 1) * kMessageQuads * sizeof(float4));
+    if (lane_index() == 0) arrive_expecting(full, (splits_ - 1) * kQuads * lanes * sizeof(float4));
     wait_for_cluster(full, 0);
 #pragma unroll 1
     for (int sender = 0; sender < splits_ - 1; ++sender, inbox += kMessageQuads) {
