@@ -57,6 +57,7 @@ add_library(
   src/host/bind.cpp
   src/host/check_routing.cpp
   src/host/checker.cpp
+  src/host/correction.cpp
   src/host/cost_model.cpp
   src/host/files.cpp
   src/host/gemm.cpp

@@ -1,6 +1,6 @@
 # Gives the library a description of its own sources, which is made again whenever one changes.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} include/*.h src/*.h
-     src/*.cpp src/*.cuh src/*.cu)
+     src/*.cpp src/*.inc src/*.cuh src/*.cu)
 set(description ${PROJECT_BINARY_DIR}/sources.cpp)
 add_custom_command(
   OUTPUT ${description}

@@ -78,6 +78,12 @@ def candidates() -> list[Plan]:
     return _plans(library.candidate_plans())
 
 
+def analyze(plan: Plan) -> tuple[float, list[float]]:
+    """The cost model's rough time for the latest product, and the traits that correct it."""
+    [[rough_us, *traits]] = records(library.analyze_plan(*plan))
+    return float(rough_us), [float(trait) for trait in traits]
+
+
 @contextlib.contextmanager
 def forced(plan: Plan) -> Iterator[None]:
     """Makes products use `plan`, or raise if it is not legal for them."""

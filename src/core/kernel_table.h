@@ -18,7 +18,7 @@ enum class Layout : int {
   kPerBlock,  // tokens on the left; 128 weight rows share a scale
   kPerRow,    // tokens on the left; each weight row has its own scale
   kSwapped,   // weights on the left, so that few tokens waste little; any scales
-  kOuter,     // as kPerRow, but the tensor cores multiply the scales together
+  kOuter,     // as kPerRow, but the tensor cores multiply the scales: faster, to other last bits
 };
 
 struct KernelShape {
@@ -54,7 +54,7 @@ struct KernelShape {
                      : TileShape{left_rows(), is_gated ? out_width() : right_rows(), kSlabRows};
   }
 
-  /// The sums and one wgmma's result must both fit in registers, so the widest tile takes two.
+  /// The sums and one step's results must all fit in registers, so the widest tiles take two steps.
   [[nodiscard]] constexpr int mma_width() const {
     return width > (layout == Layout::kOuter ? 128 : 192) ? width / 2 : width;
   }
@@ -92,63 +92,60 @@ constexpr KernelShape gated(Layout layout, int math_groups) {
           .is_gated = true};
 }
 
-constexpr KernelShape side_by_side(int slabs, int width, bool is_list = false) {
+constexpr KernelShape side_by_side(int slabs, int width) {
   return {.layout = Layout::kPerBlock,
           .math_groups = 2,
           .slabs = slabs,
           .width = width,
-          .is_list = is_list,
           .side_by_side = true};
 }
 
+constexpr KernelShape for_lists(KernelShape shape, DType operands = DType::kFloat8E4M3) {
+  shape.is_list = true;
+  shape.operands = operands;
+  return shape;
+}
+
+/// Layout, warpgroups, slabs, width, and how many CTAs share an SM if more than one do.
 inline constexpr std::array kKernels = std::to_array<KernelShape>({
     {Layout::kSwapped, 1, 1, 16, 4},
     {Layout::kSwapped, 1, 1, 32, 4},
-    {Layout::kSwapped, 1, 1, 64, 3},
-    {Layout::kSwapped, 2, 1, 16, 2},
     {Layout::kPerBlock, 1, 1, 32, 4},
     {Layout::kPerBlock, 1, 1, 64, 3},
+    {Layout::kPerBlock, 1, 1, 80, 2},
     {Layout::kPerBlock, 1, 1, 96, 2},
     {Layout::kPerBlock, 1, 1, 128, 2},
+    {Layout::kPerBlock, 1, 1, 144, 2},
     {Layout::kPerBlock, 2, 1, 64, 2},
+    {Layout::kPerBlock, 2, 1, 80},
     {Layout::kPerBlock, 2, 1, 96},
     {Layout::kPerBlock, 2, 1, 112},
     {Layout::kPerBlock, 2, 1, 128},
     {Layout::kPerBlock, 2, 1, 144},
+    {Layout::kPerBlock, 2, 1, 160},
     {Layout::kPerBlock, 2, 1, 192},
     {Layout::kPerBlock, 2, 1, 256},
-    {Layout::kPerBlock, 2, 2, 128},
     {Layout::kPerBlock, 3, 1, 128},
-    {Layout::kPerRow, 2, 1, 128},
-    {Layout::kPerRow, 2, 2, 96},
-    {Layout::kPerRow, 2, 2, 112},
-    {Layout::kPerRow, 3, 1, 128},
-    {Layout::kSwapped, 2, 1, 64, 1, true},
-    {Layout::kPerBlock, 2, 1, 128, 1, true},
-    {Layout::kPerBlock, 2, 1, 256, 1, true},
-    {Layout::kPerBlock, 2, 1, 256, 1, true, DType::kBFloat16},
-    {Layout::kPerBlock, 2, 1, 256, 1, true, DType::kFloat16},
-    gated(Layout::kPerBlock, 1),
-    gated(Layout::kPerBlock, 2),
-    gated(Layout::kPerRow, 2),
     side_by_side(1, 64),
     side_by_side(1, 80),
-    side_by_side(1, 96),
     side_by_side(1, 128),
     side_by_side(2, 112),
     side_by_side(2, 128),
-    side_by_side(3, 96),
-    side_by_side(1, 128, true),
-    side_by_side(2, 128, true),
-    {Layout::kPerBlock, 2, 1, 80},
-    {Layout::kPerBlock, 2, 1, 160},
-    {Layout::kPerBlock, 1, 1, 80, 2},
-    {Layout::kPerBlock, 1, 1, 144, 2},
-    {Layout::kPerBlock, 2, 2, 112},
-    {Layout::kPerRow, 2, 1, 160},
     {Layout::kOuter, 2, 1, 128},
     {Layout::kOuter, 2, 1, 192},
-    {Layout::kOuter, 2, 2, 96},
+    {Layout::kPerRow, 2, 1, 128},
+    {Layout::kPerRow, 2, 2, 96},
+    {Layout::kPerRow, 3, 1, 128},
+    gated(Layout::kPerBlock, 1),
+    gated(Layout::kPerBlock, 2),
+    gated(Layout::kPerRow, 2),
+    for_lists({Layout::kSwapped, 2, 1, 64}),
+    for_lists({Layout::kPerBlock, 2, 1, 128}),
+    for_lists({Layout::kPerBlock, 2, 1, 256}),
+    for_lists(side_by_side(1, 128)),
+    for_lists(side_by_side(2, 128)),
+    for_lists({Layout::kPerBlock, 2, 1, 256}, DType::kBFloat16),
+    for_lists({Layout::kPerBlock, 2, 1, 256}, DType::kFloat16),
 });
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());

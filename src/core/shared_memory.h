@@ -33,7 +33,7 @@ inline constexpr int kMaxClusterSize = 8;
 
 struct alignas(16) TileSlot {
   Tile tile;
-  Barrier full;   // the scheduler has written `tile`
+  Barrier full;   // the feeder has written `tile`
   Barrier empty;  // every other role is done with `tile`
 };
 

@@ -6,24 +6,40 @@
 #include <cmath>
 #include <span>
 
-#include "host/calibration.h"
+#include "host/correction.h"
 
 namespace octile::detail {
 namespace {
 
-using namespace calibration;
+// Microseconds on an H100, for one K block.
+constexpr double kTensorUs = 0.3;       // for a 128x128 tile
+constexpr double kStepUs = 0.1;         // for a warpgroup to start a wgmma and see it end
+constexpr double kIngestUs = 0.25;      // for an SM to take in 256 rows
+constexpr double kL2Us = 0.35;          // for L2 to send every SM 256 rows
+constexpr double kLatencyUs = 0.7;      // of a load
+constexpr double kMathEnergyUs = 0.22;  // of the power budget, for a 128x128 tile on every SM
+constexpr double kLoadEnergyUs = 0.11;  // likewise, for 256 rows
 
-double soft_max(std::initializer_list<double> times, double sharpness) {
-  double sum = 0;
-  for (const double time : times) sum += std::pow(time, sharpness);
-  return std::pow(sum, 1 / sharpness);
+// Microseconds outside the K loop.
+constexpr double kLaunchUs = 2;
+constexpr double kTileUs = 0.4;
+constexpr double kOutputUs = 0.4;    // for 128 columns of a slab
+constexpr double kExchangeUs = 1.5;  // for a CTA's share of a split 128x128 tile
+
+/// Activities that overlap take a little longer than the slowest of them.
+double overlapped(auto... times) {
+  return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
 }
+
+/// Rises from 0 towards 1, and is halfway at `middle`.
+double saturated(double amount, double middle) { return amount / (amount + middle); }
 
 /// A plan's jobs. What describes a tile is the mean over them.
 struct Work {
   double jobs = 0;
-  double job_rows = 0;  // in a group
-  double rows = 0;
+  double jobs_deviation = 0;
+  double job_rows = 0;     // in a group
+  double rows = 0;         // that are loaded
   double slabs = 0;        // that the tensor cores multiply
   double group_slabs = 0;  // that the busiest warpgroup does
 };
@@ -36,175 +52,183 @@ Work count_work(const Plan& plan, const PlanRequest& request) {
       request.has_unequal_rows() ? std::span<const double>(kSpread) : kNoSpread;
   const KernelShape& shape = plan.shape();
   const Tiling tiling = plan.tiling();
+  const int stacked_groups = shape.side_by_side ? 1 : shape.math_groups;
 
   Work work;
+  double squares = 0;
   for (const double share : spread) {
-    const int rows = std::max(1, static_cast<int>(std::lround(request.rows * share)));
+    const int rows = std::max(1, static_cast<int>(std::rint(request.rows * share)));
     const int job_rows = tiling.job_rows({.rows = rows});
     const int units = ceil_div(rows, tiling.tile.row_unit);
     const int most_units = ceil_div(units, job_rows * plan.cluster.rows);
     const bool evens_out = request.has_unequal_rows() && plan.cluster.rows == 1;
     const double tile_units = evens_out ? 1.0 * units / job_rows : most_units;
     work.job_rows += job_rows;
+    squares += 1.0 * job_rows * job_rows;
     work.rows += job_rows * std::min<double>(rows, tile_units * tiling.tile.row_unit);
     work.slabs += job_rows * (shape.swapped() ? shape.math_groups : tile_units);
-    work.group_slabs += job_rows * (shape.swapped()      ? 1
-                                    : shape.side_by_side ? most_units
-                                                         : ceil_div(most_units, shape.math_groups));
+    work.group_slabs += job_rows * (shape.swapped() ? 1 : ceil_div(most_units, stacked_groups));
   }
   for (double* mean : {&work.rows, &work.slabs, &work.group_slabs}) *mean /= work.job_rows;
   work.job_rows /= static_cast<double>(spread.size());
-  work.jobs = work.job_rows * tiling.job_cols(request.extent()) * request.groups;
+  const double variance =
+      squares / static_cast<double>(spread.size()) - work.job_rows * work.job_rows;
+  const int job_cols = tiling.job_cols(request.extent());
+  work.jobs = work.job_rows * job_cols * request.groups;
+  work.jobs_deviation = std::sqrt(std::max(0.0, variance) * request.groups) * job_cols;
   return work;
 }
 
-class Estimate {
- public:
-  Estimate(const Plan& plan, const PlanRequest& request)
-      : plan_(plan),
-        request_(request),
-        shape_(plan.shape()),
-        cluster_(plan.cluster),
-        work_(count_work(plan, request)),
-        rounds_(std::ceil(work_.jobs / plan.clusters - 1e-9)),
-        k_blocks_(ceil_div(request.k_blocks, cluster_.k_splits)),
-        ctas_(std::min<double>(work_.jobs, plan.clusters) * cluster_.size()),
-        ctas_per_sm_(std::ceil(ctas_ / usable_sms() - 1e-9)),
-        weight_mb_(megabytes(request.weight_rows(), 1.0 * request.k_blocks * kStageRowBytes)),
-        output_mb_(megabytes(request.rows, 1.0 * request.cols * request.output_bytes)),
-        total_mb_(weight_mb_ + output_mb_ +
-                  megabytes(request.rows, 1.0 * request.k_blocks * kStageRowBytes)) {}
-
-  [[nodiscard]] double total_us() const {
-    const double chain_us =
-        rounds_ * k_blocks_ * block_us() + (rounds_ - 1) * (kTileUs + output_us());
-    const double memory = memory_us();
-    const double body_us = soft_max({chain_us, memory, energy_us()}, kKernelOverlap);
-    return body_us * std::exp(correction(memory * memory / (body_us * body_us))) + ends_us();
+/// A few jobs more than expected can cost a whole round.
+double expected_rounds(const Work& work, int clusters) {
+  double sum = 0;
+  for (const double deviations : {-1.3, -0.5, 0.0, 0.5, 1.3}) {
+    sum +=
+        std::max(1.0, std::ceil((work.jobs + deviations * work.jobs_deviation) / clusters - 1e-9));
   }
+  return sum / 5;
+}
 
- private:
-  [[nodiscard]] double megabytes(int rows, double row_bytes) const {
-    return 1e-6 * request_.groups * rows * row_bytes;
-  }
-  [[nodiscard]] int usable_sms() const {
-    return request_.hardware.clusters[cluster_.size()] * cluster_.size();
-  }
-  [[nodiscard]] int weight_rows() const { return shape_.weight_rows(); }
-  [[nodiscard]] double column_scales() const { return shape_.layout != Layout::kPerBlock ? 1 : 0; }
-  [[nodiscard]] bool multicasts() const { return cluster_.sharers() > 1; }
-  [[nodiscard]] double width() const { return 1.0 * shape_.width / kBlock; }
+/// How the jobs fall on the SMs.
+struct Occupancy {
+  double rounds;
+  double k_blocks;  // of a tile
+  double ctas;
+  double usable_sms;
+  double ctas_per_sm;  // on the busiest
+  double room;         // how many CTAs fit on an SM
 
-  /// In units of 128x128.
-  [[nodiscard]] double tile_area() const { return work_.slabs * shape_.right_rows() / kBlock / 2; }
-
-  /// What a CTA asks L2 for in a K block, in units of 256 rows.
-  [[nodiscard]] double requests() const {
-    return (work_.rows * (1 - kSharedTokensSaving * (2 - 2.0 / cluster_.cols)) +
-            weight_rows() * (1 - kSharedWeightsSaving * (2 - 2.0 / cluster_.rows))) /
-           256;
-  }
-
-  [[nodiscard]] double block_us() const {
-    const double tensor = kTensorUs * tile_area() * (1 + kColumnScaleTensorShare * column_scales());
-    const double steps = work_.group_slabs * shape_.width / shape_.mma_width();
-    const double scaling =
-        work_.group_slabs * width() * (kStepUsPerWidth + kColumnScaleStepUs * column_scales());
-    const double ingest = kIngestUs * (work_.rows + weight_rows()) / 256;
-    const double latency =
-        (kLoadLatencyUs +
-         kColdWeightsLatencyUs * std::min(1.0, 2 / (work_.job_rows * cluster_.rows)) +
-         kHeavyWritesLatencyUs * output_mb_ / total_mb_ * std::min(1.0, output_mb_ / 25)) *
-        (multicasts() ? 1 + kMulticastLatencyShare : 1);
-    return soft_max({ctas_per_sm_ * tensor, steps * kStepUs + scaling, ctas_per_sm_ * ingest,
-                     kL2Us * requests() * ctas_ / request_.hardware.sms,
-                     latency / (plan_.stages - kStagesInUse)},
-                    kBlockOverlap);
-  }
-
-  [[nodiscard]] double output_us() const {
-    const int bytes = std::min(request_.output_bytes, 4);
-    const double cols = shape_.swapped() ? work_.rows : shape_.width;
-    const bool by_lanes = shape_.swapped() || shape_.width * bytes < OutputSlot::kRowBytes;
-    const bool waits = plan_.output_buffer == OutputBuffer::kOneSlot && shape_.slots_per_tile() > 1;
-    return cols / kBlock * work_.group_slabs * (bytes == 4 ? 2 : 1) *
-           (kOutputUs + (waits ? kOneSlotOutputUs : 0) + (by_lanes ? kLaneOutputUs : 0));
-  }
-
-  [[nodiscard]] double memory_us() const {
-    const double stages = std::clamp<double>(rounds_ * k_blocks_, 1, plan_.stages);
-    const double in_flight_mb =
-        1e-6 * ctas_ / cluster_.rows * stages * weight_rows() * kStageRowBytes;
-    // The longer a tile takes, the further apart two that read the same weights can drift.
-    const double reread =
-        request_.has_unequal_rows() ? kDriftShare * std::min(1.0, k_blocks_ / 56) : kRereadShare;
-    return kUsPerMegabyte * (total_mb_ * (1 + kMegabytesInFlight / in_flight_mb) +
-                             weight_mb_ * reread * std::clamp(work_.job_rows - 1, 0.0, 3.0));
-  }
-
-  [[nodiscard]] double energy_us() const {
-    const double blocks_per_sm = work_.jobs * cluster_.size() * k_blocks_ / request_.hardware.sms;
-    return blocks_per_sm *
-           (kMathEnergyUs * tile_area() * (1 + kColumnScaleEnergyShare * column_scales()) +
-            kLoadEnergyUs * requests());
-  }
-
-  /// What is left once the above are accounted for, as the logarithm of a factor.
-  [[nodiscard]] double correction(double memory_bound) const {
-    double sum = 0;
-    const auto add = [&](const Effect& effect, auto amount) {
-      sum += static_cast<double>(amount) *
-             std::lerp(effect.when_compute_bound, effect.when_memory_bound, memory_bound);
-    };
-    const double slots = rounds_ * ctas_per_sm_ * request_.hardware.sms;
-    add(kSharesTokens, cluster_.cols > 1);
-    add(kSharesWeights, cluster_.rows > 1);
-    add(kFewStages, plan_.stages <= 3);
-    add(kPairsInUnequalGroups, multicasts() && request_.has_unequal_rows() && work_.job_rows > 1);
-    add(kCrowdedClusters, cluster_.k_splits > 2 && ctas_ > 0.8 * usable_sms());
-    add(kSharesSm, ctas_per_sm_ > 1);
-    add(kIdleSms, 1 - work_.jobs * cluster_.size() / slots);
-    add(kThreeWarpgroups, shape_.math_groups == 3);
-    // A group that just outgrows one tall tile leaves a warpgroup idle in each of its two.
-    const bool divides_groups = request_.has_unequal_rows() && work_.job_rows > 1.3;
-    add(kThreeWarpgroupsInDividedGroups,
-        shape_.math_groups == 3 && divides_groups ? 1 / work_.job_rows : 0);
-    add(kTwoSlabs, shape_.slabs == 2);
-    add(kOneWarpgroup, shape_.math_groups == 1);
-    add(kColumnScalesForTwoSlabs,
-        shape_.layout == Layout::kPerRow && shape_.left_rows() == 2 * kSlabRows && rounds_ > 2);
-    add(kWideOutput, rounds_ > 1 ? work_.group_slabs * width() * output_mb_ / total_mb_ : 0);
-    return sum;
-  }
-
-  /// Starting, and finishing the last tile.
-  [[nodiscard]] double ends_us() const {
-    const int resident_bytes = plan_.shared().total_bytes + Hardware::kReservedSharedBytes;
-    const int room = std::min(shape_.ctas_per_sm, Hardware::kSharedBytesPerSm / resident_bytes);
-    const double messages = (cluster_.k_splits - 1) * shape_.slabs * width();
-    return kLaunchUs + kLastOutputShare * output_us() + (multicasts() ? kMulticastUs : 0) +
-           (room < 2 * ctas_per_sm_ ? kNoOverlapUs : 0) +
-           (messages > 0 ? kSplitUs + kSplitUsPerMessage * messages : 0);
-  }
-
-  const Plan& plan_;
-  const PlanRequest& request_;
-  const KernelShape& shape_;
-  const ClusterShape& cluster_;
-  Work work_;
-  double rounds_;
-  double k_blocks_;  // of a tile
-  double ctas_;
-  double ctas_per_sm_;
-  double weight_mb_;
-  double output_mb_;
-  double total_mb_;
+  Occupancy(const Plan& plan, const PlanRequest& request, const Work& work)
+      : rounds(expected_rounds(work, plan.clusters)),
+        k_blocks(std::max(1, ceil_div(request.k_blocks, plan.cluster.k_splits))),
+        ctas(std::min<double>(work.jobs, plan.clusters) * plan.cluster.size()),
+        usable_sms(request.hardware.clusters[plan.cluster.size()] * plan.cluster.size()),
+        ctas_per_sm(std::ceil(ctas / usable_sms - 1e-9)),
+        room(Hardware::ctas_that_fit(plan)) {}
 };
+
+/// What each part of the GPU needs for one K block.
+struct BlockTimes {
+  double tensor;
+  double warpgroup;
+  double ingest;
+  double l2;
+  double latency;
+  double energy;  // of one CTA's block, were every SM to do the same
+
+  BlockTimes(const Plan& plan, const PlanRequest& request, const Work& work,
+             const Occupancy& grid) {
+    const KernelShape& shape = plan.shape();
+    const double scaling = shape.layout == Layout::kPerBlock ? 1
+                           : shape.layout == Layout::kOuter  ? 1.25
+                                                             : 1.7;
+    const double math = scaling * work.slabs * shape.right_rows() / (2 * kBlock);
+    const double requests =
+        (work.rows / plan.cluster.cols + 1.0 * shape.weight_rows() / plan.cluster.rows) / 256;
+    tensor = kTensorUs * math * grid.ctas_per_sm;
+    warpgroup = work.group_slabs * shape.width *
+                (kStepUs / shape.mma_width() + scaling * kTensorUs / (2 * kBlock));
+    ingest = kIngestUs * (work.rows + shape.weight_rows()) / 256 * grid.ctas_per_sm;
+    l2 = kL2Us * requests * grid.ctas / request.hardware.sms;
+    latency = kLatencyUs / plan.stages;
+    energy = kMathEnergyUs * math + kLoadEnergyUs * requests;
+  }
+
+  [[nodiscard]] double total() const { return overlapped(tensor, warpgroup, ingest, l2, latency); }
+};
+
+/// Megabytes to and from memory.
+struct Traffic {
+  double weights;
+  double tokens;
+  double output;
+
+  explicit Traffic(const PlanRequest& request) {
+    const double row_mb = 1e-6 * request.groups * request.k_blocks * kStageRowBytes;
+    weights = row_mb * request.weight_rows();
+    tokens = row_mb * request.rows;
+    output = 1e-6 * request.groups * request.rows * request.cols * request.output_bytes;
+  }
+
+  [[nodiscard]] double total() const { return weights + tokens + output; }
+};
+
+double output_us(const Plan& plan, const PlanRequest& request, const Work& work) {
+  const KernelShape& shape = plan.shape();
+  const bool waits = plan.output_buffer == OutputBuffer::kOneSlot && shape.slots_per_tile() > 1;
+  const double cols = shape.swapped() ? 4 * work.rows : shape.width;  // lanes store more slowly
+  return kOutputUs * cols / kBlock * work.group_slabs * (request.output_bytes >= 4 ? 2 : 1) *
+         (waits ? 1.5 : 1);
+}
+
+Traits traits_of(auto... values) {
+  static_assert(sizeof...(values) == Traits{}.size());
+  return {static_cast<float>(values)...};
+}
 
 }  // namespace
 
+Analysis analyze(const Plan& plan, const PlanRequest& request) {
+  const KernelShape& shape = plan.shape();
+  const ClusterShape& cluster = plan.cluster;
+  const Work work = count_work(plan, request);
+  const Occupancy grid(plan, request, work);
+  const BlockTimes block(plan, request, work, grid);
+  const Traffic traffic(request);
+  const double sms = request.hardware.sms;
+
+  const double block_us = block.total();
+  const double between_tiles = (grid.rounds - 1) * (kTileUs + output_us(plan, request, work));
+  const double chain = grid.rounds * grid.k_blocks * block_us + between_tiles;
+  const double memory = traffic.total() * 1100 / request.hardware.memory_gb_per_s;
+  const double energy = work.jobs * cluster.size() * grid.k_blocks / sms * block.energy;
+  const double body = overlapped(chain, memory, energy);
+  const double exchange =
+      kExchangeUs * (1 - 1.0 / cluster.k_splits) * work.slabs * shape.right_rows() / kBlock;
+  const double last_output = output_us(plan, request, work);
+  const double total = kLaunchUs + body + exchange + last_output;
+
+  const TileShape tile = shape.tile();
+  const double job_cols = work.jobs / (work.job_rows * request.groups);
+  const double in_flight_mb = 1e-6 * grid.ctas / cluster.rows * shape.weight_rows() *
+                              kStageRowBytes *
+                              std::min<double>(plan.stages, grid.rounds * grid.k_blocks);
+  // clang-format off
+  return {total, traits_of(
+      // What limits it.
+      block.tensor / block_us, block.warpgroup / block_us, block.ingest / block_us,
+      block.l2 / block_us, block.latency / block_us,
+      chain / body, memory / body, energy / body, between_tiles / chain,
+      body / total, exchange / total, last_output / total,
+      saturated(total, 50), saturated(in_flight_mb, 4), saturated(grid.k_blocks, 12),
+      // How it fills the GPU.
+      1 / grid.rounds, saturated(grid.rounds, 8), work.jobs / (grid.rounds * plan.clusters),
+      std::min(1.0, grid.ctas / sms), grid.ctas / (grid.ctas_per_sm * grid.usable_sms),
+      1 / grid.ctas_per_sm, grid.room > grid.ctas_per_sm, std::min(1.0, grid.room * sms / grid.ctas / 4),
+      // How its tiles fit the problem.
+      request.rows / (work.job_rows * cluster.rows * tile.rows),
+      request.cols / (job_cols * cluster.cols * tile.cols),
+      work.slabs * shape.right_rows() / (work.group_slabs * shape.math_groups * shape.width),
+      1 / work.job_rows, saturated(job_cols, 8), saturated(work.rows, 32),
+      // The plan.
+      std::log2(cluster.rows) / 2, std::log2(cluster.cols) / 2, cluster.sharers() > 1,
+      1 - 1.0 / cluster.k_splits, cluster.size() > 2, 2.0 / plan.stages,
+      plan.output_buffer == OutputBuffer::kOneSlot,
+      // The kernel.
+      shape.swapped(), shape.layout == Layout::kPerRow, shape.layout == Layout::kOuter,
+      shape.side_by_side, shape.math_groups == 1, shape.math_groups == 3, shape.width / 256.0,
+      shape.width % kSlabRows != 0,
+      // The problem.
+      request.has_unequal_rows(), request.grouping == Grouping::kUniform, request.is_gated,
+      request.output_bytes >= 4, traffic.weights / traffic.total(),
+      traffic.output / traffic.total(), saturated(traffic.total(), 40),
+      saturated(request.rows, 128))};
+  // clang-format on
+}
+
 double estimate_us(const Plan& plan, const PlanRequest& request) {
-  return Estimate(plan, request).total_us();
+  const auto [rough_us, traits] = analyze(plan, request);
+  return rough_us * correction(traits);
 }
 
 }  // namespace octile::detail

@@ -1,10 +1,22 @@
-// Estimates how long a plan takes.
+// Estimates how long a plan takes: a rough model of the hardware, and a learned correction to it.
 #pragma once
+
+#include <array>
 
 #include "host/planner.h"
 
 namespace octile::detail {
 
+/// Numbers between 0 and about 1 that describe a plan and what limits it. None grows with the
+/// problem, so sizes far beyond those that were timed still look familiar.
+using Traits = std::array<float, 52>;
+
+struct Analysis {
+  double rough_us;
+  Traits traits;
+};
+
+Analysis analyze(const Plan& plan, const PlanRequest& request);
 double estimate_us(const Plan& plan, const PlanRequest& request);
 
 }  // namespace octile::detail

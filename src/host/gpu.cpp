@@ -132,7 +132,12 @@ Hardware set_up(int device) {
   require_hopper(device, major, minor);
   load_kernels();
 
-  Hardware hardware{.sms = attribute(cudaDevAttrMultiProcessorCount, device), .device = device};
+  const int64_t memory_khz = attribute(cudaDevAttrMemoryClockRate, device);
+  const int bytes_per_clock = 2 * attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
+  Hardware hardware{
+      .sms = attribute(cudaDevAttrMultiProcessorCount, device),
+      .memory_gb_per_s = std::max(1, static_cast<int>(memory_khz * bytes_per_clock / 1'000'000)),
+      .device = device};
   for (int size = 1; size <= kMaxClusterSize; ++size) {
     const LaunchConfig config(
         {size, kKernels[0].threads(), size, Hardware::shared_bytes_per_cta(1)}, {.pdl = false},

@@ -97,7 +97,14 @@ void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
       weight_bytes > (request.rows <= 64 ? 48 << 20 : 24 << 20) || request.rows > 256;
   plan.prefetch_blocks =
       knows_most_jobs(request) ? std::clamp(kPrefetchBytes / grid_block_bytes, 1, 8) : 1;
-  plan.handover_blocks = 4;
+}
+
+/// Where every SM has room for the next kernel, it should be there before any CTA leaves, or two of
+/// its CTAs may land on one SM. Elsewhere, an early start only takes bandwidth from this kernel.
+int choose_handover(const Plan& plan, const PlanRequest& request) {
+  const bool is_alone = plan.clusters * plan.cluster.size() <= request.hardware.sms;
+  const bool leaves_room = is_alone && Hardware::ctas_that_fit(plan) > 1;
+  return leaves_room && plan.cluster.k_splits == 1 && has_one_round(plan, request) ? 8 : 4;
 }
 
 std::span<const OutputBuffer> output_buffers(const Plan& plan, const PlanRequest& request) {
@@ -109,6 +116,7 @@ std::span<const OutputBuffer> output_buffers(const Plan& plan, const PlanRequest
 
 void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, int kernel,
                     ClusterShape cluster) {
+  const auto first = std::ssize(plans);
   // An SM is divided into `shares`. Taking only some leaves room for the next kernel to start.
   for (int shares = 1; shares <= kKernels[kernel].ctas_per_sm; ++shares) {
     for (const int taken : {shares, shares / 2}) {
@@ -120,13 +128,11 @@ void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, i
       for (const OutputBuffer buffer : output_buffers(plan, request)) {
         plan.output_buffer = buffer;
         fill_with_stages(plan, request, Hardware::shared_bytes_per_cta(shares));
-        if (!is_legal(plan, request) || (!plans.empty() && plans.back().plan == plan)) continue;
-        if (taken < shares && has_one_round(plan, request)) {
-          Plan eager = plan;
-          eager.handover_blocks = 8;
-          plans.push_back({eager, estimate_us(eager, request) * 1.001});
+        plan.handover_blocks = choose_handover(plan, request);
+        const auto is_same = [&](const Candidate& other) { return other.plan == plan; };
+        if (is_legal(plan, request) && std::none_of(plans.begin() + first, plans.end(), is_same)) {
+          plans.push_back({plan, estimate_us(plan, request)});
         }
-        plans.push_back({plan, estimate_us(plan, request)});
       }
     }
   }

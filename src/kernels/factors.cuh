@@ -121,8 +121,8 @@ class ColumnFactors : public RowScales<Config> {
   float4 early_[kEarlyQuads];
 };
 
-/// The same, but a fifth wgmma makes the outer product of the two sides' ScaleTerms. A multiply for
-/// every sum would take longer, since the register file has no ports to spare for it.
+/// The same, but one more wgmma makes the outer product of the two sides' ScaleTerms. A multiply
+/// for every sum would take longer, since the register file has no ports to spare for it.
 template <class Config>
 class OuterFactors {
   static_assert(!Config::kSideBySide);

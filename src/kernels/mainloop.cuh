@@ -135,14 +135,15 @@ class Mainloop {
     }
   }
 
-  /// One lane for each CTA that loads into our stages has that CTA's barrier. The others have 0.
+  /// One lane for each CTA that keeps in step with ours has that CTA's barrier. The others have 0.
   OCTILE_DEVICE static uint32_t empty_barrier_for_lane(int sharers) {
     if (lane_index() >= sharers) return 0;
     const int first_sharer = cluster_rank() & -sharers;
     return address_in_cta(shared_base() + offsetof(Stage, empty), first_sharer + lane_index());
   }
 
-  /// Tells every CTA that loads into this stage that this warp has finished with it.
+  /// Tells all those CTAs, any of which may load into this stage, that this warp has finished with
+  /// it.
   OCTILE_DEVICE void release(uint32_t stage_offset) const {
     __syncwarp();
     if (empty_barrier_ != 0) arrive_remote(empty_barrier_ + stage_offset);

@@ -92,8 +92,9 @@ struct GemmParams {
   Groups groups;
   Plan plan;
   SharedLayout shared;
+  // These may be read before the previous kernel has finished.
   bool constant_weights;
-  bool constant_routing;  // it may be read before the previous kernel has finished
+  bool constant_routing;
   Gating gating;
 };
 

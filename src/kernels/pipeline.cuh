@@ -49,7 +49,7 @@ class StageCursor {
   uint32_t parity_ = 0;
 };
 
-/// The last tile that the scheduler sends is one that does not exist.
+/// The last tile that the feeder sends is one that does not exist.
 class TileCursor {
  public:
   /// The tile stays valid until `pop`.
@@ -87,7 +87,8 @@ class TileCursor {
   uint32_t position_ = 0;
 };
 
-/// Called by every math warp. A warp's lanes would take turns, at 50 cycles for each barrier.
+/// Each math warp takes a share of the barriers. One warp's lanes would only take turns, at 50
+/// cycles for each.
 template <class Config>
 OCTILE_DEVICE void init_barriers(const GemmParams& params, int warp) {
   constexpr int kLoaders = 1 + kScaleWarps;

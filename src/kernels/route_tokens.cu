@@ -75,7 +75,8 @@ OCTILE_DEVICE void store_data(const TokenRouting& job, const int* rows, int col,
     }
   };
   // Deciding outside the loop matters: the kernel is short of instruction slots, not of bandwidth.
-  job.hidden - col >= kOctet&& data.has_aligned_octets() ? store_rows(true) : store_rows(false);
+  if (data.has_aligned_octets() && job.hidden - col >= kOctet) return store_rows(true);
+  store_rows(false);
 }
 
 OCTILE_DEVICE void store_scales(const TokenRouting& job, const int* rows, int first_block,

@@ -61,6 +61,7 @@ __global__ void __launch_bounds__(RowRunsParams::kThreads)
     passed += __popc(starting_lanes);
   }
   if (warp == warps - 1 && lane == 0) *job.runs.count = passed;
+  __syncwarp();
   cluster_wait();  // until no CTA still reads our counts
 }
 

@@ -1,8 +1,8 @@
 // A stable counting sort of many choices by expert.
 //
 // A cluster reads all the choices, and places those of its own experts, so clusters need not talk.
-// Each of its warps takes a stretch of the choices and counts them in buckets. A choice's row is then
-// the size of all earlier buckets, plus what came into its own bucket before it.
+// Each of its warps takes a stretch of the choices and counts them in buckets. A choice's row is
+// then the size of all earlier buckets, plus what came into its own bucket before it.
 #include <cooperative_groups.h>
 
 #include "kernels/entries.h"
@@ -76,7 +76,8 @@ OCTILE_DEVICE void place_buckets(const Sorting& job, Counts& counts, int bucket)
   const int end_in_warp = WarpLanes::running_sum(size);
   if (lane_index() == kWarpSize - 1) counts.warp_totals[warp] = end_in_warp;
   __syncthreads();
-  const int end = end_in_warp + warp_sum(lane_index() < warp ? counts.warp_totals[lane_index()] : 0);
+  const int end =
+      end_in_warp + warp_sum(lane_index() < warp ? counts.warp_totals[lane_index()] : 0);
   if (bucket == 0 || bucket >= kBuckets) return;
   counts.first_rows[bucket] = end - from_here;
   const int expert = first_expert() + bucket - 1;
@@ -118,6 +119,7 @@ __global__ void __launch_bounds__(SortGrid::kThreads, 1)
   __syncthreads();
   cluster_arrive();
   place_choices(job, counts.first_rows, warp_counts);
+  __syncwarp();
   cluster_wait();  // until no CTA still reads our counts
 }
 

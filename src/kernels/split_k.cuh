@@ -47,7 +47,8 @@ class SplitK {
   /// Only these send. The others add up whatever their inbox holds, and nothing stores that.
   [[nodiscard]] OCTILE_DEVICE int lanes_with_rows(const Tile& tile) const {
     const int rows = Config::left_rows(tile) - Config::first_left_row(warp_, 0);
-    return lesser(rows * 4, int{kWarpSize});
+    constexpr int kLanesPerRow = 4;
+    return lesser(rows * kLanesPerRow, int{kWarpSize});
   }
 
   OCTILE_DEVICE static float* quad(Sums& sums, int index) {

@@ -2,6 +2,7 @@
 #include <string>
 #include <tuple>
 
+#include "host/cost_model.h"
 #include "host/fields.h"
 #include "host/planner.h"
 #include "python/export.h"
@@ -34,7 +35,8 @@ void read_integers(Arguments& args, const auto& fields) {
 auto all_fields(auto& request) {
   const auto clusters =
       std::apply([](auto&... count) { return std::tie(count...); }, request.hardware.clusters);
-  return std::tuple_cat(request_fields(request), std::tie(request.hardware.sms), clusters);
+  return std::tuple_cat(request_fields(request), std::tie(request.hardware.sms), clusters,
+                        std::tie(request.hardware.memory_gb_per_s));
 }
 
 TVMFFIAny call_last_request(Arguments& /*args*/) {
@@ -58,6 +60,16 @@ TVMFFIAny call_candidate_plans(Arguments& /*args*/) {
   return result(text);
 }
 
+TVMFFIAny call_analyze_plan(Arguments& args) {
+  Plan plan;
+  read_integers(args, plan_fields(plan));
+  const PlanRequest& request = plan_probe().last_request;
+  if (!is_legal(plan, request)) throw InvalidArgument("the plan is not legal for this problem");
+  const Analysis analysis = analyze(plan, request);
+  return result(std::apply([&](auto... traits) { return record(analysis.rough_us, traits...); },
+                           analysis.traits));
+}
+
 TVMFFIAny call_force_plan(Arguments& args) {
   plan_probe().forced.reset();
   if (args.done()) return {};
@@ -75,4 +87,5 @@ OCTILE_EXPORT(last_request)
 OCTILE_EXPORT(assume_request)
 OCTILE_EXPORT(last_plan)
 OCTILE_EXPORT(candidate_plans)
+OCTILE_EXPORT(analyze_plan)
 OCTILE_EXPORT(force_plan)

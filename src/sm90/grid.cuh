@@ -11,6 +11,7 @@ namespace octile::detail {
 OCTILE_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 /// The next kernel may start once every CTA has said so. Its own wait still covers all our writes.
+/// No kernel says so before its own wait, so the next may rely on all kernels before this one.
 OCTILE_DEVICE void let_next_kernel_start() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
@@ -20,7 +21,7 @@ OCTILE_DEVICE int cluster_index() { return static_cast<int>(cuda::ptx::get_sreg_
 OCTILE_DEVICE int cluster_count() { return static_cast<int>(cuda::ptx::get_sreg_nclusterid_x()); }
 
 /// Relaxed, because a releasing arrival costs a GPU-wide fence. It publishes only mbarriers whose
-/// initialization was fenced.
+/// initialization was fenced, or says that reads whose values have been used are over.
 OCTILE_DEVICE void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }

@@ -16,10 +16,15 @@ class Timings(NamedTuple):
     request: list[int]
     times_us: dict[str, float]  # by `name_of`
 
+    def candidates(self) -> list[_plans.Plan]:
+        """Those of this build, favourite first."""
+        _plans.assume_request(self.request)
+        return _plans.candidates()
+
 
 def name_of(plan: _plans.Plan) -> str:
     """It outlives changes to the kernel table, and leaves out what is not the model's to choose."""
-    return f"{plan} {plan.clusters} {plan.stages} {plan.output_buffer} {plan.handover_blocks}"
+    return f"{plan} {plan.clusters} {plan.stages} {plan.output_buffer}"
 
 
 def write(path: Path, device: str, sweep: Iterable[Timings]) -> None:

@@ -1,0 +1,38 @@
+#include "host/correction.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace octile::detail {
+namespace {
+
+/// A row of weights for each input, and then a row of biases.
+template <size_t kInputs, size_t kOutputs>
+using Layer = float[kInputs + 1][kOutputs];
+
+#include "host/correction_weights.inc"
+
+template <size_t kInputs, size_t kOutputs>
+std::array<float, kOutputs> through(const Layer<kInputs, kOutputs>& layer,
+                                    const std::array<float, kInputs>& inputs) {
+  std::array<float, kOutputs> outputs = std::to_array(layer[kInputs]);
+  for (size_t input = 0; input < kInputs; ++input) {
+    if (inputs[input] == 0) continue;
+    for (size_t i = 0; i < kOutputs; ++i) outputs[i] += inputs[input] * layer[input][i];
+  }
+  return outputs;
+}
+
+auto rectified(auto values) {
+  for (float& value : values) value = std::max(value, 0.0F);
+  return values;
+}
+
+}  // namespace
+
+double correction(const Traits& traits) {
+  const auto hidden = rectified(through(kLayer1, rectified(through(kLayer0, traits))));
+  return std::exp(std::tanh(through(kLayer2, hidden)[0]));
+}
+
+}  // namespace octile::detail

@@ -1,0 +1,101 @@
+"""Fits the cost model's correction to sweeps, and writes its weights into the source tree."""
+
+import argparse
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from octile import _plans
+from tools.planner import record
+
+_WEIGHTS = Path(__file__).parents[2] / "src" / "host" / "correction_weights.inc"
+_WIDTHS = 48, 16
+# Added to all of a product's plans alike, so that the network cannot learn products by heart.
+_NOISE = 0.05
+_STEPS = 20_000
+_PRODUCTS_PER_STEP = 24
+
+
+class Samples(NamedTuple):
+    """A row for each product, with its timed plans and then padding."""
+
+    traits: Tensor
+    log_rough: Tensor
+    log_times: Tensor
+    is_real: Tensor
+
+    def select(self, products: Tensor) -> "Samples":
+        return Samples(*(part[products] for part in self))
+
+
+def _samples_of(timings: record.Timings) -> Samples:
+    plans = [plan for plan in timings.candidates() if record.name_of(plan) in timings.times_us]
+    rough_us, traits = zip(*map(_plans.analyze, plans), strict=True)
+    times = torch.tensor([timings.times_us[record.name_of(plan)] for plan in plans])
+    return Samples(torch.tensor(traits), torch.tensor(rough_us).log(), times.log(), times > 0)
+
+
+def gather(sweep: list[record.Timings]) -> Samples:
+    parts = zip(*map(_samples_of, sweep), strict=True)
+    return Samples(*(nn.utils.rnn.pad_sequence(list(part), batch_first=True) for part in parts))
+
+
+def _loss(network: nn.Module, samples: Samples) -> Tensor:
+    """Only a product's ranking matters, and most of all among its fastest plans."""
+    predicted = samples.log_rough + network(
+        samples.traits + _NOISE * torch.randn_like(samples.traits[:, :1])
+    ).squeeze(-1)
+    best = samples.log_times.masked_fill(~samples.is_real, torch.inf).amin(1, keepdim=True)
+    regrets = (samples.log_times - best) * samples.is_real
+    # A slow plan counts too while the network favours it.
+    chances = (-predicted / 0.03).masked_fill(~samples.is_real, -torch.inf).softmax(1)
+    weights = ((-regrets / 0.15).exp() + 0.05) * samples.is_real
+    weights = weights / weights.sum(1, keepdim=True) + 0.3 * chances.detach()
+    errors = predicted - samples.log_times
+    offsets = (weights * errors).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
+    spread = (weights * ((errors - offsets) ** 2 + 1e-4).sqrt()).sum(1)
+    return torch.mean(spread + 0.3 * (chances * regrets).sum(1) + 0.05 * offsets.abs().squeeze(1))
+
+
+def fit(samples: Samples) -> nn.Sequential:
+    torch.manual_seed(0)
+    first, second = _WIDTHS
+    network = nn.Sequential(
+        nn.Linear(samples.traits.shape[-1], first), nn.ReLU(),
+        nn.Linear(first, second), nn.ReLU(),
+        nn.Linear(second, 1), nn.Tanh(),
+    )  # fmt: skip
+    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=_STEPS)
+    for _ in range(_STEPS):
+        batch = samples.select(torch.randint(len(samples.traits), (_PRODUCTS_PER_STEP,)))
+        optimizer.zero_grad()
+        _loss(network, batch).backward()
+        optimizer.step()
+        schedule.step()
+    return network
+
+
+def source_of(network: nn.Sequential) -> str:
+    lines = ["// Written by tools/planner/fit.py."]
+    for number, layer in enumerate(part for part in network if isinstance(part, nn.Linear)):
+        values = torch.cat([layer.weight.T.flatten(), layer.bias]).tolist()
+        lines.append(f"constexpr Layer<{layer.in_features}, {layer.out_features}> kLayer{number}{{")
+        text = ", ".join(f"{value:.4f}F" for value in values) + "};"
+        lines += textwrap.wrap(text, 100, initial_indent="    ", subsequent_indent="    ")
+    return "\n".join(lines) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweeps", type=Path, nargs="+", help="files that `sweep` wrote")
+    sweep = [timings for path in parser.parse_args().sweeps for timings in record.read(path)]
+    _WEIGHTS.write_text(source_of(fit(gather(sweep))))
+    print(f"Fitted to {len(sweep)} products. Rebuild to use {_WEIGHTS}.")
+
+
+if __name__ == "__main__":
+    main()
