@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <span>
 
 #include "octile/tensor.h"
 
@@ -16,5 +18,19 @@ struct ByteRange {
 ByteRange byte_range(const TensorView& tensor);
 bool may_overlap(const TensorView& a, const TensorView& b);
 bool may_overlap_itself(const TensorView& tensor);
+
+struct Access {
+  const TensorView* tensor;
+  bool writes;
+};
+
+/// Positions in a list of accesses.
+struct Conflict {
+  size_t writer;
+  size_t other;
+};
+
+/// Two accesses that may overlap, of which one writes. Slices of one matrix take O(n log n).
+std::optional<Conflict> find_conflict(std::span<const Access> accesses);
 
 }  // namespace octile::detail

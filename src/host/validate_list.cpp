@@ -1,7 +1,5 @@
 #include "host/validate_list.h"
 
-#include <algorithm>
-
 #include "core/map_geometry.h"
 #include "host/overlap.h"
 #include "host/validate.h"
@@ -46,41 +44,26 @@ void check_addressable(const Checker& check, std::string_view name, const Matrix
   }
 }
 
-/// Sweeps over all tensors in order of address, so that only neighbours are compared.
 void check_outputs_apart(std::span<const ListProblem> items) {
-  struct Use {
-    ByteRange range;
-    const TensorView* tensor;
+  struct Source {
     std::string_view name;
-    size_t item;
-    [[nodiscard]] bool writes() const { return name == "out"; }
+    int item;
   };
-  std::vector<Use> uses;
+  std::vector<Access> accesses;
+  std::vector<Source> sources;
   for (size_t i = 0; i < items.size(); ++i) {
     const auto add = [&](std::string_view name, const TensorView& tensor) {
-      if (tensor.data != stand_in_address()) uses.push_back({byte_range(tensor), &tensor, name, i});
+      if (tensor.data == stand_in_address()) return;
+      accesses.push_back({&tensor, /*writes=*/&tensor == &items[i].out});
+      sources.push_back({name, static_cast<int>(i)});
     };
     add("out", items[i].out);
     for_each_input(items[i].a, items[i].b, items[i].options, add);
   }
-  std::ranges::sort(uses, {}, [](const Use& use) { return use.range.begin; });
-
-  std::vector<const Use*> open_outputs;
-  std::vector<const Use*> open_inputs;
-  const auto compare = [](std::vector<const Use*>& open, const Use& use) {
-    std::erase_if(open, [&](const Use* other) { return other->range.end <= use.range.begin; });
-    for (const Use* other : open) {
-      if (!may_overlap(*use.tensor, *other->tensor)) continue;
-      const auto [output, input] = use.writes() ? std::pair(&use, other) : std::pair(other, &use);
-      Checker(kCall, static_cast<int>(output->item))
-          .fail("out overlaps ", input->name, " of problem ", input->item,
-                "; give it its own memory");
-    }
-  };
-  for (const Use& use : uses) {
-    compare(open_outputs, use);
-    if (use.writes()) compare(open_inputs, use);
-    (use.writes() ? open_outputs : open_inputs).push_back(&use);
+  if (const std::optional<Conflict> conflict = find_conflict(accesses)) {
+    const Source& other = sources[conflict->other];
+    Checker(kCall, sources[conflict->writer].item)
+        .fail("out overlaps ", other.name, " of problem ", other.item, "; give it its own memory");
   }
 }
 

@@ -95,5 +95,44 @@ TEST(Overlap, IsExactForColumnSlicesOfOneMatrix) {
   }
 }
 
+/// A few rows and columns of a matrix, perhaps transposed, flipped or with columns left out.
+TensorView random_slice(Random& random, int pitch) {
+  TensorView slice =
+      view(&arena[arena.size() / 2 + random.between(0, 8 * pitch)], DType::kFloat8E4M3,
+           Device::cpu(), {random.between(1, 6), random.pick({1, 1, 2, 3, 7})},
+           {random.pick({pitch, pitch, 2 * pitch, -pitch}), random.pick({1, 1, 8})});
+  if (random.one_in(4)) {
+    std::swap(slice.shape[0], slice.shape[1]);
+    std::swap(slice.strides[0], slice.strides[1]);
+  }
+  return slice;
+}
+
+TEST(Overlap, TheSweepAgreesWithComparingEveryPair) {
+  int conflicts = 0;
+  for (unsigned seed = 0; seed < kSeeds; ++seed) {
+    Random random(seed);
+    const int pitch = random.pick({16, 37, 64});
+    std::vector<TensorView> views(random.between(0, 10));
+    std::vector<detail::Access> accesses;
+    for (TensorView& tensor : views) {
+      tensor = random.one_in(8) ? random_view(random) : random_slice(random, pitch);
+      accesses.push_back({&tensor, random.one_in(2)});
+    }
+    const auto conflict = [&](size_t i, size_t j) {
+      return i != j && accesses[i].writes && may_overlap(views[i], views[j]);
+    };
+    if (const auto found = detail::find_conflict(accesses)) {
+      ASSERT_TRUE(conflict(found->writer, found->other)) << "seed " << seed;
+      ++conflicts;
+      continue;
+    }
+    for (size_t i = 0; i < views.size(); ++i) {
+      for (size_t j = 0; j < views.size(); ++j) ASSERT_FALSE(conflict(i, j)) << "seed " << seed;
+    }
+  }
+  EXPECT_NEAR(1.0 * conflicts / kSeeds, 0.5, 0.3);  // both answers are common
+}
+
 }  // namespace
 }  // namespace octile::test
