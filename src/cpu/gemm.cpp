@@ -5,6 +5,7 @@
 
 #include "core/lanes.h"
 #include "core/scheduler.h"
+#include "cpu/padded_blocks.h"
 #include "cpu/parallel.h"
 #include "cpu/quantize.h"
 #include "cpu/tile_product.h"
@@ -89,8 +90,10 @@ void gemm(std::span<const Problem> problems, const Groups& groups, const Plan& p
 }
 
 void unflatten(const Unflattening& job) {
-  for (int k_block = 0; k_block < job.groups.extent.k_blocks; ++k_block) {
-    const PaddedBlock block = find_padded_block<SingleLane>(job.groups, job.total_k, k_block);
+  const int k_blocks = job.groups.extent.k_blocks;
+  const std::vector<PaddedBlock> blocks = padded_blocks(job.groups, job.total_k, k_blocks);
+  for (int k_block = 0; k_block < k_blocks; ++k_block) {
+    const PaddedBlock& block = blocks[k_block];
     for (int row = 0; row < job.rows; ++row) {
       for (int k = 0; k < kBlock; ++k) job.padded_block(row, k_block)[k] = job.byte(block, row, k);
     }

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "core/lanes.h"
+#include "cpu/padded_blocks.h"
 #include "cpu/parallel.h"
 
 namespace octile::detail::cpu {
@@ -42,9 +44,9 @@ void write_block(const QuantizedMatrix& output, const ScaleRule& rule, const Des
   }
 }
 
-void quantize_block(const Quantization& job, BlockGrid::Position position) {
+/// `source` is the block's rows in the input.
+void quantize_block(const Quantization& job, BlockGrid::Position position, Span source) {
   const auto [matrix, row_block, col_block] = position;
-  const Span source = job.row_block<SingleLane>(matrix, row_block);
   if (source.size() == 0) return;
   const int first_col = col_block * kBlock;
   const int cols = std::min(job.groups.extent.cols - first_col, kBlock);
@@ -79,8 +81,15 @@ float divide_by_scale(const ScaleRule& rule, std::span<float> values) {
 void quantize(const Quantization& job) {
   const BlockGrid grid = job.blocks();
   const double elements = 1.0 * job.matrices * job.transposed_cols * job.groups.extent.cols;
-  parallel_for(grid.count(), elements * kOperationsPerElement,
-               [&](int64_t block) { quantize_block(job, grid.locate(block)); });
+  const bool is_padded = job.groups.grouping == Grouping::kKOffsets;
+  std::vector<PaddedBlock> padded;
+  if (is_padded) padded = padded_blocks(job.groups, job.groups.extent.rows, grid.row_blocks);
+  parallel_for(grid.count(), elements * kOperationsPerElement, [&](int64_t block) {
+    const BlockGrid::Position at = grid.locate(block);
+    const Span source = is_padded ? padded[at.row_block].contents
+                                  : job.row_block<SingleLane>(at.matrix, at.row_block);
+    quantize_block(job, at, source);
+  });
 }
 
 void dequantize(const Dequantization& job) {

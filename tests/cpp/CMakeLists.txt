@@ -12,6 +12,7 @@ add_executable(
   list_test.cpp
   moe_test.cpp
   overlap_test.cpp
+  padded_blocks_test.cpp
   planner_test.cpp
   quantize_test.cpp
   scheduler_test.cpp

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import octile
-from support import int32, per_block, per_row
+from support import int32, integers, per_block, per_row
 
 CALLS = int(os.environ.get("OCTILE_TEST_CALLS", "5000"))
 # A thread remembers this many plans, and then starts afresh.
@@ -190,6 +190,37 @@ def test_time_grows_in_proportion(device, workload):
     usual, *tenfold = (least_seconds(call, device) for call in usual_and_tenfold(workload))
     # Far from both the 10 of proportion and the 100 of a square, since machines are noisy.
     assert max(tenfold) < 40 * usual
+
+
+def _list_into(slices, count):
+    a, b = per_row(2, 1), per_block(2, 1)
+    outputs = list(slices(torch.empty(2, 2 * count)))
+    return partial(octile.GemmList, [a] * count, [b] * count, out=outputs)
+
+
+def _transposing_rows(count):
+    return _transposing(count, 1, count, 1)
+
+
+def _flat_wgrad(count):
+    x, ends = (integers(count), torch.ones(1, count)), torch.arange(1, count + 1).int()
+    # One CTA, since each reads all the offsets.
+    return partial(octile.grouped_wgrad, x, x, offsets=ends, num_sms=1)
+
+
+# So little work for each group that finding the groups is what takes the time.
+TINY_GROUPS = {
+    "list_of_column_slices": partial(_list_into, lambda out: out.split(2, 1)),
+    "list_of_interleaved_columns": partial(_list_into, lambda out: out.view(2, 2, -1).unbind(2)),
+    "quantize_transposed": _transposing_rows,
+    "flat_wgrad": _flat_wgrad,
+}
+
+
+@pytest.mark.parametrize("workload", TINY_GROUPS)
+def test_time_on_the_cpu_follows_the_number_of_groups(workload):
+    few, many = (least_seconds(TINY_GROUPS[workload](count), "cpu") for count in (600, 60000))
+    assert many < 500 * few  # proportion gives 100
 
 
 @pytest.mark.parametrize("workload", ["indices", "moe", "repacked", "list"])
