@@ -123,11 +123,6 @@ void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& option
   launch_gemm(gpu, params, options, choice.specialized);
 }
 
-void run_one(const Product& product, const Scratch& scratch, const ExecutionOptions& options) {
-  if (product.is_empty()) return;
-  product.device.is_cuda() ? run_on_gpu(product, scratch, options) : run_on_cpu(product, options);
-}
-
 }  // namespace
 
 size_t scratch_bytes(const Product& product) {
@@ -144,21 +139,19 @@ size_t scratch_bytes(const DenseProduct& dense) {
   return most;
 }
 
-void run(const Product& product, const ExecutionOptions& options) {
-  const bool is_wgrad = product.groups.grouping == Grouping::kKOffsets;
-  const Checker check(is_wgrad ? "grouped_wgrad" : "grouped_gemm");
-  run_one(product, Scratch(check, options.scratch, scratch_bytes(product)), options);
+void run(const Product& product, const Scratch& scratch, const ExecutionOptions& options) {
+  if (product.is_empty()) return;
+  product.device.is_cuda() ? run_on_gpu(product, scratch, options) : run_on_cpu(product, options);
 }
 
-void run(const DenseProduct& dense, const ExecutionOptions& options) {
-  const Scratch scratch(Checker("gemm"), options.scratch, scratch_bytes(dense));
-  for (int64_t i = 0; i < dense.count(); ++i) run_one(dense[i], scratch, options);
+void run(const DenseProduct& dense, const Scratch& scratch, const ExecutionOptions& options) {
+  for (int64_t i = 0; i < dense.count(); ++i) run(dense[i], scratch, options);
 }
 
 }  // namespace detail
 
 void gemm(const Operand& a, const Operand& b, const TensorView& out, const GemmOptions& options) {
-  detail::run(detail::validate_gemm(a, b, out, options), options);
+  detail::run_in_given_scratch("gemm", detail::validate_gemm(a, b, out, options), options);
 }
 
 size_t gemm_scratch_bytes(const Operand& a, const Operand& b, const TensorView& out,
@@ -168,7 +161,8 @@ size_t gemm_scratch_bytes(const Operand& a, const Operand& b, const TensorView& 
 
 void grouped_gemm(const Operand& a, const Operand& b, const Routing& routing, const TensorView& out,
                   const GemmOptions& options) {
-  detail::run(detail::validate_grouped_gemm(a, b, routing, out, options), options);
+  detail::run_in_given_scratch("grouped_gemm",
+                               detail::validate_grouped_gemm(a, b, routing, out, options), options);
 }
 
 size_t grouped_gemm_scratch_bytes(const Operand& a, const Operand& b, const Routing& routing,
@@ -178,7 +172,8 @@ size_t grouped_gemm_scratch_bytes(const Operand& a, const Operand& b, const Rout
 
 void grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
                    const TensorView& out, const GemmOptions& options) {
-  detail::run(detail::validate_grouped_wgrad(a, b, offsets, out, options), options);
+  detail::run_in_given_scratch(
+      "grouped_wgrad", detail::validate_grouped_wgrad(a, b, offsets, out, options), options);
 }
 
 size_t grouped_wgrad_scratch_bytes(const Operand& a, const Operand& b, const TensorView& offsets,

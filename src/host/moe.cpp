@@ -26,7 +26,8 @@ void route(const TokenRouting& job, Device device, const LaunchOptions& options)
     const int64_t clusters = std::max(1, ceil_div(choices.experts, SortGrid::kExpertsPerCluster));
     const int size =
         std::min(ceil_div(choices.count(), 2 * SortGrid::kThreads), SortGrid::kMaxClusterSize);
-    gpu.launch(sort_choices_entry(), {clusters * size, SortGrid::kThreads, size}, &job.sorting, options);
+    gpu.launch(sort_choices_entry(), {clusters * size, SortGrid::kThreads, size}, &job.sorting,
+               options);
   }
   if (ctas > 0) gpu.launch(route_tokens_entry(), {ctas, TokenPieces::kThreads}, &params, options);
 }
@@ -86,14 +87,13 @@ size_t memory_needed(ExpertLayer layer) {
   return sizer.used() + std::max(scratch_bytes(layer.gate_up), scratch_bytes(layer.down));
 }
 
-void run_steps(ExpertLayer layer, Scratch scratch, ExecutionOptions options) {
+void run_steps(ExpertLayer layer, Scratch scratch, const ExecutionOptions& options) {
   const Device device = layer.down.device;
   connect(layer, scratch);
-  if (device.is_cuda()) options.scratch = options.scratch.subspan(scratch.used());
   route(layer.routing, device, options);
-  run(layer.gate_up, options);
+  run(layer.gate_up, scratch, options);
   layer.down.has_settled_inputs = !layer.gate_up.is_empty();
-  run(layer.down, options);
+  run(layer.down, scratch, options);
   combine(layer.combination, device, options);
 }
 
@@ -103,13 +103,10 @@ size_t scratch_bytes(const ExpertLayer& layer) {
   return layer.down.device.is_cuda() && !is_empty(layer) ? memory_needed(layer) : 0;
 }
 
-void run(const ExpertLayer& layer, const ExecutionOptions& options) {
+void run(const ExpertLayer& layer, const Scratch& scratch, const ExecutionOptions& options) {
   if (is_empty(layer)) return;
-  const Checker check("moe");
-  const size_t needed = memory_needed(layer);
-  if (layer.down.device.is_cuda())
-    return run_steps(layer, {check, options.scratch, needed}, options);
-  std::vector<std::byte> memory(needed);
+  if (layer.down.device.is_cuda()) return run_steps(layer, scratch, options);
+  std::vector<std::byte> memory(memory_needed(layer));
   run_steps(layer, Scratch(memory.data()), options);
 }
 
@@ -128,8 +125,9 @@ void moe_combine(const TensorView& y, const TensorView& rows, const TensorView& 
 void moe(const Operand& x, const Operand& w_gate_up, const Operand& w_down,
          const TensorView& topk_ids, const TensorView& topk_weights, const TensorView& out,
          const MoeOptions& options) {
-  detail::run(detail::validate_moe(x, w_gate_up, w_down, topk_ids, topk_weights, out, options),
-              options);
+  detail::run_in_given_scratch(
+      "moe", detail::validate_moe(x, w_gate_up, w_down, topk_ids, topk_weights, out, options),
+      options);
 }
 
 size_t moe_scratch_bytes(const Operand& x, const Operand& w_gate_up, const Operand& w_down,

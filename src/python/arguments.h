@@ -53,6 +53,7 @@ class Arguments {
     return *this;
   }
 
+  [[nodiscard]] const char* call() const { return call_; }
   [[nodiscard]] bool done() const { return values_.empty(); }
   [[nodiscard]] bool only_checks() const { return only_checks_; }
 

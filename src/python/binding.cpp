@@ -15,13 +15,14 @@ namespace octile::detail {
 namespace {
 
 template <class Job>
-TVMFFIAny run_with_scratch(const Arguments& args, const Job& job, ExecutionOptions options) {
+TVMFFIAny run_with_scratch(const Arguments& args, const Job& job, const ExecutionOptions& options) {
   const size_t needed = scratch_bytes(job);
   if (args.only_checks()) return result(needed);
   BorrowedScratch borrowed;
-  if (needed > options.scratch.size()) options.scratch = borrowed.borrow(args.device(), needed);
-  if (needed > options.scratch.size()) return result(needed);
-  run(job, options);
+  std::span<std::byte> memory = options.scratch;
+  if (needed > memory.size()) memory = borrowed.borrow(args.device(), needed);
+  if (needed > memory.size()) return result(needed);
+  run(job, Scratch(Checker(args.call()), memory, needed), options);
   return {};
 }
 
