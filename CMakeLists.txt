@@ -66,7 +66,9 @@ add_library(
   src/host/overlap.cpp
   src/host/planner.cpp
   src/host/quantize.cpp
+  src/host/scales.cpp
   src/host/specialize.cpp
+  src/host/tensor.cpp
   src/host/tuning.cpp
   src/host/tuning_table.cpp
   src/host/validate.cpp

@@ -6,6 +6,7 @@
 
 #include "cpu/quantize.h"
 #include "host/gpu.h"
+#include "host/scales.h"
 #include "host/views.h"
 #include "kernels/entries.h"
 

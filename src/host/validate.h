@@ -3,6 +3,7 @@
 
 #include "core/gating.h"
 #include "core/problem.h"
+#include "host/checker.h"
 #include "host/views.h"
 #include "octile/gemm.h"
 

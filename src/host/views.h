@@ -2,12 +2,15 @@
 #pragma once
 
 #include <array>
-#include <string_view>
 
-#include "core/quantization.h"
-#include "host/checker.h"
+#include "core/groups.h"
+#include "core/matrix.h"
+#include "octile/tensor.h"
 
 namespace octile::detail {
+
+/// 0 for an axis that is missing, or of size 1.
+int64_t stride_or_zero(const TensorView& tensor, int axis);
 
 /// The last three dimensions. One that is missing, or of size 1, gets a stride that says so: 0,
 /// or 1 for the columns. An empty tensor gets no address.
@@ -15,40 +18,6 @@ Matrix as_matrix(const TensorView& tensor);
 
 /// Makes `groups` read its routing from the vector `values`.
 void take_routing(Groups& groups, Grouping grouping, const TensorView& values);
-
-/// The shapes that scales for `data` can have.
-struct ScaleShapes {
-  TensorView per_row;
-  TensorView per_block;
-
-  explicit ScaleShapes(const TensorView& data);
-};
-
-/// An operand's scales, seen with as many dimensions as its data.
-struct ScalesView {
-  TensorView values;
-  int row_shift = 0;
-  bool one_per_row = false;  // the shape is [..., rows, 1]
-
-  [[nodiscard]] Scales scales() const;
-};
-
-struct OperandNames {
-  std::string_view data;
-  std::string_view scales;
-};
-
-/// Checks an operand's scales against its data, which must have been checked.
-ScalesView check_scales(Checker& check, OperandNames names, const Operand& operand);
-
-/// Checks an operand that is to be written, whose scales cannot be broadcast.
-QuantizedMatrix check_quantized_output(Checker& check, OperandNames names, const Operand& out,
-                                       const TensorView& shape);
-/// The same, where only 1x128 blocks will do.
-QuantizedMatrix check_per_row_output(Checker& check, OperandNames names, const Operand& out,
-                                     const TensorView& shape);
-
-ScaleRule check_scale_rule(const Checker& check, float amax_floor, bool power_of_two);
 
 /// The leading dimensions that up to four tensors share, merged as far as their strides allow. One
 /// launch covers `rows` and `groups`. Only unusual views leave further dimensions to loop over.

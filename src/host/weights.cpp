@@ -3,6 +3,8 @@
 #include <cmath>
 #include <utility>
 
+#include "host/views.h"
+
 namespace octile::detail {
 namespace {
 

@@ -3,7 +3,7 @@
 
 #include "core/gating.h"
 #include "core/problem.h"
-#include "host/views.h"
+#include "host/scales.h"
 #include "octile/gemm.h"
 
 namespace octile::detail {
