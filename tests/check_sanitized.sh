@@ -20,8 +20,9 @@ PYTHONPATH=$build/package:$("$python" -c 'import sysconfig; print(sysconfig.get_
 # ASan must be loaded first, and the C++ runtime with it, or no exception can be thrown.
 preload="$("${CXX:-c++}" -print-file-name=libasan.so) $("${CXX:-c++}" -print-file-name=libstdc++.so)"
 
-# Python never frees everything, and pytest would swallow a report that it had captured.
+# Python never frees everything, and pytest would swallow a report that it had captured. The
+# tests of limits need an impossible allocation to fail, and not to end the process.
 tests=tests/python
-PYTHONPATH=$PYTHONPATH LD_PRELOAD=$preload ASAN_OPTIONS=detect_leaks=0 \
+PYTHONPATH=$PYTHONPATH LD_PRELOAD=$preload ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
   "$python" -S -m pytest --quiet --capture=sys -m 'not cuda' \
   $tests/test_random.py::test_in_separate_allocations $tests/test_{each_kernel,errors,limits}.py

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from octile import _limits
 from octile._calls import call as call_library
 from octile._dispatch import dispatch
 from octile._frameworks import DType, Tensor, element_count, on_host
@@ -115,13 +116,17 @@ def gemm(
     heads = (None,) if head_splits is None else _flat_head_splits("gemm", head_splits)
     rest = (bias, out_scale, accumulate, *heads, num_sms, batch_invariant, constant_weights, pdl)
     result: _Out
-    if gate is None:
-        result = _plain_output("gemm", a_data, b_data, out, out_dtype, accumulate, head_splits)
-        dispatch("gemm", a_data, a_scales, b_data, b_scales, result, *rest)
-    else:
-        result, data, scales = _gated_output("gemm", a_data, b_data, out, out_dtype, accumulate)
-        gating = (*gate_arguments("gemm", gate), scales, amax_floor, power_of_two)
-        dispatch("gated_gemm", a_data, a_scales, b_data, b_scales, *gating, data, *rest)
+    try:
+        if gate is None:
+            result = _plain_output("gemm", a_data, b_data, out, out_dtype, accumulate, head_splits)
+            dispatch("gemm", a_data, a_scales, b_data, b_scales, result, *rest)
+        else:
+            result, data, scales = _gated_output("gemm", a_data, b_data, out, out_dtype, accumulate)
+            gating = (*gate_arguments("gemm", gate), scales, amax_floor, power_of_two)
+            dispatch("gated_gemm", a_data, a_scales, b_data, b_scales, *gating, data, *rest)
+    except _limits.ALLOCATION_ERRORS:
+        _limits.check_product("gemm", a_data.shape, b_data.shape, gate is not None)
+        raise
     return result
 
 
@@ -185,13 +190,19 @@ def grouped_gemm(
     inputs = (a_data, a_scales, b_data, b_scales, kind, values, *layout)
     rest = (bias, out_scale, accumulate, *heads, num_sms, batch_invariant, constant_weights, pdl)
     result: _Out
-    if gate is None:
-        result = _plain_output(call, a_data, b_data, out, out_dtype, accumulate, head_splits)
-        dispatch(call, *inputs, result, *rest)
-    else:
-        result, data, scales = _gated_output(call, a_data, b_data, out, out_dtype, accumulate)
-        gating = (*gate_arguments(call, gate), scales, amax_floor, power_of_two)
-        dispatch("gated_grouped_gemm", *inputs, *gating, data, *rest)
+    try:
+        if gate is None:
+            result = _plain_output(call, a_data, b_data, out, out_dtype, accumulate, head_splits)
+            dispatch(call, *inputs, result, *rest)
+        else:
+            result, data, scales = _gated_output(call, a_data, b_data, out, out_dtype, accumulate)
+            gating = (*gate_arguments(call, gate), scales, amax_floor, power_of_two)
+            dispatch("gated_grouped_gemm", *inputs, *gating, data, *rest)
+    except _limits.ALLOCATION_ERRORS:
+        _limits.check_groups(call, "b", len(b_data) if b_data.ndim == 3 else 0)
+        tile_rows = _limits.TILE_ROWS if indices is None else 1
+        _limits.check_product(call, a_data.shape, b_data.shape, gate is not None, tile_rows)
+        raise
     return result
 
 
@@ -227,7 +238,13 @@ def grouped_wgrad(
     if out is None:
         groups = element_count(require_tensor(call, "offsets", offsets))
         shape = (groups, _wgrad_rows(a_data, a_scales), _wgrad_rows(b_data, b_scales))
-        out = new_output(call, a_data, shape, out_dtype, accumulate)
+        try:
+            out = new_output(call, a_data, shape, out_dtype, accumulate)
+        except _limits.ALLOCATION_ERRORS:
+            _limits.check_groups(call, "offsets", groups)
+            _limits.check_extents(call, out=shape)
+            _limits.check_tiles(call, *shape, _limits.TILE_ROWS)
+            raise
     elif out_dtype is not None:
         check_out_dtype(call, out, out_dtype)
     dispatch(

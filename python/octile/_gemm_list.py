@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+from octile import _limits
 from octile._calls import prepare_list
 from octile._dispatch import dispatch_list
 from octile._frameworks import DType, Tensor
@@ -45,7 +46,13 @@ def _problems(
         b_data, b_scales = split(_CALL, "an item of b", b_item)
         result = out_item
         if result is None:
-            result = new_output(_CALL, a_data, output_shape(a_data, b_data), out_dtype, accumulate)
+            shape = output_shape(a_data, b_data)
+            try:
+                result = new_output(_CALL, a_data, shape, out_dtype, accumulate)
+            except _limits.ALLOCATION_ERRORS:
+                call = f"{_CALL}: problem {len(problems)}"
+                _limits.check_product(call, a_data.shape, b_data.shape, is_gated=False)
+                raise
         elif out_dtype is not None:
             check_out_dtype(_CALL, result, out_dtype)
         outputs.append(result)

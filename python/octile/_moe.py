@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from octile import _limits
 from octile._dispatch import dispatch
 from octile._frameworks import DType, Tensor, empty
 from octile._gate import Gate, gate_arguments, quantized_output
@@ -88,7 +89,13 @@ def moe(
     The other arguments are as in `gemm`.
     """
     data, scales = split("moe", "x", x)
-    out = _output("moe", data, data.shape, out, out_dtype)
+    try:
+        out = _output("moe", data, data.shape, out, out_dtype)
+    except _limits.ALLOCATION_ERRORS:
+        _limits.check_extents("moe", x=data.shape)
+        choices = require_tensor("moe", "topk_ids", topk_ids).shape
+        _limits.check_choices("moe", "topk_ids", choices, data.shape[-1] if data.ndim else 0)
+        raise
     dispatch(
         "moe", data, scales, *split("moe", "w_gate_up", w_gate_up), *split("moe", "w_down", w_down),
         topk_ids, topk_weights, out, *gate_arguments("moe", gate), gate_up_bias, down_bias,
@@ -118,11 +125,17 @@ def moe_route(
     tokens, top_k = _matrix_shape(call, "topk_ids", topk_ids, "[tokens, top_k]")
     if num_experts < 0:
         raise ValueError(f"{call}: num_experts is {num_experts}; it must not be negative")
-    routed = RoutedTokens(
-        quantized_output(call, data, (tokens * top_k, hidden), None, None),
-        empty(data, (num_experts,), "routing"),
-        empty(data, (tokens, top_k), "routing"),
-    )
+    try:
+        routed = RoutedTokens(
+            quantized_output(call, data, (tokens * top_k, hidden), None, None),
+            empty(data, (num_experts,), "routing"),
+            empty(data, (tokens, top_k), "routing"),
+        )
+    except _limits.ALLOCATION_ERRORS:
+        _limits.check_groups(call, "offsets", num_experts)
+        _limits.check_extents(call, x=data.shape)
+        _limits.check_choices(call, "topk_ids", topk_ids.shape, hidden)
+        raise
     dispatch(
         call, data, scales, topk_ids, *routed.tokens, routed.offsets, routed.rows, expert_map,
         amax_floor, power_of_two, pdl,
@@ -147,6 +160,11 @@ def moe_combine(
     call = "moe_combine"
     _, hidden = _matrix_shape(call, "y", y, "[rows, hidden]")
     tokens, _ = _matrix_shape(call, "rows", rows, "[tokens, top_k]")
-    out = _output(call, y, (tokens, hidden), out, out_dtype)
+    try:
+        out = _output(call, y, (tokens, hidden), out, out_dtype)
+    except _limits.ALLOCATION_ERRORS:
+        _limits.check_extents(call, y=y.shape)
+        _limits.check_choices(call, "rows", rows.shape, hidden)
+        raise
     dispatch(call, y, rows, topk_weights, out, pdl)
     return out

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from octile import _limits
 from octile._dispatch import dispatch
 from octile._frameworks import DType, Tensor, element_count, empty
 from octile._operands import (
@@ -32,19 +33,29 @@ def scales_shape(call: str, shape: Sequence[int], block: Block) -> list[int]:
 
 def _new_quantized(call: str, x: Tensor, block: Block) -> Quantized:
     shape = scales_shape(call, x.shape, block)
-    return Quantized(empty(x, x.shape, "fp8"), empty(x, shape, "scales"))
+    try:
+        return Quantized(empty(x, x.shape, "fp8"), empty(x, shape, "scales"))
+    except _limits.ALLOCATION_ERRORS:
+        _limits.check_extents(call, x=x.shape)
+        raise
 
 
 def _new_transposed(call: str, x: Tensor, block: Block, offsets: Tensor | None) -> Quantized:
     if x.ndim < 2:
         raise ValueError(f"{call}: x has shape {list(x.shape)}; it must be [rows, K]")
     *leading, rows, columns = x.shape
+    groups = 0
     if offsets is not None:
         groups = element_count(require_tensor(call, "offsets", offsets))
         rows = (rows + groups * (BLOCK - 1)) // BLOCK * BLOCK
     # Any number of tokens becomes K here, so rows are padded to spare the GEMM a repacking.
     pitch = ceil_div(rows, _TMA_ALIGNMENT) * _TMA_ALIGNMENT
-    data = empty(x, (*leading, columns, pitch), "fp8")[..., :rows]
+    try:
+        data = empty(x, (*leading, columns, pitch), "fp8")[..., :rows]
+    except _limits.ALLOCATION_ERRORS:
+        _limits.check_groups(call, "offsets", groups)
+        _limits.check_extents(call, x=x.shape, transposed=(*leading, columns, rows))
+        raise
     *_, scale_rows, k_blocks = scales_shape(call, data.shape, block)
     if block[0] == BLOCK:
         return Quantized(data, empty(x, (*leading, scale_rows, k_blocks), "scales"))
@@ -140,7 +151,11 @@ def dequantize(
     """Returns `data * scales` as bfloat16 (torch's default), float16 or float32 (CuPy's)."""
     data, scales = split("dequantize", "x", x)
     if out is None:
-        out = new_output("dequantize", data, data.shape, out_dtype, accumulate=False)
+        try:
+            out = new_output("dequantize", data, data.shape, out_dtype, accumulate=False)
+        except _limits.ALLOCATION_ERRORS:
+            _limits.check_extents("dequantize", x=data.shape)
+            raise
     elif out_dtype is not None:
         check_out_dtype("dequantize", out, out_dtype)
     dispatch("dequantize", data, scales, out, pdl)

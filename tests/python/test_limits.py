@@ -1,5 +1,6 @@
 """Input at each documented limit works, and input past it is refused before anything is done."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -101,6 +102,58 @@ def test_too_many_choices(device):
 def test_too_many_tiles(device):
     with pytest.raises(ValueError, match=f"tiles of 16 x 32, and at most {MOST_EXTENT}"):
         call_moe(tokens=2**24, width=2**16)
+
+
+EXTENT, GROUPS = f"must each number 0 to {MOST_EXTENT}$", f"at most {MOST_GROUPS} are supported"
+TILES, CHOICES = f"x 32, and at most {MOST_EXTENT} ", f"at most {MOST_TOP_K} choices a token"
+PAST, WIDE = MOST_EXTENT + 1, 2**24
+
+
+def moe_without_out(tokens, hidden):
+    weights = huge(1, 2, hidden), huge(1, hidden, 1)
+    octile.moe(floats(tokens, hidden), *weights, ints(tokens, 1), floats(tokens, 1))
+
+
+# No machine has the memory for these results.
+UNALLOCATABLE = {
+    "gemm_m": (EXTENT, lambda: octile.gemm(huge(PAST, 128), huge(WIDE, 128))),
+    "gemm_tiles": (TILES, lambda: octile.gemm(huge(WIDE, 8), huge(WIDE, 8))),
+    "batched_tiles": (TILES, lambda: octile.gemm(huge(WIDE, 1, 8), huge(WIDE, WIDE, 8))),
+    "gated_tiles": (TILES, lambda: octile.gemm(
+        huge(WIDE, 8), huge(WIDE, 8), gate=octile.Gate(), out_dtype=octile.Quantized)),
+    "grouped_groups": (GROUPS, lambda: octile.grouped_gemm(
+        *[huge(WIDE, 4096, 8)] * 2, counts=ints(WIDE))),
+    "indices_tiles": (f"of 1 {TILES}", lambda: octile.grouped_gemm(
+        huge(WIDE, 8), huge(1, WIDE, 8), indices=ints(WIDE))),
+    "wgrad_groups": (GROUPS, lambda: octile.grouped_wgrad(
+        *[huge(4096, 8)] * 2, offsets=ints(WIDE))),
+    "wgrad_tiles": (TILES, lambda: octile.grouped_wgrad(*[huge(WIDE, 8)] * 2, offsets=ints(1))),
+    "list": (f"problem 1: .*{TILES}", lambda: octile.gemm_list(*[[huge(1, 8), huge(WIDE, 8)]] * 2)),
+    "moe_tokens": (EXTENT, lambda: moe_without_out(PAST, WIDE)),
+    "moe_elements": (CHOICES, lambda: moe_without_out(WIDE, WIDE)),
+    "route_experts": (GROUPS, lambda: octile.moe_route(floats(1, 8), ints(1, 1), 2**46)),
+    "route_top_k": (CHOICES, lambda: octile.moe_route(floats(1, WIDE), ints(1, WIDE), 1)),
+    "combine": (CHOICES, lambda: octile.moe_combine(
+        floats(1, WIDE), ints(WIDE, 1), floats(WIDE, 1))),
+    "quantize": (EXTENT, lambda: octile.quantize(floats(PAST, WIDE))),
+    "transposed": (EXTENT, lambda: octile.quantize_with_transpose(floats(WIDE, PAST))),
+    "transposed_groups": (GROUPS, lambda: octile.quantize_transposed(
+        floats(1, WIDE), offsets=ints(WIDE))),
+    "dequantize": (EXTENT, lambda: octile.dequantize(huge(PAST, WIDE))),
+    "numpy": (EXTENT, lambda: octile.quantize(np.broadcast_to(np.float32(0), (PAST, WIDE)))),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", UNALLOCATABLE)
+def test_a_limit_explains_a_result_that_cannot_be_allocated(case):
+    message, call = UNALLOCATABLE[case]
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_within_the_limits_the_allocator_speaks():
+    with pytest.raises(RuntimeError, match="allocate"):
+        octile.moe_route(floats(2**16, WIDE), ints(2**16, MOST_TOP_K), MOST_GROUPS)
 
 
 def test_too_large_an_alignment(device):
