@@ -52,7 +52,7 @@ def quantize(x, block_rows=1, floor=1e-4, power_of_two=False):
     if power_of_two:
         fraction, exponent = torch.frexp(scales)
         exponent = exponent - (fraction == 0.5).int()
-        scales = ((exponent + 127) << 23).view(torch.float32)
+        scales = ((exponent + 127) << 23).view(torch.float32).where(scales.isfinite(), scales)
     data = rounded(tiles * (1 / scales.double()).float(), E4M3)
     return data.reshape(padded.shape)[..., :rows, :k], scales[..., 0, :, 0]
 

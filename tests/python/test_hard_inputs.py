@@ -132,30 +132,37 @@ def test_strides_past_2_to_the_31(back_end):
     torch.cuda.empty_cache()
 
 
-def _through_the_gate(x):
+def _through_the_gate(x, **rule):
     """With no K, the result is the activation of the bias: here `2 * 0.5 * x`."""
     nothing = [torch.empty(len(x), rows, 0).to(oracle.E4M3) for rows in (1, 2 * x.shape[1])]
     bias = torch.cat([torch.full_like(x, 2), x], 1)
-    pair = octile.gemm(*nothing, bias, gate=octile.Gate(alpha=0.0), out_dtype=octile.Quantized)
+    gate = octile.Gate(alpha=0.0)
+    pair = octile.gemm(*nothing, bias, gate=gate, out_dtype=octile.Quantized, **rule)
     return [part[:, 0] for part in pair]
 
 
 QUANTIZERS = {
     "quantize": octile.quantize,
-    "transposed": lambda x: octile.quantize_transposed(x.T.contiguous()),
-    "with_transpose": lambda x: octile.quantize_with_transpose(x)[0],
-    "counts": lambda x: [part[0] for part in octile.quantize(x[None], counts=int32([len(x)]))],
-    "moe_route": lambda x: octile.moe_route(x, torch.zeros(len(x), 1).int(), 1).tokens,
+    "transposed": lambda x, **rule: octile.quantize_transposed(x.T.contiguous(), **rule),
+    "with_transpose": lambda x, **rule: octile.quantize_with_transpose(x, **rule)[0],
+    "counts": lambda x, **rule: [
+        part[0] for part in octile.quantize(x[None], counts=int32([len(x)]), **rule)
+    ],
+    "moe_route": lambda x, **rule: octile.moe_route(x, int32([[0]] * len(x)), 1, **rule).tokens,
     "gated": _through_the_gate,
 }
 
 
+@pytest.mark.parametrize("power_of_two", [False, True])
 @pytest.mark.parametrize("quantizer", QUANTIZERS)
-def test_quantizer_extremes(device, quantizer):
+def test_quantizer_extremes(device, quantizer, power_of_two):
     largest = torch.finfo(torch.bfloat16).max
     x = torch.tensor([0, 1e-38, largest, 1, 1, 1]).bfloat16().repeat_interleave(128).repeat(2, 1)
     x[0, 3 * 128], x[0, 4 * 128 + 77] = torch.inf, torch.nan
-    for actual, expected in zip(QUANTIZERS[quantizer](x), oracle.quantize(x), strict=True):
+    results = (
+        run(x, power_of_two=power_of_two) for run in (QUANTIZERS[quantizer], oracle.quantize)
+    )
+    for actual, expected in zip(*results, strict=True):
         assert_same(actual, expected)
 
 
