@@ -1,6 +1,5 @@
 """Every Python example in the manual runs, on the CPU."""
 
-import ast
 import re
 from pathlib import Path
 
@@ -26,10 +25,10 @@ def small_model():
 
 
 def names_in_fragments():
-    """What an example without imports may take for granted, besides the reader's `model`."""
+    """What an example without imports may take for granted."""
     topk_weights, topk_ids = torch.rand(4, 8).topk(2)
     tokens = {"x": torch.randn(4, 2048), "topk_ids": topk_ids, "topk_weights": topk_weights}
-    return {"torch": torch, "octile": octile, "nn": octile.nn, **tokens}
+    return {"torch": torch, "octile": octile, "nn": octile.nn, "model": small_model(), **tokens}
 
 
 EXAMPLES = [
@@ -47,10 +46,5 @@ def test_the_first_page_has_an_example():
 def test_example(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example = example.replace('"cuda"', '"cpu"')
-    if re.search(r"^(import|from) ", example, re.MULTILINE):
-        exec(example, {})
-        return
-    names = names_in_fragments()
-    for statement in ast.parse(example).body:
-        names["model"] = small_model()  # the statements may be alternatives
-        exec(ast.unparse(statement), names)
+    is_whole = re.search(r"^(import|from) ", example, re.MULTILINE)
+    exec(example, {} if is_whole else names_in_fragments())
