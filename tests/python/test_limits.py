@@ -118,7 +118,7 @@ def moe_without_out(tokens, hidden):
 UNALLOCATABLE = {
     "gemm_m": (EXTENT, lambda: octile.gemm(huge(PAST, 128), huge(WIDE, 128))),
     "gemm_tiles": (TILES, lambda: octile.gemm(huge(WIDE, 8), huge(WIDE, 8))),
-    "batched_tiles": (TILES, lambda: octile.gemm(huge(WIDE, 1, 8), huge(WIDE, WIDE, 8))),
+    "batched_tiles": (TILES, lambda: octile.gemm(huge(64, WIDE, 8), huge(64, WIDE, 8))),
     "gated_tiles": (TILES, lambda: octile.gemm(
         huge(WIDE, 8), huge(WIDE, 8), gate=octile.Gate(), out_dtype=octile.Quantized)),
     "grouped_groups": (GROUPS, lambda: octile.grouped_gemm(
