@@ -175,7 +175,7 @@ class OpCalls(TorchDispatchMode):
 
 
 def same_bits(left, right, **tolerances):
-    integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[left.itemsize]
+    integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[left.itemsize]
     return torch.equal(left.view(integer), right.view(integer))
 
 
