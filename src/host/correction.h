@@ -1,11 +1,15 @@
 // What the rough model misses, learned from timings by a small neural network.
 #pragma once
 
+#include <numbers>
+
 #include "host/cost_model.h"
 
 namespace octile::detail {
 
-/// A factor for the rough time, between 1 / e and e.
+inline constexpr double kGreatestCorrection = std::numbers::e;
+
+/// A factor for the rough time.
 double correction(const Traits& traits);
 
 }  // namespace octile::detail

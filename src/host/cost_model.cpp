@@ -6,8 +6,6 @@
 #include <cmath>
 #include <span>
 
-#include "host/correction.h"
-
 namespace octile::detail {
 namespace {
 
@@ -224,11 +222,6 @@ Analysis analyze(const Plan& plan, const PlanRequest& request) {
       traffic.output / traffic.total(), saturated(traffic.total(), 40),
       saturated(request.rows, 128))};
   // clang-format on
-}
-
-double estimate_us(const Plan& plan, const PlanRequest& request) {
-  const auto [rough_us, traits] = analyze(plan, request);
-  return rough_us * correction(traits);
 }
 
 }  // namespace octile::detail

@@ -1,4 +1,4 @@
-// Estimates how long a plan takes: a rough model of the hardware, and a learned correction to it.
+// A rough model of how long a plan takes. correction.h refines it.
 #pragma once
 
 #include <array>
@@ -17,6 +17,5 @@ struct Analysis {
 };
 
 Analysis analyze(const Plan& plan, const PlanRequest& request);
-double estimate_us(const Plan& plan, const PlanRequest& request);
 
 }  // namespace octile::detail

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "host/correction.h"
 #include "host/cost_model.h"
 #include "host/tuning.h"
 #include "octile/error.h"
@@ -21,12 +22,19 @@ int most_jobs(const Plan& plan, const PlanRequest& request) {
   return request.groups * plan.tiling().jobs(extent);
 }
 
+bool suits_scales(const KernelShape& shape, const PlanRequest& request) {
+  switch (shape.layout) {
+    case Layout::kPerBlock: return !request.per_row_weight_scales;
+    case Layout::kPerRow: return request.per_row_weight_scales;
+    case Layout::kOuter: return request.per_row_weight_scales && !request.batch_invariant;
+    default: return true;
+  }
+}
+
 bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
   return shape.is_list == (request.grouping == Grouping::kList) &&
          shape.operands == request.operands && shape.is_gated == request.is_gated &&
-         !(shape.layout == Layout::kPerBlock && request.per_row_weight_scales) &&
-         !(shape.layout == Layout::kOuter &&
-           (request.batch_invariant || !request.per_row_weight_scales));
+         suits_scales(shape, request);
 }
 
 constexpr std::array kSharingClusters =
@@ -131,11 +139,23 @@ void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, i
         plan.handover_blocks = choose_handover(plan, request);
         const auto is_same = [&](const Candidate& other) { return other.plan == plan; };
         if (is_legal(plan, request) && std::none_of(plans.begin() + first, plans.end(), is_same)) {
-          plans.push_back({plan, estimate_us(plan, request)});
+          plans.push_back({plan, analyze(plan, request).rough_us});
         }
       }
     }
   }
+}
+
+/// Corrects only the plans that the rough model puts near the front. That saves time, and bounds
+/// the harm that the correction can do on a product unlike any that it was fitted to.
+void rank(std::vector<Candidate>& plans, const PlanRequest& request) {
+  constexpr double kNearness = 1.3;
+  const double limit_us =
+      kNearness * std::ranges::min(plans, {}, &Candidate::estimated_us).estimated_us;
+  for (auto& [plan, us] : plans) {
+    us *= us <= limit_us ? correction(analyze(plan, request).traits) : kGreatestCorrection;
+  }
+  std::ranges::stable_sort(plans, {}, &Candidate::estimated_us);
 }
 
 struct RequestHash {
@@ -185,7 +205,7 @@ std::vector<Candidate> candidate_plans(const PlanRequest& request) {
       }
     }
   }
-  std::ranges::stable_sort(plans, {}, &Candidate::estimated_us);
+  rank(plans, request);
   return plans;
 }
 

@@ -20,9 +20,8 @@ def main() -> None:
         sweep = record.read(path)
         scores = sorted((ratio, each.shape) for each in sweep if (ratio := slowdown(each)))
         mean = statistics.mean(ratio for ratio, _ in scores)
-        print(
-            f"{path}: {mean - 1:.1%} slower than the best, on {len(scores)} of {len(sweep)} products"
-        )
+        print(f"{path}: the choice was timed for {len(scores)} of {len(sweep)} products.")
+        print(f"It is {mean - 1:.1%} slower than the best on average, and at worst:")
         for ratio, shape in scores[:-6:-1]:
             print(f"  {ratio - 1:6.1%} {shape}")
 
