@@ -52,8 +52,10 @@ def test_every_plan(device, m, n):
 
 
 def test_the_plans_cover_every_gated_kernel(device):
-    a, b = per_row(5, 256), per_block(256, 256)
-    plans = one_plan_of_each_kind(lambda: octile.gemm(a, b, gate=Gate()))
+    a, plans = per_row(5, 256), []
+    for n in (128, 200):  # up's scales start on a block, or within one
+        b = per_block(2 * n, 256)
+        plans += one_plan_of_each_kind(lambda b=b: octile.gemm(a, b, gate=Gate()))
     assert {plan.kernel for plan in plans} == {
         index for index, kernel in enumerate(_plans.kernels()) if kernel.is_gated
     }

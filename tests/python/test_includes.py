@@ -34,7 +34,7 @@ INCLUDES = {
     path.relative_to(ROOT / top).as_posix(): included_by(path)
     for top in ("include", "src")
     for path in (ROOT / top).rglob("*")
-    if path.suffix in (".h", ".cpp", ".cuh", ".cu")
+    if path.suffix in (".h", ".cpp", ".cuh", ".cu", ".inc")
 }
 
 

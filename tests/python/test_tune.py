@@ -234,7 +234,7 @@ def test_the_command_says_at_once_that_it_cannot_save(tuning_dir, capsys):
 
 def test_the_command_tunes_every_kind_of_shape(device, tuning_dir, tmp_path, capsys):
     shapes = ["wgrad:72x128x256", "batched:3x5x128x256", "masked:1x20x128x256", "list:3x32x64x128"]
-    shapes += ["contiguous:4x20x128x256", "k_grouped:3x64x128x200"]
+    shapes += ["contiguous:4x20x128x256", "gated:4x20x128x256", "k_grouped:3x64x128x200"]
     (tmp_path / "shapes.csv").write_text("M;N;K\n7;72;384\n")
     output = command(
         capsys, "tune", *shapes, "--file", tmp_path / "shapes.csv", "--model",

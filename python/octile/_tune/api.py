@@ -10,6 +10,7 @@ import torch
 from octile import _tables
 from octile._bench.notation import parse_shape
 from octile._bench.suites import Shape
+from octile._bench.workloads import BUILDERS
 from octile._tune.model_config import model_shapes
 from octile._tune.nvrtc import Compiler
 from octile._tune.shape_file import read_shapes
@@ -18,7 +19,7 @@ from octile._tune.tuner import Tuned, Tuner
 DEFAULT_TOKENS = tuple(2**power for power in range(11))
 DEFAULT_SECONDS = 0.2
 # Those that are one product, so that one forced plan runs them.
-TUNABLE_OPS = ("dense", "batched", "masked", "contiguous", "wgrad", "k_grouped", "list")
+TUNABLE_OPS = tuple(BUILDERS)
 _MOST_SIZE = 2**30
 
 
