@@ -6,19 +6,22 @@
 namespace octile::detail {
 namespace {
 
-/// A row of weights for each input, and then a row of biases.
 template <size_t kInputs, size_t kOutputs>
-using Layer = float[kInputs + 1][kOutputs];
+struct Layer {
+  float weights[kInputs * kOutputs];  // a row for each input
+  float biases[kOutputs];
+};
 
 #include "host/correction_weights.inc"
 
 template <size_t kInputs, size_t kOutputs>
 std::array<float, kOutputs> through(const Layer<kInputs, kOutputs>& layer,
                                     const std::array<float, kInputs>& inputs) {
-  std::array<float, kOutputs> outputs = std::to_array(layer[kInputs]);
+  std::array<float, kOutputs> outputs = std::to_array(layer.biases);
   for (size_t input = 0; input < kInputs; ++input) {
     if (inputs[input] == 0) continue;
-    for (size_t i = 0; i < kOutputs; ++i) outputs[i] += inputs[input] * layer[input][i];
+    for (size_t i = 0; i < kOutputs; ++i)
+      outputs[i] += inputs[input] * layer.weights[input * kOutputs + i];
   }
   return outputs;
 }

@@ -72,7 +72,7 @@ class Case(NamedTuple):
 def _count(draw: random.Random, least: int, most: int) -> int:
     """As often a power of two as not."""
     exponent = draw.uniform(math.log2(least), math.log2(most))
-    return round(2.0 ** draw.choice([exponent, round(exponent)]))
+    return round(math.pow(2, draw.choice([exponent, round(exponent)])))
 
 
 def _dense_layer(draw: random.Random, model: Model) -> tuple[int, int]:

@@ -82,10 +82,11 @@ def fit(samples: Samples) -> nn.Sequential:
 def source_of(network: nn.Sequential) -> str:
     lines = ["// Written by tools/planner/fit.py."]
     for number, layer in enumerate(part for part in network if isinstance(part, nn.Linear)):
-        values = torch.cat([layer.weight.T.flatten(), layer.bias]).tolist()
         lines.append(f"constexpr Layer<{layer.in_features}, {layer.out_features}> kLayer{number}{{")
-        text = ", ".join(f"{value:.4f}F" for value in values) + "};"
-        lines += textwrap.wrap(text, 100, initial_indent="    ", subsequent_indent="    ")
+        for values in (layer.weight.T.flatten(), layer.bias):
+            text = "{" + ", ".join(f"{value:.4f}F" for value in values.tolist()) + "},"
+            lines += textwrap.wrap(text, 100, initial_indent="    ", subsequent_indent="     ")
+        lines.append("};")
     return "\n".join(lines) + "\n"
 
 
