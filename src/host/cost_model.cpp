@@ -32,6 +32,11 @@ double overlapped(auto... times) {
 /// Rises from 0 towards 1, and is halfway at `middle`.
 double saturated(double amount, double middle) { return amount / (amount + middle); }
 
+/// The share of a stage's rows that lie in two lines of L2.
+double straddling(const PlanRequest& request) {
+  return 1 - 1.0 * request.row_alignment / kStageRowBytes;
+}
+
 /// A plan's jobs. What describes a tile is the mean over them.
 struct Work {
   double jobs = 0;
@@ -127,7 +132,7 @@ struct BlockTimes {
     warpgroup = work.group_slabs * shape.width *
                 (kStepUs / shape.mma_width() + scaling * kTensorUs / (2 * kBlock));
     ingest = kIngestUs * (work.rows + shape.weight_rows()) / 256 * grid.ctas_per_sm;
-    l2 = kL2Us * requests * grid.ctas / request.hardware.sms;
+    l2 = kL2Us * (1 + straddling(request)) * requests * grid.ctas / request.hardware.sms;
     latency = kLatencyUs / plan.stages;
     energy = kMathEnergyUs * math + kLoadEnergyUs * requests;
   }
@@ -220,7 +225,7 @@ Analysis analyze(const Plan& plan, const PlanRequest& request) {
       request.has_unequal_rows(), request.grouping == Grouping::kUniform, request.is_gated,
       request.output_bytes >= 4, traffic.weights / traffic.total(),
       traffic.output / traffic.total(), saturated(traffic.total(), 40),
-      saturated(request.rows, 128))};
+      saturated(request.rows, 128), straddling(request))};
   // clang-format on
 }
 

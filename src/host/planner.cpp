@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <unordered_map>
 
+#include "core/map_geometry.h"
 #include "host/correction.h"
 #include "host/cost_model.h"
 #include "host/tuning.h"
@@ -158,6 +160,13 @@ void rank(std::vector<Candidate>& plans, const PlanRequest& request) {
   std::ranges::stable_sort(plans, {}, &Candidate::estimated_us);
 }
 
+int row_alignment(const Problem& problem) {
+  const Matrix& weights = problem.weights;
+  if (!tma_can_address(weights, problem.weight_rows())) return kStageRowBytes;  // once repacked
+  return static_cast<int>(
+      std::gcd(weights.row_stride * element_bytes(weights.dtype), kStageRowBytes));
+}
+
 struct RequestHash {
   size_t operator()(const PlanRequest& request) const {
     size_t hash = 0;
@@ -183,7 +192,8 @@ PlanRequest request_for(const Problem& problem, const Hardware& hardware,
           .per_row_weight_scales = problem.weight_scales.differ_within_block(),
           .batch_invariant = options.batch_invariant,
           .num_sms = options.num_sms,
-          .is_gated = problem.is_gated};
+          .is_gated = problem.is_gated,
+          .row_alignment = row_alignment(problem)};
 }
 
 std::vector<Candidate> candidate_plans(const PlanRequest& request) {

@@ -27,6 +27,9 @@ struct PlanRequest {
   bool is_gated = false;
   /// Whether routed groups are sure to be no more than `groups`, of at most kFewRows rows each.
   bool has_few_rows = false;
+  /// The bytes, up to 128, that divide the weights' row stride. With fewer, rows straddle L2's
+  /// lines.
+  int row_alignment = kStageRowBytes;
 
   static constexpr int kFewRows = kSlabRows;
 

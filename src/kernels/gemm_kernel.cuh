@@ -36,13 +36,13 @@ template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
     gemm_kernel(const __grid_constant__ GemmParams params) {
   const int warp = warp_index();
+  if (warp < Config::kMathWarps) init_barriers<Config>(params, warp);
+  announce_barrier_inits();
+
   if (warp < Config::kMathWarps) {
-    init_barriers<Config>(params, warp);
-    announce_barrier_inits();
     if constexpr (Config::kMovesRegisters) grow_warpgroup_registers<Config::kMathRegisters>();
     compute_tiles<Config>(params, warp);
   } else {
-    announce_barrier_inits();
     if constexpr (Config::kMovesRegisters) shrink_warpgroup_registers<Config::kProducerRegisters>();
     const int producer = warp - Config::kMathWarps;
     if (producer < kScaleWarps) {

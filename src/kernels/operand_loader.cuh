@@ -173,18 +173,21 @@ class OperandLoader {
   CachePolicy weight_policy_;
 };
 
+/// Called by one whole warp.
 OCTILE_DEVICE void prefetch_maps(const Binding& binding) {
+  if (elect_one()) {
 #pragma unroll 1
-  for (int i = 0; i < binding.weight_boxes.rungs; ++i) prefetch_map(binding.weight_maps[i]);
+    for (int i = 0; i < binding.weight_boxes.rungs; ++i) prefetch_map(binding.weight_maps[i]);
 #pragma unroll 1
-  for (int i = 0; i < binding.token_boxes.rungs; ++i) prefetch_map(binding.token_maps[i]);
-  if (binding.has_output_map) prefetch_map(binding.output_map);
+    for (int i = 0; i < binding.token_boxes.rungs; ++i) prefetch_map(binding.token_maps[i]);
+    if (binding.has_output_map) prefetch_map(binding.output_map);
+  }
+  __syncwarp();
 }
 
 template <class Config>
 OCTILE_DEVICE void load_operands(const GemmParams& params) {
-  if (!Config::kIsList && elect_one()) prefetch_maps(params.binding);
-  __syncwarp();
+  if (!Config::kIsList) prefetch_maps(params.binding);
   wait_for_barrier_inits();
   if (!elect_one()) return;
   const ClusterShape cluster = Config::plan(params).cluster;

@@ -111,7 +111,12 @@ OCTILE_DEVICE void init_barriers(const GemmParams& params, int warp) {
 }
 
 /// Every warp calls each of these once, and touches no barrier, here or remote, before the second.
-OCTILE_DEVICE void announce_barrier_inits() { cluster_arrive(); }
-OCTILE_DEVICE void wait_for_barrier_inits() { cluster_wait(); }
+/// Without a cluster there is no split barrier, so all warps must announce in the same place.
+OCTILE_DEVICE void announce_barrier_inits() {
+  is_in_cluster() ? cluster_arrive() : __syncthreads();
+}
+OCTILE_DEVICE void wait_for_barrier_inits() {
+  if (is_in_cluster()) cluster_wait();
+}
 
 }  // namespace octile::detail

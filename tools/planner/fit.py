@@ -14,8 +14,8 @@ from tools.planner import record
 _WEIGHTS = Path(__file__).parents[2] / "src" / "host" / "correction_weights.inc"
 _WIDTHS = 48, 16
 # Added to all of a product's plans alike, so that the network cannot learn products by heart.
-_NOISE = 0.05
-_STEPS = 20_000
+_NOISE = 0.035
+_STEPS = 30_000
 _PRODUCTS_PER_STEP = 24
 
 

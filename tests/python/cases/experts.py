@@ -127,6 +127,9 @@ def layer(draw, tokens, top_k, experts, hidden, width, dtype):
     activations = operands.quantized(oracle.gated(sums.double(), *BILINEAR), rule)
     y = _expert_products(activations, down, biases[1], local.flatten()).to(out_dtype)
     rows = torch.arange(tokens * top_k).view(local.shape).masked_fill(local < 0, -1)
+    options = operands.execution_options(draw)
+    # Otherwise the tensor cores may multiply the scales, which is exact only for powers of two.
+    options["batch_invariant"] |= not rule["power_of_two"] and down[1].shape[1] == hidden
     return Case(
         memory,
         octile.moe,
@@ -141,5 +144,5 @@ def layer(draw, tokens, top_k, experts, hidden, width, dtype):
         down_bias=optional_input(memory, biases[1]),
         out=memory.output(_combined(y, rows, weights), out_dtype),
         **rule,
-        **operands.execution_options(draw),
+        **options,
     )
