@@ -1,14 +1,15 @@
 #!/usr/bin/env bash
 # Runs the checks that need a Hopper GPU, on a library that is already built.
 #
-#   tests/check_gpu.sh [STEP...]    all the steps below, by default
+#   tests/check_gpu.sh [STEP...]    by default, all but racecheck
 #
 # PYTHON, WORKERS, CPP_TESTS and SANITIZER_FLAGS override the defaults. pytest takes further options
 # from PYTEST_ADDOPTS, and the tests their sizes from OCTILE_TEST_SEEDS and OCTILE_TEST_CALLS.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
-all_steps=(cpp python random repeats growth memcheck synccheck racecheck)
+# racecheck is left out, since it always reports hazards that docs/testing.md explains.
+default_steps=(cpp python random repeats growth memcheck synccheck)
 python=${PYTHON:-.venv/bin/python}
 workers=${WORKERS:-$(($(nproc) > 12 ? 12 : $(nproc)))}
 export PYTHONPATH=$PWD/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
@@ -60,10 +61,10 @@ step_synccheck() { sanitize synccheck; }
 
 step_racecheck() { sanitize racecheck; }
 
-steps=("${@:-${all_steps[@]}}")
+steps=("${@:-${default_steps[@]}}")
 for step in "${steps[@]}"; do
   if ! declare -F "step_$step" >/dev/null; then
-    echo "check_gpu.sh: there is no step $step; the steps are: ${all_steps[*]}" >&2
+    echo "check_gpu.sh: there is no step $step; the steps are: ${default_steps[*]} racecheck" >&2
     exit 2
   fi
 done

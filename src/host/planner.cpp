@@ -42,7 +42,7 @@ bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
 constexpr std::array kSharingClusters =
     std::to_array<ClusterShape>({{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}});
 
-/// Each CTA's part of a shared operand must start where the swizzle does.
+/// Each CTA's part of a shared operand must start where the swizzle pattern does.
 bool divides_operands(const ClusterShape& cluster, const TileShape& tile) {
   return tile.rows % (cluster.cols * kSwizzleRows) == 0 &&
          tile.cols % (cluster.rows * kSwizzleRows) == 0;

@@ -1,0 +1,61 @@
+"""The planner's choices, replayed against timings that it was not fitted to."""
+
+import itertools
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+
+from octile import _plans
+from octile._bench.suites import SUITES
+from tools.planner import cases, fit, judge, record
+
+SWEEPS = Path(record.__file__).parent / "sweeps"
+
+
+def sweep(name):
+    return record.read(SWEEPS / f"{name}.jsonl.gz")
+
+
+@pytest.mark.parametrize(("name", "mean"), [("h100_held_out", 1.03), ("h200_held_out", 1.04)])
+def test_choices_are_near_the_best(name, mean):
+    products = sweep(name)
+    slowdowns = sorted(filter(None, map(judge.slowdown, products)))
+    assert len(slowdowns) >= 0.9 * len(products), "too many choices were never timed; sweep again"
+    assert statistics.mean(slowdowns) <= mean
+    assert slowdowns[len(slowdowns) * 9 // 10] <= 1.1
+    assert slowdowns[-1] <= 1.25
+
+
+def test_no_shape_of_the_benchmark_is_fitted():
+    fitted = {each.shape for path in SWEEPS.glob("*_fitted*") for each in record.read(path)}
+    drawn = {str(case.shape) for case in itertools.islice(cases.cases(cases.FITTED, 5), 3000)}
+    assert len(fitted) > 1000
+    assert (fitted | drawn).isdisjoint(
+        str(shape) for suite in SUITES.values() for shape in suite.shapes
+    )
+
+
+@pytest.mark.parametrize("factor", [1, 1000])
+def test_traits_do_not_grow_with_the_problem(factor):
+    for timings in sweep("h100_held_out")[:20]:
+        grouping, groups, rows, *rest = timings.request
+        larger = timings._replace(request=[grouping, groups, rows * factor, *rest])
+        for plan in larger.candidates()[::10]:
+            _, traits = _plans.analyze(plan)
+            assert all(0 <= trait <= 1.01 for trait in traits), (timings.shape, plan)
+
+
+def test_fitting_improves_on_the_rough_model(monkeypatch):
+    monkeypatch.setattr(fit, "_STEPS", 300)
+    samples = fit.gather(sweep("h100_held_out")[:20])
+    network = fit.fit(samples)
+
+    def mean_log_time(estimates):
+        chosen = estimates.masked_fill(~samples.is_real, torch.inf).argmin(1, keepdim=True)
+        return samples.log_times.gather(1, chosen).mean()
+
+    corrected = samples.log_rough + network(samples.traits).squeeze(-1)
+    assert mean_log_time(corrected) < mean_log_time(samples.log_rough) - 0.01
+    assert fit.source_of(network).count("F") == sum(p.numel() for p in network.parameters())
