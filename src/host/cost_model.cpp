@@ -181,15 +181,15 @@ Analysis analyze(const Plan& plan, const PlanRequest& request) {
   const double sms = request.hardware.sms;
 
   const double block_us = block.total();
-  const double between_tiles = (grid.rounds - 1) * (kTileUs + output_us(plan, request, work));
+  const double output = output_us(plan, request, work);
+  const double between_tiles = (grid.rounds - 1) * (kTileUs + output);
   const double chain = grid.rounds * grid.k_blocks * block_us + between_tiles;
   const double memory = traffic.total() * 1100 / request.hardware.memory_gb_per_s;
   const double energy = work.jobs * cluster.size() * grid.k_blocks / sms * block.energy;
   const double body = overlapped(chain, memory, energy);
   const double exchange =
       kExchangeUs * (1 - 1.0 / cluster.k_splits) * work.slabs * shape.right_rows() / kBlock;
-  const double last_output = output_us(plan, request, work);
-  const double total = kLaunchUs + body + exchange + last_output;
+  const double total = kLaunchUs + body + exchange + output;
 
   const TileShape tile = shape.tile();
   const double job_cols = work.jobs / (work.job_rows * request.groups);
@@ -202,7 +202,7 @@ Analysis analyze(const Plan& plan, const PlanRequest& request) {
       block.tensor / block_us, block.warpgroup / block_us, block.ingest / block_us,
       block.l2 / block_us, block.latency / block_us,
       chain / body, memory / body, energy / body, between_tiles / chain,
-      body / total, exchange / total, last_output / total,
+      body / total, exchange / total, output / total,
       saturated(total, 50), saturated(in_flight_mb, 4), saturated(grid.k_blocks, 12),
       // How it fills the GPU.
       1 / grid.rounds, saturated(grid.rounds, 8), work.jobs / (grid.rounds * plan.clusters),

@@ -48,11 +48,10 @@ def _screen(product: Product, work: Workload, plans: list[Plan]) -> dict[Plan, f
         order += [product.plans[0], plan] if number % _PLANS_BETWEEN_REFERENCES == 0 else [plan]
     for plan in order:
         graphs.append(torch.cuda.CUDAGraph())
-        with _plans.forced(plan):
-            graphs[-1].capture_begin()
-            for copy in itertools.islice(copies, calls):
-                product.contender.run(copy)
-            graphs[-1].capture_end()
+        graphs[-1].capture_begin()
+        for copy in itertools.islice(copies, calls):
+            product.run(plan, copy)
+        graphs[-1].capture_end()
 
     references = numpy.arange(0, len(order), _PLANS_BETWEEN_REFERENCES + 1)
     passes = []

@@ -33,17 +33,17 @@ class Product:
     """A call on a workload's tensors, which can be made with any plan."""
 
     def __init__(self, work: Workload, contender: Contender) -> None:
-        self._work, self.contender = work, contender
+        self._work, self._contender = work, contender
         contender.run(0)
         self.plans = list(dict.fromkeys(_plans.candidates()))
 
     def run(self, plan: Plan, copy: int = 0) -> None:
         with _plans.forced(plan):
-            self.contender.run(copy)
+            self._contender.run(copy)
 
     def is_right(self, plan: Plan, expected: list[Tensor]) -> bool:
         with _plans.forced(plan):
-            return check.is_right(self.contender, self._work, expected)
+            return check.is_right(self._contender, self._work, expected)
 
     def bits(self, plan: Plan) -> Tensor:
         self._work.out.fill_(1)
