@@ -7,8 +7,8 @@
 
 namespace octile::detail {
 
-/// Numbers between 0 and about 1 that describe a plan and what limits it. None grows with the
-/// problem, so sizes far beyond those that were timed still look familiar.
+/// Numbers between 0 and about 1 that describe a plan and what limits it. Sizes level off in
+/// them, so problems far beyond those that were timed still look familiar.
 using Traits = std::array<float, 53>;
 
 struct Analysis {

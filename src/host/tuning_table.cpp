@@ -65,7 +65,8 @@ TunedPlan entry_of(std::string_view text) {
 auto& tokens_of(auto& request) { return request.is_wgrad() ? request.k_blocks : request.rows; }
 
 bool are_alike(PlanRequest one, const PlanRequest& other) {
-  // Grouped weight gradients never split K, so batch invariance does not narrow their choice.
+  // Grouped weight gradients cannot be tuned with batch invariance, so one entry serves both kinds
+  // of call, where its plan is legal.
   if (one.grouping == Grouping::kKOffsets) one.batch_invariant = other.batch_invariant;
   return request_fields(one) == request_fields(other);
 }
