@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     band: int
     prefetch_blocks: int
     handover_blocks: int
-    stream_weights: int
+    streaming_rows: int
     fetch_ahead: int
 
     def __str__(self) -> str:

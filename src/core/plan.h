@@ -16,8 +16,8 @@ struct Plan {
   int prefetch_blocks = 0;
   /// The next kernel may start once a CTA has this few K blocks left to ask for.
   int handover_blocks = 0;
-  /// The weights are read once, so they should be the first to leave L2.
-  bool stream_weights = false;
+  /// A tile with no more rows than this marks its weights as the first to leave L2.
+  int streaming_rows = 0;
   /// L2 fetches the next K block along with each one: better for DRAM, but it starts more slowly.
   bool fetch_ahead = true;
 

@@ -13,12 +13,26 @@ struct Seat {
   int rank;
 };
 
+/// A CTA's first tile when all `count` groups have one extent, found without reading them in turn.
+OCTILE_PORTABLE Tile first_tile(int count, const Extent& extent, const Tiling& tiling, Seat seat) {
+  const int jobs = tiling.jobs(extent);
+  if (seat.cluster >= int64_t{count} * jobs) return {};
+  const int group = seat.cluster < jobs ? 0 : seat.cluster / jobs;
+  Tile tile = tiling.tile_of({.index = group, .extent = extent},
+                             {seat.cluster - group * jobs, seat.cluster, seat.clusters}, seat.rank);
+  tile.is_last = seat.cluster + seat.clusters >= int64_t{count} * jobs;
+  return tile;
+}
+
 /// Yields one CTA's tiles. All lanes call it together; each watches one group of the window.
 template <class Lanes>
 class Scheduler {
  public:
   OCTILE_PORTABLE Scheduler(const Groups& groups, const Tiling& tiling, Seat seat)
       : reader_(groups), tiling_(tiling), seat_(seat), job_(seat.cluster - seat.clusters) {}
+
+  /// For a caller that has it from `first_tile`.
+  OCTILE_PORTABLE void skip_first() { job_ += seat_.clusters; }
 
   /// Moves on to the next tile. Returns false when there is none.
   OCTILE_PORTABLE bool advance() {

@@ -27,10 +27,9 @@ using Heights = std::array<int, Binding::kTokenRungs>;
 Heights token_heights(const Problem& problem, const Tiling& tiling, bool rows_are_known) {
   const int full = tiling.tile.rows;
   if (!rows_are_known) {
-    const auto part = [&](int sixteenths) {
-      return round_up(full * sixteenths / 16, kSwizzleRows);
-    };
-    return {part(1), part(2), part(4), part(8), part(12), full};
+    if (full > 2 * kSlabRows) return {8, 16, 32, 64, 96, 128, 160, full};
+    const auto part = [&](int sixteenths) { return full * sixteenths / 16; };
+    return {part(1), part(2), part(4), part(6), part(8), part(10), part(12), full};
   }
   const Extent extent = problem.extent();
   const int last = std::min(tiling.job_rows(extent) * tiling.cluster.rows,

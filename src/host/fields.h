@@ -11,9 +11,9 @@ namespace octile::detail {
 /// In their order in the struct, which `Plan` in python/octile/_plans.py follows.
 auto plan_fields(auto& plan) {
   auto& [kernel, cluster, clusters, stages, output_buffer, band, prefetch_blocks, handover_blocks,
-         stream_weights, fetch_ahead] = plan;
+         streaming_rows, fetch_ahead] = plan;
   return std::tie(kernel, cluster.rows, cluster.cols, cluster.k_splits, clusters, stages,
-                  output_buffer, band, prefetch_blocks, handover_blocks, stream_weights,
+                  output_buffer, band, prefetch_blocks, handover_blocks, streaming_rows,
                   fetch_ahead);
 }
 

@@ -41,6 +41,16 @@ PlanRequest product_request(const Product& product, const Hardware& hardware,
   return request;
 }
 
+/// A wrong guess at the first tiles wastes memory's time, so few of the groups may be empty.
+int likely_rows(const Product& product, const PlanRequest& request) {
+  constexpr int kFewestRows = 4;
+  const Groups& groups = product.groups;
+  const bool is_dense =
+      request.groups == groups.count && request.rows >= kFewestRows &&
+      (groups.grouping == Grouping::kCounts || request.rows >= groups.alignment / 2);
+  return request.has_unequal_rows() && is_dense ? request.rows : 0;
+}
+
 /// Points a product with flat operands at room for their padded copies.
 std::optional<UnflattenParams> plan_unflattening(Product& product, Scratch& scratch) {
   if (!product.flat_k) return std::nullopt;
@@ -107,8 +117,10 @@ void run_on_cpu(Product product, const ExecutionOptions& options) {
 void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& options) {
   const Gpu gpu(product.device.index);
   GemmParams params{};
-  const Choice choice = choose(product_request(product, gpu.hardware(), options));
+  const PlanRequest request = product_request(product, gpu.hardware(), options);
+  const Choice choice = choose(request);
   params.plan = choice.plan;
+  params.likely_rows = likely_rows(product, request);
   const Preparations preparations(product, scratch);
   note_alignment(product.problem.output);
   const Grouping grouping = product.groups.grouping;

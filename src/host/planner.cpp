@@ -76,6 +76,8 @@ void fill_with_stages(Plan& plan, const PlanRequest& request, int budget_bytes) 
   plan.stages = 0;
   plan.stages =
       std::min((budget_bytes - plan.shared().total_bytes) / kStageBytes[plan.kernel], kMaxStages);
+  // With an even count, a block is asked for right after the one that it was fetched with.
+  if (plan.fetch_ahead && plan.streaming_rows > 0 && plan.stages > 3) plan.stages &= ~1;
   if (has_one_round(plan, request)) {
     const int k_blocks = ceil_div(request.k_blocks, plan.cluster.k_splits);
     plan.stages = std::min(plan.stages, std::max(k_blocks, least_stages(plan)));
@@ -92,21 +94,33 @@ int choose_band(const Plan& plan, const PlanRequest& request) {
   return job_rows <= ideal ? ideal : ceil_div(job_rows, ceil_div(job_rows, ideal + ideal / 4));
 }
 
+/// Weights that are read once should leave L2 first, so that tokens and output can stay. Where
+/// those would fill it anyway, weights that were fetched ahead would only be gone before their use.
+int choose_streaming_rows(const Plan& plan, const PlanRequest& request) {
+  constexpr int64_t kKeptBytes = 20 << 20;
+  const Tiling tiling = plan.tiling();
+  if (tiling.job_rows(request.extent()) > 1 && !has_one_round(plan, request)) return 0;
+  const int64_t row_bytes =
+      int64_t{request.k_blocks} * kStageRowBytes + int64_t{request.cols} * request.output_bytes;
+  const int64_t rows = kKeptBytes / (request.groups * row_bytes);
+  if (!request.has_unequal_rows()) return rows >= request.rows ? tiling.tile.rows : 0;
+  return static_cast<int>(std::min<int64_t>(rows / plan.cluster.rows, tiling.tile.rows));
+}
+
 void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
   // About what memory delivers between one kernel's last load and the next one's first.
-  constexpr int kPrefetchBytes = 4 << 20;
+  // Reading the routing makes that longer.
+  const int prefetch_bytes = request.has_unequal_rows() ? 8 << 20 : 4 << 20;
   const int grid_block_bytes =
       plan.clusters * plan.cluster.size() * plan.shape().weight_rows() * kStageRowBytes;
   plan.band = choose_band(plan, request);
-  plan.stream_weights =
-      plan.tiling().job_rows(request.extent()) == 1 || has_one_round(plan, request);
+  plan.streaming_rows = choose_streaming_rows(plan, request);
   const int64_t weight_bytes =
       int64_t{request.groups} * request.weight_rows() * request.k_blocks * kStageRowBytes;
   // Fetching ahead pays only once the stream is long enough to make up for its slower start.
   plan.fetch_ahead =
       weight_bytes > (request.rows <= 64 ? 48 << 20 : 24 << 20) || request.rows > 256;
-  plan.prefetch_blocks =
-      knows_most_jobs(request) ? std::clamp(kPrefetchBytes / grid_block_bytes, 1, 8) : 1;
+  plan.prefetch_blocks = std::clamp(prefetch_bytes / grid_block_bytes, 1, 8);
 }
 
 /// Where every SM has room for the next kernel, it should be there before any CTA leaves, or two of

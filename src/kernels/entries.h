@@ -119,7 +119,7 @@ struct ListSetupParams {
 };
 
 inline constexpr int kShortListCapacity = 16;
-inline constexpr int kLongListCapacity = 88;  // as many as 32 KB of parameters hold
+inline constexpr int kLongListCapacity = 87;  // as many as 32 KB of parameters hold
 
 template <int kCapacity>
 const void* list_setup_entry();

@@ -17,7 +17,7 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
   Mainloop<Config> mainloop(params, warp);
   const SplitK<Config> split_k(params, warp);
   const Epilogue<Config> epilogue(params, warp);
-  wait_for_barrier_inits();
+  wait_for_cluster_headers();
   wait_for_previous_kernel();
 
   for (TileCursor tiles;; tiles.pop_as_warp()) {
@@ -35,19 +35,25 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
     gemm_kernel(const __grid_constant__ GemmParams params) {
+  constexpr int kFeeder = Config::kMathWarps + kScaleWarps;
+  constexpr int kLoader = kFeeder + 1;
   const int warp = warp_index();
-  if (warp < Config::kMathWarps) init_barriers<Config>(params, warp);
-  announce_barrier_inits();
+  if (warp < Config::kMathWarps) {
+    init_barriers<Config>(params, warp);
+  } else if (!Config::kIsList) {
+    if (warp == kFeeder) place_first_tile<Config>(params);
+    if (warp == kLoader) prefetch_maps(params.binding);
+  }
+  publish_header();
 
   if (warp < Config::kMathWarps) {
     if constexpr (Config::kMovesRegisters) grow_warpgroup_registers<Config::kMathRegisters>();
     compute_tiles<Config>(params, warp);
   } else {
     if constexpr (Config::kMovesRegisters) shrink_warpgroup_registers<Config::kProducerRegisters>();
-    const int producer = warp - Config::kMathWarps;
-    if (producer < kScaleWarps) {
+    if (warp < kFeeder) {
       load_scales<Config>(params);
-    } else if (producer == kScaleWarps) {
+    } else if (warp == kFeeder) {
       feed_tiles<Config>(params);
     } else {
       load_operands<Config>(params);

@@ -5,68 +5,16 @@
 // one box for each operand.
 #pragma once
 
+#include "kernels/operand_box.cuh"
 #include "kernels/pipeline.cuh"
-#include "sm90/tma.cuh"
 
 namespace octile::detail {
-
-/// This CTA's box of one operand. CTAs that share the operand load a part each, for all.
-template <bool kShared>
-class OperandBox {
- public:
-  template <int kRungs>
-  OCTILE_DEVICE OperandBox(const CUtensorMap (&maps)[kRungs], const BoxLadder<kRungs>& ladder,
-                           Sharing sharing, int group, int first_row, int rows)
-      : group_(group * ladder.group_step), rank_mask_(sharing.rank_mask) {
-    const int rung = ladder.rung_for(kShared ? ClusterShape::divide_up(rows, sharing.ctas) : rows);
-    const int box_rows = ladder.box_rows[rung];
-    map_ = &maps[rung];
-    stage_row_ = kShared ? sharing.part * box_rows : 0;
-    // A tile without rows loads a few all the same, which is cheaper than asking every time.
-    row_ = rows > 0 ? first_row + stage_row_ : 0;
-    bytes_ = (kShared ? sharing.ctas : 1) * box_rows * kStageRowBytes;
-  }
-
-  /// What arrives in each stage, whoever asks for it.
-  [[nodiscard]] OCTILE_DEVICE int bytes() const { return bytes_; }
-  [[nodiscard]] OCTILE_DEVICE const CUtensorMap& map() const { return *map_; }
-
-  OCTILE_DEVICE void load(uint8_t (*stage_rows)[kStageRowBytes], int k, Barrier& full,
-                          CachePolicy policy) const {
-    if constexpr (kShared) {
-      multicast_box(stage_rows[stage_row_], *map_, {k, row_, group_}, full, policy, rank_mask_);
-    } else {
-      load_box(stage_rows[0], *map_, {k, row_, group_}, full, policy);
-    }
-  }
-
-  [[nodiscard]] OCTILE_DEVICE OperandBox moved_down(int rows) const {
-    OperandBox moved = *this;
-    moved.row_ += rows;
-    return moved;
-  }
-
-  OCTILE_DEVICE void prefetch(int k, CachePolicy policy) const {
-    prefetch_box(*map_, {k, row_, group_}, policy);
-  }
-
- private:
-  const CUtensorMap* map_;
-  int group_;
-  uint16_t rank_mask_;
-  int row_;
-  int stage_row_;
-  int bytes_;
-};
 
 template <class Config, bool kSharesTokens, bool kSharesWeights>
 class OperandLoader {
  public:
   OCTILE_DEVICE explicit OperandLoader(const GemmParams& params)
-      : params_(params),
-        stage_(Config::shared(params)),
-        weight_policy_(Config::plan(params).stream_weights ? CachePolicy::kEvictFirst
-                                                           : CachePolicy::kNormal) {}
+      : params_(params), stage_(Config::shared(params)) {}
 
   OCTILE_DEVICE void run() {
     TileCursor tiles;
@@ -74,7 +22,7 @@ class OperandLoader {
       const Tile tile = tiles.front();
       if (!tile.exists()) break;
       tiles.pop();
-      const Boxes boxes(Config::binding(params_, tile), Config::plan(params_).cluster, tile);
+      const Boxes boxes(Config::binding(params_, tile), Config::plan(params_), tile);
       if (Config::kIsList) boxes.acquire_maps();
       load_tile(tile, boxes, is_first ? start_up(tile, boxes) : 0);
     }
@@ -96,12 +44,15 @@ class OperandLoader {
   struct Boxes {
     OperandBox<kSharesTokens> tokens;
     OperandBox<kSharesWeights> weights;
+    CachePolicy policy;  // for the weights
 
-    OCTILE_DEVICE Boxes(const Binding& binding, const ClusterShape& cluster, const Tile& tile)
-        : tokens(binding.token_maps, binding.token_boxes, cluster.token_sharing(cluster_rank()),
-                 tile.group, tile.first_row, tile.rows),
-          weights(binding.weight_maps, binding.weight_boxes, cluster.weight_sharing(cluster_rank()),
-                  tile.group, tile.first_col, tile.cols) {}
+    OCTILE_DEVICE Boxes(const Binding& binding, const Plan& plan, const Tile& tile)
+        : tokens(binding.token_maps, binding.token_boxes,
+                 plan.cluster.token_sharing(cluster_rank()), tile.group, tile.first_row, tile.rows),
+          weights(binding.weight_maps, binding.weight_boxes,
+                  plan.cluster.weight_sharing(cluster_rank()), tile.group, tile.first_col,
+                  tile.cols),
+          policy(weight_policy(plan, tile)) {}
 
     OCTILE_DEVICE void acquire_maps() const {
       acquire_map(tokens.map());
@@ -109,22 +60,14 @@ class OperandLoader {
     }
   };
 
-  /// Keeps memory busy while the previous kernel ends, then waits for it. Prefetching to L2 is
-  /// always safe, since L2 sees that kernel's writes. Loading is safe only if the weights are
-  /// promised to be constant. Returns how many blocks it loaded.
+  /// Waits for the previous kernel, before which weights that are promised to be constant may be
+  /// loaded. Returns how many blocks it loaded.
   OCTILE_DEVICE int start_up(const Tile& tile, const Boxes& boxes) {
-    const int prefetched = lesser(tile.k_blocks, Config::plan(params_).prefetch_blocks);
-    const int loaded =
-        params_.constant_weights ? lesser(prefetched, Config::shared(params_).stages) : 0;
+    const int loaded = lesser(tile.k_blocks, early_loads<Config>(params_));
     StageCursor<Stage> ahead = stage_;
 #pragma unroll 1
     for (int block = 0; block < loaded; ++block, ahead.advance()) {
       load_weights(boxes, *ahead, k_of(tile, block));
-    }
-#pragma unroll 1
-    for (int block = loaded; block < prefetched; ++block) {
-      boxes.weights.prefetch(k_of(tile, block), weight_policy_);
-      if (Config::kIsGated) up_box(boxes).prefetch(k_of(tile, block), weight_policy_);
     }
     wait_for_previous_kernel();
 #pragma unroll 1
@@ -152,9 +95,9 @@ class OperandLoader {
   OCTILE_DEVICE void load_weights(const Boxes& boxes, Stage& stage, int k) const {
     constexpr int kWeightBoxes = Config::kIsGated ? 2 : 1;
     arrive_expecting(stage.full, boxes.tokens.bytes() + kWeightBoxes * boxes.weights.bytes());
-    boxes.weights.load(Config::kSwapped ? stage.left : stage.right, k, stage.full, weight_policy_);
+    boxes.weights.load(Config::kSwapped ? stage.left : stage.right, k, stage.full, boxes.policy);
     if constexpr (Config::kIsGated) {
-      up_box(boxes).load(stage.right + Config::kOutWidth, k, stage.full, weight_policy_);
+      up_box(boxes).load(stage.right + Config::kOutWidth, k, stage.full, boxes.policy);
     }
   }
   [[nodiscard]] OCTILE_DEVICE auto up_box(const Boxes& boxes) const {
@@ -170,7 +113,6 @@ class OperandLoader {
 
   const GemmParams& params_;
   StageCursor<Stage> stage_;
-  CachePolicy weight_policy_;
 };
 
 /// Called by one whole warp.
@@ -187,8 +129,7 @@ OCTILE_DEVICE void prefetch_maps(const Binding& binding) {
 
 template <class Config>
 OCTILE_DEVICE void load_operands(const GemmParams& params) {
-  if (!Config::kIsList) prefetch_maps(params.binding);
-  wait_for_barrier_inits();
+  wait_for_cluster_headers();
   if (!elect_one()) return;
   const ClusterShape cluster = Config::plan(params).cluster;
   if (cluster.cols > 1) {

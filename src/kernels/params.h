@@ -57,7 +57,7 @@ struct ScaleSource {
 
 /// One problem's tensors, ready for the kernel.
 struct Binding {
-  static constexpr int kTokenRungs = 6;
+  static constexpr int kTokenRungs = 8;
   static constexpr int kWeightRungs = 2;
 
   CUtensorMap token_maps[kTokenRungs];
@@ -92,6 +92,8 @@ struct GemmParams {
   Groups groups;
   Plan plan;
   SharedLayout shared;
+  /// If routed groups probably all have rows, about how many. Otherwise 0.
+  int likely_rows;
   // These may be read before the previous kernel has finished.
   bool constant_weights;
   bool constant_routing;

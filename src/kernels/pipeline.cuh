@@ -92,6 +92,8 @@ class TileCursor {
 template <class Config>
 OCTILE_DEVICE void init_barriers(const GemmParams& params, int warp) {
   constexpr int kLoaders = 1 + kScaleWarps;
+  const int stage_count = Config::shared(params).stages;
+  const int readers = Config::kMathWarps * Config::plan(params).cluster.sharers();
   auto* stages = reinterpret_cast<typename Config::Stage*>(&header() + 1);
   if (elect_one()) {
     init(header().inbox_full[warp], 1);
@@ -101,21 +103,24 @@ OCTILE_DEVICE void init_barriers(const GemmParams& params, int warp) {
       init(header().tiles[slot].empty, Config::kMathWarps + kLoaders);
     }
 #pragma unroll 1
-    for (int stage = warp; stage < Config::shared(params).stages; stage += Config::kMathWarps) {
+    for (int stage = warp; stage < stage_count; stage += Config::kMathWarps) {
       init(stages[stage].full, kLoaders);
-      init(stages[stage].empty, Config::kMathWarps * Config::plan(params).cluster.sharers());
+      init(stages[stage].empty, readers);
     }
+    // Without routing, the feeder is writing the first tile meanwhile.
+    if (warp == 0 && !Config::groups(params).is_routed()) arrive(header().tiles[0].full);
     fence_barrier_inits();
   }
   __syncwarp();
 }
 
-/// Every warp calls each of these once, and touches no barrier, here or remote, before the second.
-/// Without a cluster there is no split barrier, so all warps must announce in the same place.
-OCTILE_DEVICE void announce_barrier_inits() {
-  is_in_cluster() ? cluster_arrive() : __syncthreads();
+/// Every warp calls this once, in the same place, before it touches a barrier.
+OCTILE_DEVICE void publish_header() {
+  if (is_in_cluster()) cluster_arrive();
+  __syncthreads();
 }
-OCTILE_DEVICE void wait_for_barrier_inits() {
+/// And this, before it signals another CTA or exits.
+OCTILE_DEVICE void wait_for_cluster_headers() {
   if (is_in_cluster()) cluster_wait();
 }
 

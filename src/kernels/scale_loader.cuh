@@ -218,7 +218,7 @@ template <class Config>
 OCTILE_DEVICE void load_scales(const GemmParams& params) {
   TileCursor tiles;
   StageCursor<typename Config::Stage> stage(Config::shared(params));
-  wait_for_barrier_inits();
+  wait_for_cluster_headers();
   for (bool is_first = true;; is_first = false) {
     const Tile& tile = tiles.front();
     if (!uniform(tile.exists())) break;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/scheduler.h"
+#include "kernels/operand_box.cuh"
 #include "kernels/pipeline.cuh"
 
 namespace octile::detail {
@@ -20,25 +21,64 @@ OCTILE_DEVICE void prefetch_routing(const Groups& groups, Prefetch prefetch) {
 }
 
 template <class Config>
-OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
+OCTILE_DEVICE Tiling tiling_of(const GemmParams& params) {
+  return {{Config::kTileRows, Config::kTileCols, Config::kRowUnit},
+          Config::plan(params).cluster,
+          Config::plan(params).band};
+}
+
+OCTILE_DEVICE Seat own_seat() { return {cluster_index(), cluster_count(), cluster_rank()}; }
+
+/// Everyone waits for the first tile, so it is worked out while the barriers are being set up. For
+/// routed groups this is a guess, which serves only to prefetch.
+template <class Config>
+OCTILE_DEVICE void place_first_tile(const GemmParams& params) {
   const Groups& groups = Config::groups(params);
-  // Without routing, the first tile can be known while the previous kernel is still running.
+  Extent extent = groups.extent;
   if (groups.is_routed()) {
     prefetch_routing(groups, prefetch_to_l2);
+    extent.rows = params.likely_rows;
+  }
+  const Tile tile = first_tile(groups.count, extent, tiling_of<Config>(params), own_seat());
+  if (lane_index() == 0) header().tiles[0].tile = tile;
+}
+
+/// Keeps memory busy while the previous kernel ends. That is always safe, since L2 sees its writes.
+template <class Config>
+OCTILE_DEVICE void prefetch_weights(const GemmParams& params, const Tile& tile) {
+  const Plan& plan = Config::plan(params);
+  const OperandBox<true> box(params.binding.weight_maps, params.binding.weight_boxes,
+                             plan.cluster.weight_sharing(cluster_rank()), tile.group,
+                             tile.first_col, tile.cols);
+  const CachePolicy policy = weight_policy(plan, tile);
+  const bool knows_tile = !Config::groups(params).is_routed() || params.constant_routing;
+#pragma unroll 1
+  for (int block = knows_tile ? early_loads<Config>(params) : 0;
+       block < lesser(tile.k_blocks, plan.prefetch_blocks); ++block) {
+    const int k = (tile.first_k_block + block) * k_per_stage(Config::kOperands);
+    box.prefetch(k, policy);
+    if (Config::kIsGated) box.moved_down(params.groups.extent.cols).prefetch(k, policy);
+  }
+}
+
+template <class Config>
+OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
+  if (!Config::kIsList && elect_one()) prefetch_weights<Config>(params, header().tiles[0].tile);
+  __syncwarp();
+  wait_for_cluster_headers();
+  const Groups& groups = Config::groups(params);
+  if (groups.is_routed()) {
     // The fence drops what L1 may hold of older routing, as the wait would.
     params.constant_routing ? __threadfence() : wait_for_previous_kernel();
     prefetch_routing(groups, prefetch_to_l1);
   }
-  const Tiling tiling{{Config::kTileRows, Config::kTileCols, Config::kRowUnit},
-                      Config::plan(params).cluster,
-                      Config::plan(params).band};
-  Scheduler<WarpLanes> scheduler(groups, tiling,
-                                 {cluster_index(), cluster_count(), cluster_rank()});
+  Scheduler<WarpLanes> scheduler(groups, tiling_of<Config>(params), own_seat());
   TileCursor tiles;
-  for (bool is_first = true;; is_first = false, tiles.skip()) {
-    const bool has_tile = scheduler.advance();
-    if (is_first) wait_for_barrier_inits();  // no sooner, since everyone waits for this tile
-    if (!has_tile) break;
+  if (!groups.is_routed()) {
+    scheduler.skip_first();
+    tiles.skip();
+  }
+  for (; scheduler.advance(); tiles.skip()) {
     if (scheduler.holds_tile()) tiles.write(scheduler.tile());
     __syncwarp();
   }

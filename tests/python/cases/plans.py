@@ -39,7 +39,7 @@ def _varied(draw, plan):
         "band": draw.between(1, 5),
         "prefetch_blocks": draw.between(0, 9),
         "handover_blocks": draw.pick(0, 1, 100),
-        "stream_weights": draw.between(0, 1),
+        "streaming_rows": draw.between(0, 64),
         "fetch_ahead": draw.between(0, 1),
     }
     return plan._replace(**{name: value for name, value in changes.items() if draw.chance(0.3)})
