@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from octile._native import library, records
 
-ONE_SLOT, WHOLE_TILE, IN_STAGES = range(3)
+ONE_SLOT, WHOLE_TILE, IN_STAGES, FOR_FEEDER = range(4)
 
 
 class Kernel(NamedTuple):

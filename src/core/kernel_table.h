@@ -77,6 +77,11 @@ struct KernelShape {
     return !swapped() && out_width() * element_bytes(output) >= 128;
   }
 
+  /// Smaller tiles have too few boxes to keep a warp waiting, and other feeders too few registers.
+  [[nodiscard]] constexpr bool feeder_can_store() const {
+    return layout == Layout::kPerBlock && math_groups > 1 && slots_per_tile() > 1;
+  }
+
   /// Larger tiles would spend more on exchanging their sums than a split saves.
   [[nodiscard]] constexpr bool can_split_k() const {
     return !is_list && left_rows() * right_rows() <= 128 * 192;

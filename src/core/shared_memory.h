@@ -41,6 +41,7 @@ struct alignas(kSwizzleBytes) Header {
   static constexpr int kTileSlots = 8;
 
   TileSlot tiles[kTileSlots];
+  Barrier slots_empty;                // the feeder has stored a tile from the output slots
   Barrier inbox_full[kMaxMathWarps];  // the other CTAs' sums have reached this warp's inbox
 };
 
@@ -96,8 +97,10 @@ inline constexpr auto kStageBytes = []<int... kKernel>(std::integer_sequence<int
 /// Where a math warp's output waits for TMA.
 enum class OutputBuffer : int {
   kOneSlot,    // takes the least memory; the warp waits for each chunk to drain
-  kWholeTile,  // the warp moves on at once, if the output has at most 16 bits
+  kWholeTile,  // the warp waits only for TMA to take its requests, if the output has at most 16
+               // bits
   kInStages,   // as large, and free, but only for a CTA that has a single tile
+  kForFeeder,  // as kWholeTile, but the feeder makes the requests, and the warp moves on at once
 };
 
 struct SharedLayout {

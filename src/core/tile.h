@@ -155,9 +155,13 @@ struct Tiling {
     const unsigned height = lesser(band_rows, rows - band_index * band_rows);
     const unsigned step = in_band / height;
     unsigned row = in_band - step * height;
-    // Tiles differ in height. Were a cluster to get the same row in every round, those with the
+    // Tiles differ in height, so each round moves a cluster one row on. Otherwise those with the
     // short ones would run ahead, and no longer find their neighbours' weights in L2.
-    if (job.overall >= job.per_round) row = (row + (job.overall - row) / job.per_round) % height;
+    if (job.overall >= job.per_round) {
+      const unsigned round = (job.overall - row) / job.per_round;
+      row += round * (height + 1 - job.per_round % height) % height;
+      if (row >= height) row -= height;
+    }
     // Odd bands run right to left, starting on the weights that the last band left in L2.
     return {static_cast<int>(band_index * band_rows + row),
             static_cast<int>(band_index % 2 == 0 ? step : cols - 1 - step)};

@@ -159,9 +159,12 @@ struct Traffic {
 double output_us(const Plan& plan, const PlanRequest& request, const Work& work) {
   const KernelShape& shape = plan.shape();
   const bool waits = plan.output_buffer == OutputBuffer::kOneSlot && shape.slots_per_tile() > 1;
+  const bool is_relieved = plan.output_buffer == OutputBuffer::kForFeeder;
   const double cols = shape.swapped() ? 4 * work.rows : shape.width;  // lanes store more slowly
   return kOutputUs * cols / kBlock * work.group_slabs * (request.output_bytes >= 4 ? 2 : 1) *
-         (waits ? 1.5 : 1);
+         (waits         ? 1.5
+          : is_relieved ? 0.5
+                        : 1);
 }
 
 Traits traits_of(auto... values) {
@@ -216,13 +219,15 @@ Analysis analyze(const Plan& plan, const PlanRequest& request) {
       // The plan.
       std::log2(cluster.rows) / 2, std::log2(cluster.cols) / 2, cluster.sharers() > 1,
       1 - 1.0 / cluster.k_splits, cluster.size() > 2, 2.0 / plan.stages,
-      plan.output_buffer == OutputBuffer::kOneSlot,
+      plan.output_buffer == OutputBuffer::kOneSlot, plan.output_buffer == OutputBuffer::kForFeeder,
+      plan.streaming_rows > 0, plan.fetch_ahead && plan.stages % 2 != 0,
       // The kernel.
       shape.swapped(), shape.layout == Layout::kPerRow, shape.layout == Layout::kOuter,
       shape.side_by_side, shape.math_groups == 1, shape.math_groups == 3, shape.width / 256.0,
       shape.width % kSlabRows != 0,
       // The problem.
-      request.has_unequal_rows(), request.grouping == Grouping::kUniform, request.is_gated,
+      request.has_unequal_rows(), request.grouping == Grouping::kUniform,
+      request.grouping == Grouping::kRuns, request.is_gated,
       request.output_bytes >= 4, traffic.weights / traffic.total(),
       traffic.output / traffic.total(), saturated(traffic.total(), 40),
       saturated(request.rows, 128), straddling(request))};

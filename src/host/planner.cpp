@@ -42,6 +42,9 @@ bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
 constexpr std::array kSharingClusters =
     std::to_array<ClusterShape>({{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}});
 
+constexpr std::array kOutputBuffers{OutputBuffer::kOneSlot, OutputBuffer::kWholeTile,
+                                    OutputBuffer::kInStages, OutputBuffer::kForFeeder};
+
 /// Each CTA's part of a shared operand must start where the swizzle pattern does.
 bool divides_operands(const ClusterShape& cluster, const TileShape& tile) {
   return tile.rows % (cluster.cols * kSwizzleRows) == 0 &&
@@ -65,6 +68,18 @@ int choose_clusters(const Plan& plan, const PlanRequest& request, int capacity) 
 /// Whether it is certain that no CTA gets a second tile.
 bool has_one_round(const Plan& plan, const PlanRequest& request) {
   return knows_most_jobs(request) && plan.clusters >= most_jobs(plan, request);
+}
+
+bool can_buffer_output(const Plan& plan, const PlanRequest& request) {
+  switch (plan.output_buffer) {
+    case OutputBuffer::kOneSlot:
+    case OutputBuffer::kWholeTile: return true;
+    case OutputBuffer::kInStages: return has_one_round(plan, request);
+    // With split K, a CTA's slots hold only a part of its tile.
+    case OutputBuffer::kForFeeder:
+      return plan.shape().feeder_can_store() && plan.cluster.k_splits == 1;
+    default: return false;
+  }
 }
 
 int least_stages(const Plan& plan) {
@@ -131,11 +146,19 @@ int choose_handover(const Plan& plan, const PlanRequest& request) {
   return leaves_room && plan.cluster.k_splits == 1 && has_one_round(plan, request) ? 8 : 4;
 }
 
-std::span<const OutputBuffer> output_buffers(const Plan& plan, const PlanRequest& request) {
-  static constexpr std::array kBuffers{OutputBuffer::kInStages, OutputBuffer::kOneSlot,
-                                       OutputBuffer::kWholeTile};
-  if (has_one_round(plan, request)) return std::span(kBuffers).first(1);
-  return std::span(kBuffers).subspan(1, plan.shape().slots_per_tile() > 1 ? 2 : 1);
+bool is_worth_trying(OutputBuffer buffer, const Plan& plan, const PlanRequest& request) {
+  // Over fewer K blocks than this, the feeder may not keep up with both of its tasks.
+  constexpr int kFeederBlocks = 8;
+  if (has_one_round(plan, request)) return buffer == OutputBuffer::kInStages;
+  const bool suits_feeder = plan.shape().feeder_can_store() && request.output_bytes <= 2;
+  switch (buffer) {
+    case OutputBuffer::kOneSlot: return true;
+    case OutputBuffer::kForFeeder: return suits_feeder;
+    case OutputBuffer::kWholeTile:
+      return plan.shape().slots_per_tile() > 1 &&
+             (!suits_feeder || request.k_blocks < kFeederBlocks);
+    default: return false;
+  }
 }
 
 void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, int kernel,
@@ -149,7 +172,8 @@ void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, i
       Plan plan{.kernel = kernel, .cluster = cluster};
       plan.clusters = choose_clusters(plan, request, capacity);
       tune_memory_traffic(plan, request);
-      for (const OutputBuffer buffer : output_buffers(plan, request)) {
+      for (const OutputBuffer buffer : kOutputBuffers) {
+        if (!is_worth_trying(buffer, plan, request)) continue;
         plan.output_buffer = buffer;
         fill_with_stages(plan, request, Hardware::shared_bytes_per_cta(shares));
         plan.handover_blocks = choose_handover(plan, request);
@@ -245,7 +269,7 @@ bool is_legal(const Plan& plan, const PlanRequest& request) {
   if (!well_formed || !kernel_serves(plan.shape(), request)) return false;
   if (!divides_operands(cluster, plan.shape().tile())) return false;
   if (!within(plan.stages, least_stages(plan), kMaxStages)) return false;
-  if (plan.output_buffer == OutputBuffer::kInStages && !has_one_round(plan, request)) return false;
+  if (!can_buffer_output(plan, request)) return false;
   if (plan.shared().total_bytes > Hardware::shared_bytes_per_cta(1)) return false;
   if (request.limits_sms() && plan.clusters * cluster.size() > request.num_sms) return false;
   return cluster.k_splits == 1 ||

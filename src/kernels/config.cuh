@@ -18,6 +18,7 @@ struct Config {
   static constexpr bool kIsList = kShape.is_list;
   static constexpr bool kIsGated = kShape.is_gated;
   static constexpr bool kCanSplitK = kShape.can_split_k();
+  static constexpr bool kFeederCanStore = kShape.feeder_can_store();
   template <DType kOutput>
   static constexpr bool kCanStoreByTma = kShape.can_store_by_tma(kOutput);
   static constexpr DType kOperands = kShape.operands;
@@ -59,6 +60,10 @@ struct Config {
   OCTILE_DEVICE static const Groups& groups(const GemmParams& params) { return params.groups; }
   /// For a whole warp.
   OCTILE_DEVICE static int k_blocks(const Tile& tile) { return uniform(tile.k_blocks); }
+
+  OCTILE_DEVICE static bool feeder_stores(const Plan& plan) {
+    return kFeederCanStore && plan.output_buffer == OutputBuffer::kForFeeder;
+  }
 
   OCTILE_DEVICE static const Binding& binding(const GemmParams& params, const Tile& tile) {
     if constexpr (kIsList) {

@@ -6,9 +6,8 @@
 #pragma once
 
 #include "kernels/gate.cuh"
+#include "kernels/output_boxes.cuh"
 #include "kernels/output_slot.cuh"
-#include "kernels/pipeline.cuh"
-#include "sm90/tma.cuh"
 
 namespace octile::detail {
 
@@ -18,18 +17,14 @@ class Epilogue {
   using SlabSums = typename Config::SlabSums;
 
   OCTILE_DEVICE Epilogue(const GemmParams& params, int warp)
-      : params_(params),
-        warp_(warp),
-        slots_(reinterpret_cast<OutputSlot*>(
-            shared_base() + Config::shared(params).outputs_begin +
-            warp / kWarpsPerGroup * Config::shared(params).group_output_stride +
-            warp % kWarpsPerGroup * Config::shared(params).warp_output_stride)) {}
+      : params_(params), warp_(warp), slots_(slots_of<Config>(params, warp)) {}
 
   /// Until the slots are free: of the last tile's output, or of operands that others still read.
-  OCTILE_DEVICE void wait_for_buffer() const {
+  OCTILE_DEVICE void wait_for_buffer(uint32_t tiles_done) const {
     if (Config::plan(params_).output_buffer == OutputBuffer::kInStages) {
       sync_first_threads<Config::kMathWarps * kWarpSize>();
     }
+    if (feeder_stores()) wait(header().slots_empty, tiles_done % 2 ^ 1);
     wait_for_slots();
   }
 
@@ -69,22 +64,9 @@ class Epilogue {
     int cols;
   };
 
-  /// How a warp's share of a tile is cut into slots of kType.
-  template <DType kType>
-  struct ChunksOf {
-    static constexpr int kCols = OutputSlot::kRowBytes / element_bytes(kType);
-    static constexpr int kPerSlab = ceil_div(kWidth, kCols);
-    static constexpr int kCount = Config::kSlabs * kPerSlab;
-
-    OCTILE_DEVICE static int slab(int chunk) { return chunk / kPerSlab; }
-    /// A last, narrower chunk steps back, and stores some columns a second time.
-    OCTILE_DEVICE static int first_col(int chunk) {
-      return lesser(chunk % kPerSlab * kCols, kWidth - kCols);
-    }
-    OCTILE_DEVICE static int repeated_cols(int chunk) {
-      return chunk % kPerSlab * kCols - first_col(chunk);
-    }
-  };
+  [[nodiscard]] OCTILE_DEVICE bool feeder_stores() const {
+    return Config::feeder_stores(Config::plan(params_));
+  }
 
   [[nodiscard]] OCTILE_DEVICE Patch patch(const Tile& tile, int slab) const {
     const int first = Config::first_left_row(warp_, slab);
@@ -146,57 +128,48 @@ class Epilogue {
     }
   }
 
-  /// Fills the slots, and hands them to TMA whenever all are full. That takes a slow fence.
   template <DType kType>
   OCTILE_DEVICE void store_by_tma(const Binding& binding, const Tile& tile,
                                   const typename Config::Sums& sums) const {
     if constexpr (Config::template kCanStoreByTma<kType>) {
-      using Chunks = ChunksOf<kType>;
-      constexpr int kSlots = Config::kSlotsPerTile;
+      using Chunks = OutputChunks<Config, kType>;
+      if (element_bytes(kType) <= 2 && feeder_stores()) return leave_to_feeder<kType>(sums);
       const bool has_one_slot = Config::plan(params_).output_buffer == OutputBuffer::kOneSlot;
-      const int out_col = binding.output.column(tile.first_col);
+      const OutputBoxes<Config> boxes(binding, tile);
       if (Config::kIsList) acquire_map(binding.output_map);
 #pragma unroll
       for (int chunk = 0; chunk < Chunks::kCount; ++chunk) {
-        const int slot = chunk % kSlots;
-        if (chunk > 0 && (has_one_slot || slot == 0)) wait_for_slots();
+        const int slot = has_one_slot ? 0 : chunk % Config::kSlotsPerTile;
+        if (chunk > 0 && slot == 0) wait_for_slots();
         // Columns that TMA adds a second time must be zeros then.
-        const int zero_cols = adds<kType>(binding) ? Chunks::repeated_cols(chunk) : 0;
-        fill_slot<kType, Chunks::kCols>(slots_[has_one_slot ? 0 : slot],
-                                        sums[Chunks::slab(chunk)] + Chunks::first_col(chunk) / 2,
-                                        zero_cols);
-        if (has_one_slot) {
-          hand_over<kType>(binding, tile, out_col, chunk, 1);
-        } else if (slot == kSlots - 1 || chunk == Chunks::kCount - 1) {
-          hand_over<kType>(binding, tile, out_col, chunk - slot, slot + 1);
+        fill<kType>(slot, chunk, sums,
+                    Chunks::are_added(binding) ? Chunks::repeated_cols(chunk) : 0);
+        fence_shared_for_async_reads();
+        __syncwarp();
+        if (elect_one()) {
+          boxes.template send<kType>(warp_, chunk, slots_[slot]);
+          commit_stores();
         }
       }
     }
   }
 
+  /// Popping the tile then tells the feeder.
   template <DType kType>
-  OCTILE_DEVICE void hand_over(const Binding& binding, const Tile& tile, int out_col,
-                               int first_chunk, int chunks) const {
-    using Chunks = ChunksOf<kType>;
-    fence_shared_for_async_reads();
-    __syncwarp();
-    if (!elect_one()) return;
+  OCTILE_DEVICE void leave_to_feeder(const typename Config::Sums& sums) const {
 #pragma unroll
-    for (int slot = 0; slot < chunks; ++slot) {
-      const int slab = Chunks::slab(first_chunk + slot);
-      const Patch area = patch(tile, slab);
-      if (slab > 0 && area.rows <= 0) break;
-      const int origin[] = {out_col + Chunks::first_col(first_chunk + slot), kWarpRows - area.rows,
-                            area.first_row + area.rows, tile.group * binding.output_group_step};
-      adds<kType>(binding) ? add_box(binding.output_map, origin, &slots_[slot])
-                           : store_box(binding.output_map, origin, &slots_[slot]);
+    for (int chunk = 0; chunk < OutputChunks<Config, kType>::kCount; ++chunk) {
+      fill<kType>(chunk, chunk, sums);
     }
-    commit_stores();
+    fence_shared_for_async_reads();
   }
 
   template <DType kType>
-  OCTILE_DEVICE static bool adds(const Binding& binding) {
-    return kType == DType::kFloat32 && binding.output.accumulate;
+  OCTILE_DEVICE void fill(int slot, int chunk, const typename Config::Sums& sums,
+                          int zero_cols = 0) const {
+    using Chunks = OutputChunks<Config, kType>;
+    fill_slot<kType, Chunks::kCols>(
+        slots_[slot], sums[Chunks::slab(chunk)] + Chunks::first_col(chunk) / 2, zero_cols);
   }
 
   OCTILE_DEVICE static void wait_for_slots() {

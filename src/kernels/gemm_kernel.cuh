@@ -20,13 +20,14 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
   wait_for_cluster_headers();
   wait_for_previous_kernel();
 
-  for (TileCursor tiles;; tiles.pop_as_warp()) {
-    const Tile& tile = tiles.front();
-    if (!uniform(tile.exists())) break;
+  TileCursor tiles;
+  for (Tile next = tiles.front(); uniform(next.exists()); tiles.pop_as_warp()) {
     typename Config::Sums sums;
-    mainloop.run(Config::share_of(tile, warp), sums);
-    epilogue.wait_for_buffer();
-    const Tile share = Config::share_of(tile, warp);  // read again, to spare the mainloop registers
+    mainloop.run(Config::share_of(next, warp), sums);
+    // Read again, to spare the mainloop registers. The next tile arrives during the epilogue.
+    const Tile share = Config::share_of(tiles.current(), warp);
+    next = tiles.second();
+    epilogue.wait_for_buffer(tiles.position());
     if (epilogue.has_rows(share) && split_k.reduce(share, sums)) epilogue.store(share, sums);
   }
   wait_for_box_reads();  // shared memory must outlive TMA's reads of it

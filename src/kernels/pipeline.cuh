@@ -58,6 +58,15 @@ class TileCursor {
     return slot().tile;
   }
 
+  /// The same, for a role that has already waited for it.
+  [[nodiscard]] OCTILE_DEVICE const Tile& current() const { return slot().tile; }
+
+  [[nodiscard]] OCTILE_DEVICE const Tile& second() const {
+    TileCursor next = *this;
+    next.skip();
+    return next.front();
+  }
+
   /// For a role that is a single thread.
   OCTILE_DEVICE void pop() {
     arrive(slot().empty);
@@ -77,6 +86,9 @@ class TileCursor {
     arrive(slot().full);
   }
   OCTILE_DEVICE void skip() { ++position_; }
+  /// For the feeder: until every other role is done with the current tile.
+  OCTILE_DEVICE void wait_until_popped() const { wait(slot().empty, parity()); }
+  [[nodiscard]] OCTILE_DEVICE uint32_t position() const { return position_; }
 
  private:
   [[nodiscard]] OCTILE_DEVICE TileSlot& slot() const {
@@ -107,6 +119,7 @@ OCTILE_DEVICE void init_barriers(const GemmParams& params, int warp) {
       init(stages[stage].full, kLoaders);
       init(stages[stage].empty, readers);
     }
+    if (Config::kFeederCanStore && warp == 1) init(header().slots_empty, 1);
     // Without routing, the feeder is writing the first tile meanwhile.
     if (warp == 0 && !Config::groups(params).is_routed()) arrive(header().tiles[0].full);
     fence_barrier_inits();

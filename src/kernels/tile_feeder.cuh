@@ -1,8 +1,10 @@
-// The warp that runs the scheduler and tells the other roles which tile comes next.
+// The warp that runs the scheduler, tells the other roles which tile comes next, and sees finished
+// tiles off.
 #pragma once
 
 #include "core/scheduler.h"
 #include "kernels/operand_box.cuh"
+#include "kernels/output_boxes.cuh"
 #include "kernels/pipeline.cuh"
 
 namespace octile::detail {
@@ -61,6 +63,22 @@ OCTILE_DEVICE void prefetch_weights(const GemmParams& params, const Tile& tile) 
   }
 }
 
+/// Stores the oldest tiles, as the math warps finish them, until only `lead` of those sent are
+/// left.
+template <class Config>
+OCTILE_DEVICE void store_tiles(const GemmParams& params, TileCursor& oldest, const TileCursor& sent,
+                               uint32_t lead) {
+  if constexpr (Config::kFeederCanStore) {
+    if (!Config::feeder_stores(Config::plan(params))) return;
+#pragma unroll 1
+    for (; oldest.position() + lead < sent.position() && oldest.current().exists(); oldest.skip()) {
+      oldest.wait_until_popped();
+      if (elect_one()) store_for_math_warps<Config>(params, oldest.current());
+      __syncwarp();
+    }
+  }
+}
+
 template <class Config>
 OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
   if (!Config::kIsList && elect_one()) prefetch_weights<Config>(params, header().tiles[0].tile);
@@ -78,11 +96,16 @@ OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
     scheduler.skip_first();
     tiles.skip();
   }
-  for (; scheduler.advance(); tiles.skip()) {
+  // The math warps read the next tile before they finish one, and the loaders are further ahead.
+  constexpr int kLead = 2;
+  TileCursor unstored;
+  for (bool has_tile = true; has_tile; tiles.skip()) {
+    has_tile = scheduler.advance();
     if (scheduler.holds_tile()) tiles.write(scheduler.tile());
+    if (!has_tile && lane_index() == 0) tiles.write(Tile{});
     __syncwarp();
+    store_tiles<Config>(params, unstored, tiles, has_tile ? kLead : 0);
   }
-  if (lane_index() == 0) tiles.write(Tile{});
 }
 
 }  // namespace octile::detail

@@ -204,6 +204,48 @@ TEST_P(Scheduling, ClusterPartnersAgree) {
   }
 }
 
+auto all_of(const Tile& tile) {
+  return std::tuple{rows_of(tile), cols_of(tile), depth_of(tile), tile.padding_rows};
+}
+
+void check_shortcut(const Schedule& schedule, Seat seat) {
+  const Groups& groups = schedule.workload.groups();
+  const Queue& expected = schedule.grid[seat.cluster][seat.rank];
+  const Tile first = first_tile(groups.count, groups.extent, schedule.tiling, seat);
+  ASSERT_EQ(first.exists(), !expected.empty());
+  Scheduler<SingleLane> scheduler(groups, schedule.tiling, seat);
+  scheduler.skip_first();
+  ASSERT_EQ(scheduler.advance(), expected.size() > 1);
+  if (expected.empty()) return;
+  ASSERT_EQ(all_of(first), all_of(expected[0]));
+  ASSERT_EQ(first.is_last, expected.size() == 1);
+  if (expected.size() > 1) ASSERT_EQ(all_of(scheduler.tile()), all_of(expected[1]));
+}
+
+TEST(FirstTile, IsTheOneThatTheSchedulerWouldYield) {
+  for (unsigned seed = 0; seed < kSeeds; ++seed) {
+    const Schedule schedule(Grouping::kUniform, seed);
+    const auto clusters = static_cast<int>(schedule.grid.size());
+    for (int cluster = 0; cluster < clusters; ++cluster) {
+      const Seat seat{cluster, clusters, cluster % schedule.tiling.cluster.size()};
+      ASSERT_NO_FATAL_FAILURE(check_shortcut(schedule, seat)) << "seed " << seed;
+    }
+  }
+}
+
+TEST(Rounds, GiveEachClusterEveryRowOfTilesInTurn) {
+  constexpr int kTileRows = 6;
+  const Tiling tiling{.tile = {64, 64, 64}, .cluster = {}, .band = kTileRows};
+  const Groups groups{.extent = {kTileRows * 64, 200 * 64, 1}};
+  for (int clusters = 126; clusters <= 132; ++clusters) {
+    Scheduler<SingleLane> scheduler(groups, tiling, {2 * kTileRows, clusters, 0});
+    for (int round = 0; round < kTileRows; ++round) {
+      ASSERT_TRUE(scheduler.advance());
+      EXPECT_EQ(scheduler.tile().first_row, round * 64) << clusters << " clusters";
+    }
+  }
+}
+
 std::string grouping_name(const testing::TestParamInfo<Grouping>& info) {
   return std::array{"uniform", "offsets", "counts", "runs", "k_offsets", "list"}.at(info.index);
 }

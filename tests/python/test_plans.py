@@ -32,6 +32,12 @@ def weights_for(kernel, *shape):
     return (per_block if needs_blocks else per_row)(*shape)
 
 
+def buffers_of(kernel):
+    layout, rows, cols, *_ = _plans.kernels()[kernel]
+    is_large = {"per_block": rows > 64 and cols > 64, "side_by_side": cols > 128}.get(layout)
+    return [_plans.ONE_SLOT, _plans.WHOLE_TILE] + ([_plans.FOR_FEEDER] if is_large else [])
+
+
 def plans_of(kernel, run):
     plans = [plan for plan in one_plan_of_each_kind(run) if plan.kernel == kernel]
     assert plans
@@ -64,9 +70,10 @@ def test_every_epilogue_on_one_cluster(device, kernel):
     bias, old = integers(n, dtype=torch.float16), integers(m, n, dtype=torch.float32)
     exact = product(a, b)
     plans = [plan for plan in plans_of(kernel, lambda: octile.gemm(a, b)) if plan.k_splits == 1]
+    buffers = buffers_of(kernel)
     for number, dtype in enumerate(OUTPUT_DTYPES):
         plan = plans[number % len(plans)]._replace(clusters=1, stages=2)
-        for fused, buffer in itertools.product((False, True), (_plans.ONE_SLOT, _plans.WHOLE_TILE)):
+        for fused, buffer in itertools.product((False, True), buffers):
             output = Guarded(m, n, dtype=dtype)
             options = {"bias": bias, "out_scale": 0.25, "accumulate": True} if fused else {}
             if fused:
@@ -83,12 +90,14 @@ def test_ragged_groups(device, kernel):
     a, b = per_row(len(ids), 256), weights_for(kernel, len(sizes), 328, 256)
     ends = sizes.cumsum(0).int()
     expected = grouped_product(a, b, ids)
+    buffers = itertools.cycle(reversed(buffers_of(kernel)))
     for plan in plans_of(
         kernel, lambda: octile.grouped_gemm(a, b, offsets=ends, expected_rows=999)
     ):
         for cluster_rows in {1, 2, plan.cluster_rows}:
             output = Guarded(*expected.shape)
-            with _plans.forced(plan._replace(clusters=5, cluster_rows=cluster_rows)):
+            changes = {"cluster_rows": cluster_rows, "output_buffer": next(buffers)}
+            with _plans.forced(plan._replace(clusters=5, stages=min(plan.stages, 3), **changes)):
                 octile.grouped_gemm(a, b, out=output.out, offsets=ends)
             output.check(expected, repr(plan))
 

@@ -44,8 +44,8 @@ HELD_OUT = {
 }
 
 _OPS = {
-    "dense": 50, "masked": 8, "contiguous": 7, "offsets": 10, "gated": 8, "wgrad": 6,
-    "k_grouped": 3, "batched": 4, "list": 4,
+    "dense": 50, "masked": 10, "contiguous": 10, "offsets": 9, "gated": 6, "wgrad": 5,
+    "k_grouped": 2, "batched": 4, "list": 4,
 }  # fmt: skip
 # Larger products would take up the time, and differ only in having more rounds.
 _MOST_PRODUCTS = 4e11
@@ -98,7 +98,8 @@ def _routed(draw: random.Random, op: str, model: Model) -> Case:
     if op == "gated":
         n, k = width, model.hidden
     is_few = op in ("offsets", "gated") and draw.random() < 0.25
-    rows = 1 if is_few else _count(draw, 2, 4096 if op != "masked" else 512)
+    ranges = [(2, 64), (64, 512)] if op == "masked" else [(2, 64), (64, 512), (128, 4096)]
+    rows = 1 if is_few else _count(draw, *draw.choice(ranges))
     sizes = None
     if is_few:
         sizes = [0] * experts

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import itertools
+import math
 import random
 import statistics
 import time
@@ -22,6 +23,8 @@ from tools.planner import cases, record
 _FINALISTS = 10
 _FINAL_BURST_US = 800
 _PLANS_BETWEEN_REFERENCES = 6
+# Plans that the rough model puts further behind are never chosen, and teach the fit nothing.
+_FITTED_SLACK = 1.5
 
 
 def _selection(plans: list[Plan], count: int, draw: random.Random) -> list[Plan]:
@@ -37,6 +40,12 @@ def _selection(plans: list[Plan], count: int, draw: random.Random) -> list[Plan]
     favourites = max(count - len(chosen), count // 2)
     others = rest[favourites:]
     return chosen + rest[:favourites] + draw.sample(others, min(len(others), count // 6))
+
+
+def _plausible(plans: list[Plan], slack: float) -> list[Plan]:
+    rough_us = [_plans.analyze(plan)[0] for plan in plans]
+    limit_us = slack * min(rough_us)
+    return [plan for plan, us in zip(plans, rough_us, strict=True) if us <= limit_us]
 
 
 def _screen(product: Product, work: Workload, plans: list[Plan]) -> dict[Plan, float]:
@@ -74,12 +83,13 @@ def _screen(product: Product, work: Workload, plans: list[Plan]) -> dict[Plan, f
     return ratios | {product.plans[0]: 1.0}
 
 
-def _time_plans(case: cases.Case, count: int, draw: random.Random) -> record.Timings:
+def _time_plans(case: cases.Case, count: int, slack: float, draw: random.Random) -> record.Timings:
     work = case.build(torch.device("cuda"))
     del work.weights[max(2, round(500 / work.floor_us())) :]  # a long call flushes L2 by itself
     product = Product(work, work.octile[case.call])
     request = _plans.last_request()
-    plans = _selection(product.plans, count if work.floor_us() < 100 else count * 2 // 3, draw)
+    plans = _plausible(product.plans, slack)
+    plans = _selection(plans, count if work.floor_us() < 100 else count * 2 // 3, draw)
     draw.shuffle(plans)
     ratios = _screen(product, work, plans)
 
@@ -95,11 +105,13 @@ def _time_plans(case: cases.Case, count: int, draw: random.Random) -> record.Tim
     return record.Timings(str(case.shape), request, named)
 
 
-def sweep(chosen: Iterable[cases.Case], plans: int, seconds: float) -> Iterator[record.Timings]:
+def sweep(
+    chosen: Iterable[cases.Case], plans: int, slack: float, seconds: float
+) -> Iterator[record.Timings]:
     draw, deadline = random.Random(0), time.monotonic() + seconds
     with _tables.in_use(False), torch.cuda.stream(torch.cuda.Stream()):
         for case in itertools.takewhile(lambda _: time.monotonic() < deadline, chosen):
-            yield _time_plans(case, plans, draw)
+            yield _time_plans(case, plans, slack, draw)
 
 
 def main() -> None:
@@ -107,11 +119,12 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="the .jsonl.gz to write")
     parser.add_argument("--held-out", action="store_true", help="the models that are not fitted")
     parser.add_argument("--seconds", type=float, default=240)
-    parser.add_argument("--plans", type=int, default=120, help="about how many for each product")
+    parser.add_argument("--plans", type=int, default=60, help="about how many for each product")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     chosen = cases.cases(cases.HELD_OUT if arguments.held_out else cases.FITTED, arguments.seed)
-    timings = sweep(chosen, arguments.plans, arguments.seconds)
+    slack = math.inf if arguments.held_out else _FITTED_SLACK
+    timings = sweep(chosen, arguments.plans, slack, arguments.seconds)
     record.write(arguments.file, torch.cuda.get_device_name(), timings)
 
 

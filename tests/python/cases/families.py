@@ -40,6 +40,7 @@ def _under_each_kind_of_plan(case, kernel, memory):
     lines = candidate_lines(case.bound_to(memory))
     plans = [plan for plan in map(parse, lines) if plan.kernel == kernel]
     random.Random(kernel).shuffle(plans)
+    plans.sort(key=lambda plan: plan.output_buffer == _plans.FOR_FEEDER)  # has the most barriers
     kinds = {(plan.cluster_rows * plan.cluster_cols > 1, plan.k_splits > 1): plan for plan in plans}
     cases = {kind: copy.copy(case) for kind in kinds}
     for kind, plan in kinds.items():

@@ -33,7 +33,7 @@ def _varied(draw, plan):
     changes = {
         "clusters": draw.pick(1, 2, 3, 7, plan.clusters + 1),
         "stages": draw.between(2, plan.stages),
-        "output_buffer": draw.pick(_plans.ONE_SLOT, _plans.WHOLE_TILE),
+        "output_buffer": draw.pick(_plans.ONE_SLOT, _plans.WHOLE_TILE, _plans.FOR_FEEDER),
         "cluster_rows": draw.pick(1, 2, 2, 4),
         "cluster_cols": draw.pick(1, 2, 2, 4),
         "band": draw.between(1, 5),
