@@ -77,7 +77,7 @@ struct KernelShape {
     return !swapped() && out_width() * element_bytes(output) >= 128;
   }
 
-  /// Smaller tiles have too few boxes to keep a warp waiting, and other feeders too few registers.
+  /// Smaller tiles have too few boxes to keep a warp waiting. Other layouts mostly store floats.
   [[nodiscard]] constexpr bool feeder_can_store() const {
     return layout == Layout::kPerBlock && math_groups > 1 && slots_per_tile() > 1;
   }

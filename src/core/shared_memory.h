@@ -41,7 +41,7 @@ struct alignas(kSwizzleBytes) Header {
   static constexpr int kTileSlots = 8;
 
   TileSlot tiles[kTileSlots];
-  Barrier slots_empty;                // the feeder has stored a tile from the output slots
+  Barrier output_slots_empty;         // with kForFeeder: the feeder has seen the last tile off
   Barrier inbox_full[kMaxMathWarps];  // the other CTAs' sums have reached this warp's inbox
 };
 
@@ -97,8 +97,7 @@ inline constexpr auto kStageBytes = []<int... kKernel>(std::integer_sequence<int
 /// Where a math warp's output waits for TMA.
 enum class OutputBuffer : int {
   kOneSlot,    // takes the least memory; the warp waits for each chunk to drain
-  kWholeTile,  // the warp waits only for TMA to take its requests, if the output has at most 16
-               // bits
+  kWholeTile,  // with output of up to 16 bits, the warp waits only for TMA to take its requests
   kInStages,   // as large, and free, but only for a CTA that has a single tile
   kForFeeder,  // as kWholeTile, but the feeder makes the requests, and the warp moves on at once
 };

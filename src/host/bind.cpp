@@ -27,7 +27,7 @@ using Heights = std::array<int, Binding::kTokenRungs>;
 Heights token_heights(const Problem& problem, const Tiling& tiling, bool rows_are_known) {
   const int full = tiling.tile.rows;
   if (!rows_are_known) {
-    if (full > 2 * kSlabRows) return {8, 16, 32, 64, 96, 128, 160, full};
+    if (full > 2 * kSlabRows) return {8, 16, 32, 64, 96, 128, round_up(full * 3 / 4, 32), full};
     const auto part = [&](int sixteenths) { return full * sixteenths / 16; };
     return {part(1), part(2), part(4), part(6), part(8), part(10), part(12), full};
   }

@@ -41,14 +41,16 @@ PlanRequest product_request(const Product& product, const Hardware& hardware,
   return request;
 }
 
-/// A wrong guess at the first tiles wastes memory's time, so few of the groups may be empty.
+/// For a guess at the first tiles. A wrong one wastes memory's time, so few groups may be empty.
 int likely_rows(const Product& product, const PlanRequest& request) {
   constexpr int kFewestRows = 4;
   const Groups& groups = product.groups;
-  const bool is_dense =
-      request.groups == groups.count && request.rows >= kFewestRows &&
-      (groups.grouping == Grouping::kCounts || request.rows >= groups.alignment / 2);
-  return request.has_unequal_rows() && is_dense ? request.rows : 0;
+  if (!request.has_unequal_rows() || product.has_settled_inputs) return 0;
+  const bool are_occupied =
+      groups.grouping == Grouping::kCounts
+          ? product.expected_rows > 0
+          : request.groups == groups.count && request.rows >= groups.alignment / 2;
+  return are_occupied && request.rows >= kFewestRows ? request.rows : 0;
 }
 
 /// Points a product with flat operands at room for their padded copies.

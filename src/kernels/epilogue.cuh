@@ -1,8 +1,8 @@
 // From a math warp's sums to global memory.
 //
-// There are two ways out. Where TMA can address the output, a warp converts chunks into its
-// slots and moves on while they drain. Everything else goes through a slot as floats, and is then
-// stored by the warp itself, a row's worth of lanes at a time.
+// There are two ways out. Where TMA can address the output, a warp converts chunks into its slots
+// and moves on while they drain (see output_boxes.cuh). Everything else goes through a slot as
+// floats, and is then stored by the warp itself, a row's worth of lanes at a time.
 #pragma once
 
 #include "kernels/gate.cuh"
@@ -24,7 +24,7 @@ class Epilogue {
     if (Config::plan(params_).output_buffer == OutputBuffer::kInStages) {
       sync_first_threads<Config::kMathWarps * kWarpSize>();
     }
-    if (feeder_stores()) wait(header().slots_empty, tiles_done % 2 ^ 1);
+    if (feeder_stores()) wait(header().output_slots_empty, tiles_done % 2 ^ 1);
     wait_for_slots();
   }
 
@@ -150,6 +150,7 @@ class Epilogue {
           boxes.template send<kType>(warp_, chunk, slots_[slot]);
           commit_stores();
         }
+        __syncwarp();
       }
     }
   }

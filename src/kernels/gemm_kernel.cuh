@@ -1,6 +1,8 @@
 // The GEMM kernel. It gives each warp a role, and the roles meet only in the rings of pipeline.cuh:
 //
 //     tile feeder --tiles--> operand loader, scale loader --stages--> math warps --> output
+//
+// A large tile's output may take a last step through the feeder.
 #pragma once
 
 #include "kernels/epilogue.cuh"
@@ -24,9 +26,9 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
   for (Tile next = tiles.front(); uniform(next.exists()); tiles.pop_as_warp()) {
     typename Config::Sums sums;
     mainloop.run(Config::share_of(next, warp), sums);
-    // Read again, to spare the mainloop registers. The next tile arrives during the epilogue.
+    // Read again, to spare the mainloop registers.
     const Tile share = Config::share_of(tiles.current(), warp);
-    next = tiles.second();
+    next = tiles.second();  // now, so that the epilogue hides the read
     epilogue.wait_for_buffer(tiles.position());
     if (epilogue.has_rows(share) && split_k.reduce(share, sums)) epilogue.store(share, sums);
   }

@@ -56,7 +56,8 @@ class OperandBox {
 };
 
 OCTILE_DEVICE CachePolicy weight_policy(const Plan& plan, const Tile& tile) {
-  return tile.rows <= plan.streaming_rows ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
+  return greater(tile.rows, 1) <= plan.streaming_rows ? CachePolicy::kEvictFirst
+                                                      : CachePolicy::kNormal;
 }
 
 /// How many K blocks of weights go straight into stages while the previous kernel ends.

@@ -115,18 +115,6 @@ class OperandLoader {
   StageCursor<Stage> stage_;
 };
 
-/// Called by one whole warp.
-OCTILE_DEVICE void prefetch_maps(const Binding& binding) {
-  if (elect_one()) {
-#pragma unroll 1
-    for (int i = 0; i < binding.weight_boxes.rungs; ++i) prefetch_map(binding.weight_maps[i]);
-#pragma unroll 1
-    for (int i = 0; i < binding.token_boxes.rungs; ++i) prefetch_map(binding.token_maps[i]);
-    if (binding.has_output_map) prefetch_map(binding.output_map);
-  }
-  __syncwarp();
-}
-
 template <class Config>
 OCTILE_DEVICE void load_operands(const GemmParams& params) {
   wait_for_cluster_headers();

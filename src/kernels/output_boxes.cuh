@@ -100,7 +100,22 @@ OCTILE_DEVICE void store_for_math_warps(const GemmParams& params, const Tile& ti
     commit_stores();
     wait_for_box_reads();
   }
-  arrive(header().slots_empty);
+  arrive(header().output_slots_empty);
+}
+
+/// For the feeder: stores tiles as the math warps finish them, up to `lag` before the newest.
+template <class Config>
+OCTILE_DEVICE void store_tiles(const GemmParams& params, TileCursor& oldest, uint32_t newest,
+                               uint32_t lag) {
+  if constexpr (Config::kFeederCanStore) {
+    if (!Config::feeder_stores(Config::plan(params))) return;
+#pragma unroll 1
+    for (; oldest.position() + lag <= newest && oldest.current().exists(); oldest.skip()) {
+      oldest.wait_until_popped();
+      if (elect_one()) store_for_math_warps<Config>(params, oldest.current());
+      __syncwarp();
+    }
+  }
 }
 
 }  // namespace octile::detail

@@ -61,6 +61,7 @@ class TileCursor {
   /// The same, for a role that has already waited for it.
   [[nodiscard]] OCTILE_DEVICE const Tile& current() const { return slot().tile; }
 
+  /// Waits for the tile after the front one.
   [[nodiscard]] OCTILE_DEVICE const Tile& second() const {
     TileCursor next = *this;
     next.skip();
@@ -119,15 +120,15 @@ OCTILE_DEVICE void init_barriers(const GemmParams& params, int warp) {
       init(stages[stage].full, kLoaders);
       init(stages[stage].empty, readers);
     }
-    if (Config::kFeederCanStore && warp == 1) init(header().slots_empty, 1);
-    // Without routing, the feeder is writing the first tile meanwhile.
+    if (Config::kFeederCanStore && warp == 1) init(header().output_slots_empty, 1);
+    // Without routing, the feeder is writing the first tile, and `publish_header` covers that.
     if (warp == 0 && !Config::groups(params).is_routed()) arrive(header().tiles[0].full);
     fence_barrier_inits();
   }
   __syncwarp();
 }
 
-/// Every warp calls this once, in the same place, before it touches a barrier.
+/// Every warp calls this once, in the same place, before it uses what another warp has set up.
 OCTILE_DEVICE void publish_header() {
   if (is_in_cluster()) cluster_arrive();
   __syncthreads();

@@ -22,15 +22,17 @@ class Model(NamedTuple):
 
 
 FITTED = {
-    "DeepSeek-V2": Model(5120, ((24576, 1536), (2112, 5120)), 16384, 12288, 160, 6, 1536),
-    "DeepSeek-V2-Lite": Model(2048, ((3072, 2048), (4096, 512)), 2048, 10944, 64, 6, 1408),
-    "GLM-4.5": Model(5120, ((14336, 5120),), 12288, 12288, 160, 8, 1536),
+    "DeepSeek-V2":
+        Model(5120, ((24576, 1536), (2112, 5120), (576, 5120)), 16384, 12288, 160, 6, 1536),
+    "DeepSeek-V2-Lite":
+        Model(2048, ((3072, 2048), (4096, 512), (576, 2048)), 2048, 10944, 64, 6, 1408),
+    "GLM-4.5": Model(5120, ((14336, 5120), (1024, 5120)), 12288, 12288, 160, 8, 1536),
     "Kimi-K2": Model(7168, ((12288, 1536), (16384, 512), (1536, 7168)), 8192, 18432, 384, 8, 2048),
     "Llama-3.1-8B": Model(4096, ((6144, 4096),), 4096, 14336),
-    "Llama-3.1-70B": Model(8192, ((10240, 8192),), 8192, 28672),
+    "Llama-3.1-70B": Model(8192, ((10240, 8192), (1024, 8192)), 8192, 28672),
     "Mixtral-8x7B": Model(4096, ((6144, 4096),), 4096, 14336, 8, 2, 14336),
     "OLMoE-1B-7B": Model(2048, ((6144, 2048),), 2048, 1024, 64, 8, 1024),
-    "Qwen2.5-7B": Model(3584, ((4608, 3584),), 3584, 18944),
+    "Qwen2.5-7B": Model(3584, ((4608, 3584), (512, 3584)), 3584, 18944),
     "Qwen3-0.6B": Model(1024, ((4096, 1024),), 2048, 3072),
     "Qwen3-32B": Model(5120, ((10240, 5120),), 8192, 25600),
     "Qwen3-235B-A22B": Model(4096, ((9216, 4096),), 8192, 12288, 128, 8, 1536),
@@ -51,19 +53,22 @@ _OPS = {
 _MOST_PRODUCTS = 4e11
 _MOST_BYTES = 1e9
 
+_ROUTED_BUILDERS = {
+    "masked": workloads.masked, "contiguous": workloads.contiguous, "gated": workloads.gated,
+}  # fmt: skip
+
 
 class Case(NamedTuple):
     shape: Shape
     call: str = "octile"
-    sizes: list[int] | None = None  # of the groups, if tokens chose them
+    sizes: list[int] | None = None  # of routed groups
     num_sms: int | None = None
 
     def build(self, device: torch.device) -> workloads.Workload:
         if self.sizes is None:
             work = workloads.build(self.shape, device)
         else:
-            builder = workloads.gated if self.shape.op == "gated" else workloads.contiguous
-            work = builder(self.shape, device, self.sizes)
+            work = _ROUTED_BUILDERS[self.shape.op](self.shape, device, self.sizes)
         if self.num_sms:
             work.options["num_sms"] = self.num_sms
         return work
@@ -98,14 +103,15 @@ def _routed(draw: random.Random, op: str, model: Model) -> Case:
     if op == "gated":
         n, k = width, model.hidden
     is_few = op in ("offsets", "gated") and draw.random() < 0.25
-    ranges = [(2, 64), (64, 512)] if op == "masked" else [(2, 64), (64, 512), (128, 4096)]
-    rows = 1 if is_few else _count(draw, *draw.choice(ranges))
-    sizes = None
     if is_few:
-        sizes = [0] * experts
+        rows, sizes = 1, [0] * experts
         for _ in range(_count(draw, 1, 32)):
             for expert in draw.sample(range(experts), min(model.top_k, experts)):
                 sizes[expert] += 1
+    else:
+        ranges = [(2, 64), (64, 512)] + ([] if op == "masked" else [(128, 4096)])
+        rows = round(2 ** draw.uniform(*map(math.log2, draw.choice(ranges))))
+        sizes = workloads.group_sizes(experts, rows, draw.getrandbits(32))
     if op == "offsets":
         return Case(Shape("contiguous", experts, rows, n, k), "octile_offsets", sizes)
     return Case(Shape(op, experts, rows, n, k), sizes=sizes)

@@ -69,8 +69,8 @@ def _copies(weights: Quantized, share_read: float = 1) -> list[Quantized]:
     return [weights] + [Quantized(*(part.clone() for part in weights)) for _ in range(count)]
 
 
-def _group_sizes(groups: int, mean: int) -> list[int]:
-    draw = random.Random(0)
+def group_sizes(groups: int, mean: int, seed: int = 0) -> list[int]:
+    draw = random.Random(seed)
     return [max(1, round(mean * draw.uniform(0.7, 1.3))) for _ in range(groups)]
 
 
@@ -125,9 +125,9 @@ def _batched(shape: Shape, device: torch.device) -> Workload:
     return work
 
 
-def _masked(shape: Shape, device: torch.device) -> Workload:
+def masked(shape: Shape, device: torch.device, sizes: list[int] | None = None) -> Workload:
     _, groups, m, n, k = shape
-    sizes = _group_sizes(groups, m)
+    sizes = sizes or group_sizes(groups, m)
     a = _random(device, groups, ceil_div(2 * m, BLOCK) * BLOCK, k)
     out = a.data.new_empty((*a.data.shape[:2], n), dtype=torch.bfloat16)
     work = _experts(shape, a, out, sizes, [(g, slice(size)) for g, size in enumerate(sizes)])
@@ -142,7 +142,7 @@ def _masked(shape: Shape, device: torch.device) -> Workload:
 
 def contiguous(shape: Shape, device: torch.device, sizes: list[int] | None = None) -> Workload:
     _, groups, m, n, k = shape
-    sizes = sizes or _group_sizes(groups, m)
+    sizes = sizes or group_sizes(groups, m)
     spans = padded_spans(sizes)
     ids = torch.full((ceil_div(spans[-1].stop, BLOCK) * BLOCK,), -1, dtype=torch.int32)
     for group, span in enumerate(spans):
@@ -172,7 +172,7 @@ def contiguous(shape: Shape, device: torch.device, sizes: list[int] | None = Non
 def gated(shape: Shape, device: torch.device, sizes: list[int] | None = None) -> Workload:
     """The first product of `moe`: by offsets, with 2 N rows of weights and a quantized output."""
     _, groups, m, n, k = shape
-    sizes = sizes or _group_sizes(groups, m)
+    sizes = sizes or group_sizes(groups, m)
     ends = list(itertools.accumulate(sizes))
     a, out = _random(device, ends[-1], k), _random(device, ends[-1], n)
     spans = [slice(end - size, end) for end, size in zip(ends, sizes, strict=True)]
@@ -191,7 +191,7 @@ def gated(shape: Shape, device: torch.device, sizes: list[int] | None = None) ->
 def _wgrad(shape: Shape, device: torch.device) -> Workload:
     op, groups, m, n, k = shape
     grouped = op == "k_grouped"
-    sizes = _group_sizes(groups, k) if grouped else [k]
+    sizes = group_sizes(groups, k) if grouped else [k]
     ends = _int32(list(itertools.accumulate(sizes)), device)
 
     def transposed(columns: int) -> Quantized:
@@ -243,7 +243,7 @@ def _list(shape: Shape, device: torch.device) -> Workload:
 BUILDERS: dict[str, Callable[[Shape, torch.device], Workload]] = {
     "dense": _dense,
     "batched": _batched,
-    "masked": _masked,
+    "masked": masked,
     "contiguous": contiguous,
     "gated": gated,
     "wgrad": _wgrad,
