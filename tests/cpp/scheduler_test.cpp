@@ -219,7 +219,8 @@ void check_shortcut(const Schedule& schedule, Seat seat) {
   if (expected.empty()) return;
   ASSERT_EQ(all_of(first), all_of(expected[0]));
   ASSERT_EQ(first.is_last, expected.size() == 1);
-  if (expected.size() > 1) ASSERT_EQ(all_of(scheduler.tile()), all_of(expected[1]));
+  if (first.is_last) return;
+  ASSERT_EQ(all_of(scheduler.tile()), all_of(expected[1]));
 }
 
 TEST(FirstTile, IsTheOneThatTheSchedulerWouldYield) {

@@ -12,11 +12,11 @@ from octile import _plans
 from tools.planner import record
 
 _WEIGHTS = Path(__file__).parents[2] / "src" / "host" / "correction_weights.inc"
-_WIDTHS = 48, 16
+_WIDTHS = 64, 24
 # Added to all of a product's plans alike, so that the network cannot learn products by heart.
 _NOISE = 0.035
 _STEPS = 30_000
-_PRODUCTS_PER_STEP = 24
+_PRODUCTS_PER_STEP = 32
 
 
 class Samples(NamedTuple):
