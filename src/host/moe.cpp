@@ -24,8 +24,7 @@ void route(const TokenRouting& job, Device device, const LaunchOptions& options)
     ctas += ceil_div(choices.experts, TokenPieces::kThreads / kWarpSize);
   } else {
     const int64_t clusters = std::max(1, ceil_div(choices.experts, SortGrid::kExpertsPerCluster));
-    const int size =
-        std::min(ceil_div(choices.count(), 2 * SortGrid::kThreads), SortGrid::kMaxClusterSize);
+    const int size = std::min(ceil_div(choices.count(), 2 * SortGrid::kThreads), kMaxClusterSize);
     gpu.launch(sort_choices_entry(), {clusters * size, SortGrid::kThreads, size}, &job.sorting,
                options);
   }

@@ -122,28 +122,35 @@ int choose_streaming_rows(const Plan& plan, const PlanRequest& request) {
   return static_cast<int>(std::min<int64_t>(rows / plan.cluster.rows, tiling.tile.rows));
 }
 
+/// About what memory delivers between one kernel's last load and the next one's first. That is more
+/// where the routing has to be read, or where weights are nearly all that memory has to move.
+int64_t prefetch_bytes(const PlanRequest& request) {
+  constexpr int64_t kLeast = 4 << 20;
+  constexpr int64_t kMost = 8 << 20;
+  if (request.has_unequal_rows()) return kMost;
+  return std::clamp(request.weight_bytes() / std::max(3, request.rows / 16), kLeast, kMost);
+}
+
 void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
-  // About what memory delivers between one kernel's last load and the next one's first.
-  // Reading the routing makes that longer.
-  const int prefetch_bytes = request.has_unequal_rows() ? 8 << 20 : 4 << 20;
   const int grid_block_bytes =
       plan.clusters * plan.cluster.size() * plan.shape().weight_rows() * kStageRowBytes;
   plan.band = choose_band(plan, request);
   plan.streaming_rows = choose_streaming_rows(plan, request);
-  const int64_t weight_bytes =
-      int64_t{request.groups} * request.weight_rows() * request.k_blocks * kStageRowBytes;
   // Fetching ahead pays only once the stream is long enough to make up for its slower start.
   plan.fetch_ahead =
-      weight_bytes > (request.rows <= 64 ? 48 << 20 : 24 << 20) || request.rows > 256;
-  plan.prefetch_blocks = std::clamp(prefetch_bytes / grid_block_bytes, 1, 8);
+      request.weight_bytes() > (request.rows <= 64 ? 48 << 20 : 24 << 20) || request.rows > 256;
+  plan.prefetch_blocks =
+      std::clamp(static_cast<int>(prefetch_bytes(request)) / grid_block_bytes, 1, 8);
 }
 
 /// Where every SM has room for the next kernel, it should be there before any CTA leaves, or two of
-/// its CTAs may land on one SM. Elsewhere, an early start only takes bandwidth from this kernel.
+/// its CTAs may land on one SM. But an early start takes bandwidth from this kernel, which costs
+/// more if that is short or bound by memory.
 int choose_handover(const Plan& plan, const PlanRequest& request) {
   const bool is_alone = plan.clusters * plan.cluster.size() <= request.hardware.sms;
   const bool leaves_room = is_alone && Hardware::ctas_that_fit(plan) > 1;
-  return leaves_room && plan.cluster.k_splits == 1 && has_one_round(plan, request) ? 8 : 4;
+  const bool is_long = request.rows > 64 && request.k_blocks >= 32 && plan.cluster.k_splits == 1;
+  return leaves_room && is_long && has_one_round(plan, request) ? 8 : 4;
 }
 
 bool is_worth_trying(OutputBuffer buffer, const Plan& plan, const PlanRequest& request) {

@@ -35,6 +35,9 @@ struct PlanRequest {
 
   [[nodiscard]] Extent extent() const { return {rows, cols, k_blocks}; }
   [[nodiscard]] int weight_rows() const { return is_gated ? 2 * cols : cols; }
+  [[nodiscard]] int64_t weight_bytes() const {
+    return int64_t{groups} * weight_rows() * k_blocks * kStageRowBytes;
+  }
   [[nodiscard]] bool has_unequal_rows() const {
     return grouping == Grouping::kOffsets || grouping == Grouping::kCounts ||
            grouping == Grouping::kRuns;

@@ -56,7 +56,6 @@ const void* row_runs_entry();
 /// The grid for sorting many choices: a cluster for each kExpertsPerCluster, and one at least.
 struct SortGrid {
   static constexpr int kThreads = 1024;
-  static constexpr int kMaxClusterSize = 8;
   static constexpr int kExpertsPerCluster = 256;
 };
 /// It takes Sorting.

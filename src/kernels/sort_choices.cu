@@ -66,7 +66,7 @@ OCTILE_DEVICE void place_buckets(const Sorting& job, Counts& counts, int bucket)
   int size = 0;
   int from_here = 0;  // in this CTA and later ones
 #pragma unroll
-  for (int rank = 0; rank < SortGrid::kMaxClusterSize; ++rank) {
+  for (int rank = 0; rank < kMaxClusterSize; ++rank) {
     const bool exists = bucket < kBuckets && rank < static_cast<int>(cluster.num_blocks());
     const int count = exists ? cluster.map_shared_rank(counts.by_cta, rank)[bucket] : 0;
     size += count;
