@@ -95,11 +95,14 @@ def test_ragged_groups(device, kernel):
         kernel, lambda: octile.grouped_gemm(a, b, offsets=ends, expected_rows=999)
     ):
         for cluster_rows in {1, 2, plan.cluster_rows}:
-            output = Guarded(*expected.shape)
-            changes = {"cluster_rows": cluster_rows, "output_buffer": next(buffers)}
-            with _plans.forced(plan._replace(clusters=5, stages=min(plan.stages, 3), **changes)):
-                octile.grouped_gemm(a, b, out=output.out, offsets=ends)
-            output.check(expected, repr(plan))
+            usual = plan._replace(clusters=5, cluster_rows=cluster_rows)
+            # Three stages leave room for any buffer.
+            rebuffered = usual._replace(stages=min(plan.stages, 3), output_buffer=next(buffers))
+            for forced in (usual, rebuffered):
+                output = Guarded(*expected.shape)
+                with _plans.forced(forced):
+                    octile.grouped_gemm(a, b, out=output.out, offsets=ends)
+                output.check(expected, repr(forced))
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.float16])

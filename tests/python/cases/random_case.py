@@ -40,7 +40,7 @@ def _group_count_limit(draw):
     return draw.pick(3, 5, 9, 70)
 
 
-def group_sizes(draw, groups, most):
+def _group_sizes(draw, groups, most):
     return [0 if draw.chance(0.2) else draw.pick(most, draw.size(most)) for _ in range(groups)]
 
 
@@ -63,7 +63,7 @@ def _batched(draw):
 def _grouped(routing, draw):
     gated = draw.chance(0.25)
     groups, m, n, k = _product_sizes(draw, _group_count_limit(draw), gated)
-    return products.grouped(draw, routing, group_sizes(draw, groups, m), n, k, gated)
+    return products.grouped(draw, routing, _group_sizes(draw, groups, m), n, k, gated)
 
 
 def _wgrad(draw):
@@ -71,7 +71,7 @@ def _wgrad(draw):
         return _product_elements(groups or 1, m, n, k + 128)
 
     groups, m, n, k = _sizes(draw, elements_of, _group_count_limit(draw), 700, 700, 900)
-    return products.wgrad(draw, group_sizes(draw, groups, k), m, n, flat=draw.chance(0.3))
+    return products.wgrad(draw, _group_sizes(draw, groups, k), m, n, flat=draw.chance(0.3))
 
 
 def _list(draw):
@@ -107,7 +107,7 @@ def _transpose(draw):
     if draw.chance(0.5):
         return quantizers.transpose(draw, _shape(draw, _leading(draw)[:1]), dtype)
     groups, rows, k = _matrices(draw, _group_count_limit(draw))
-    return quantizers.transpose_groups(draw, group_sizes(draw, groups, rows), k, dtype)
+    return quantizers.transpose_groups(draw, _group_sizes(draw, groups, rows), k, dtype)
 
 
 def _dequantize(draw):
