@@ -147,24 +147,27 @@ struct Traffic {
   double output;
 
   explicit Traffic(const PlanRequest& request) {
-    const double row_mb = 1e-6 * request.groups * request.k_blocks * kStageRowBytes;
-    weights = row_mb * request.weight_rows();
-    tokens = row_mb * request.rows;
+    weights = 1e-6 * static_cast<double>(request.weight_bytes());
+    tokens = 1e-6 * request.groups * request.k_blocks * kStageRowBytes * request.rows;
     output = 1e-6 * request.groups * request.rows * request.cols * request.output_bytes;
   }
 
   [[nodiscard]] double total() const { return weights + tokens + output; }
 };
 
+/// How long a math warp is held by its output, next to one that has a slot for every chunk.
+double output_wait(const Plan& plan) {
+  if (plan.output_buffer == OutputBuffer::kForFeeder) return 0.5;
+  const bool reuses_slot =
+      plan.output_buffer == OutputBuffer::kOneSlot && plan.shape().slots_per_tile() > 1;
+  return reuses_slot ? 1.5 : 1;
+}
+
 double output_us(const Plan& plan, const PlanRequest& request, const Work& work) {
   const KernelShape& shape = plan.shape();
-  const bool waits = plan.output_buffer == OutputBuffer::kOneSlot && shape.slots_per_tile() > 1;
-  const bool is_relieved = plan.output_buffer == OutputBuffer::kForFeeder;
   const double cols = shape.swapped() ? 4 * work.rows : shape.width;  // lanes store more slowly
   return kOutputUs * cols / kBlock * work.group_slabs * (request.output_bytes >= 4 ? 2 : 1) *
-         (waits         ? 1.5
-          : is_relieved ? 0.5
-                        : 1);
+         output_wait(plan);
 }
 
 Traits traits_of(auto... values) {
