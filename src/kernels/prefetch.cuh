@@ -1,5 +1,5 @@
-// What a CTA asks the caches for while the previous kernel ends. That is always safe, since L2 sees
-// that kernel's writes. A whole warp calls each of these.
+// What a CTA asks the caches for ahead of time. L2 may be asked while the previous kernel still
+// runs, since it sees that kernel's writes. L1 may not. A whole warp calls each of these.
 #pragma once
 
 #include "kernels/operand_box.cuh"
