@@ -2,11 +2,13 @@
 #include "host/moe.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "cpu/moe.h"
 #include "host/gemm.h"
 #include "host/gpu.h"
+#include "host/planner.h"
 #include "host/scratch.h"
 #include "kernels/entries.h"
 
@@ -90,7 +92,10 @@ void run_steps(ExpertLayer layer, Scratch scratch, const ExecutionOptions& optio
   const Device device = layer.down.device;
   connect(layer, scratch);
   route(layer.routing, device, options);
+  // No plan suits both products, so one that is forced is meant for the second.
+  const std::optional<Plan> forced = std::exchange(plan_probe().forced, std::nullopt);
   run(layer.gate_up, scratch, options);
+  plan_probe().forced = forced;
   layer.down.has_settled_inputs = !layer.gate_up.is_empty();
   run(layer.down, scratch, options);
   combine(layer.combination, device, options);

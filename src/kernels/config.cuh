@@ -61,10 +61,6 @@ struct Config {
   /// For a whole warp.
   OCTILE_DEVICE static int k_blocks(const Tile& tile) { return uniform(tile.k_blocks); }
 
-  OCTILE_DEVICE static bool feeder_stores(const Plan& plan) {
-    return kFeederCanStore && plan.output_buffer == OutputBuffer::kForFeeder;
-  }
-
   OCTILE_DEVICE static const Binding& binding(const GemmParams& params, const Tile& tile) {
     if constexpr (kIsList) {
       return params.list[tile.group];

@@ -11,6 +11,11 @@
 namespace octile::detail {
 
 template <class Config>
+OCTILE_DEVICE bool feeder_stores(const GemmParams& params) {
+  return Config::kFeederCanStore && Config::plan(params).output_buffer == OutputBuffer::kForFeeder;
+}
+
+template <class Config>
 OCTILE_DEVICE OutputSlot* slots_of(const GemmParams& params, int warp) {
   const SharedLayout& layout = Config::shared(params);
   return reinterpret_cast<OutputSlot*>(shared_base() + layout.outputs_begin +
@@ -108,7 +113,7 @@ template <class Config>
 OCTILE_DEVICE void store_tiles(const GemmParams& params, TileCursor& oldest, uint32_t newest,
                                uint32_t lag) {
   if constexpr (Config::kFeederCanStore) {
-    if (!Config::feeder_stores(Config::plan(params))) return;
+    if (!feeder_stores<Config>(params)) return;
 #pragma unroll 1
     for (; oldest.position() + lag <= newest && oldest.current().exists(); oldest.skip()) {
       oldest.wait_until_popped();

@@ -35,6 +35,8 @@ def _samples_of(timings: record.Timings) -> Samples:
     plans = [plan for plan in timings.candidates() if record.name_of(plan) in timings.times_us]
     rough_us, traits = zip(*map(_plans.analyze, plans), strict=True)
     times = torch.tensor([timings.times_us[record.name_of(plan)] for plan in plans])
+    if timings.shape.startswith("moe:"):  # less the rest of the layer, which no plan changes
+        times += min(rough_us) - times.min()
     return Samples(torch.tensor(traits), torch.tensor(rough_us).log(), times.log(), times > 0)
 
 
