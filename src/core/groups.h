@@ -19,10 +19,13 @@ struct RowIds {
   int rows;
   int groups;
 
-  /// -1 for a row that is skipped or does not exist.
-  [[nodiscard]] OCTILE_PORTABLE int at(int row) const {
-    const int id = 0 <= row && row < rows ? ids[row * stride] : -1;
+  /// -1 for an id whose row is skipped.
+  [[nodiscard]] OCTILE_PORTABLE int group_of(int id) const {
     return 0 <= id && id < groups ? id : -1;
+  }
+  /// The same for a row, which need not exist.
+  [[nodiscard]] OCTILE_PORTABLE int at(int row) const {
+    return group_of(0 <= row && row < rows ? ids[row * stride] : -1);
   }
 };
 

@@ -8,6 +8,7 @@ struct SingleLane {
   static constexpr int kCount = 1;
 
   static int index() { return 0; }
+  static int sum(int value) { return value; }
   /// The sum, or the maximum, over this lane and those before it.
   static int running_sum(int value) { return value; }
   static int running_max(int value) { return value; }

@@ -41,9 +41,11 @@ class Scheduler {
       if (reader_.done()) return false;
       group_ = reader_.next();
       const int jobs = tiling_.jobs(group_.extent);
-      group_jobs_.end = window_end_ + Lanes::running_sum(jobs);
+      const int window_begin = window_end_;
+      window_end_ += Lanes::sum(jobs);
+      if (job_ >= window_end_) continue;  // which spares the slower running sum
+      group_jobs_.end = window_begin + Lanes::running_sum(jobs);
       group_jobs_.begin = group_jobs_.end - jobs;
-      window_end_ = Lanes::from_last(group_jobs_.end);
     }
     return true;
   }

@@ -88,8 +88,8 @@ struct Preparations {
     }
     repacks.launch(gpu, options);
     if (!row_runs) return;
-    int ctas = std::min(ceil_div(row_runs->ids.rows, 2 * RowRunsParams::kThreads),
-                        RowRunsParams::kMaxCtas);
+    constexpr int kRowsPerCta = RowRunsParams::kRowsPerThread * RowRunsParams::kThreads;
+    int ctas = std::min(ceil_div(row_runs->ids.rows, kRowsPerCta), RowRunsParams::kMaxCtas);
     if (options.num_sms > 0) ctas = std::min(ctas, options.num_sms);
     gpu.launch(row_runs_entry(), {ctas, RowRunsParams::kThreads, ctas}, &*row_runs, options);
   }

@@ -22,11 +22,17 @@ template <class Prefetch>
 OCTILE_DEVICE void prefetch_routing(const Groups& groups, Prefetch prefetch) {
   constexpr int kValuesPerSector = 8;
   constexpr int kMostValues = 1024;
-  if (groups.grouping == Grouping::kRuns || groups.grouping == Grouping::kList) return;
+  if (groups.grouping == Grouping::kList) return;
+  // Usually each group is one run.
+  const bool are_runs = groups.grouping == Grouping::kRuns;
+  const int64_t values =
+      are_runs ? RowRuns::bytes(lesser(groups.count, groups.extent.rows)) / sizeof(int)
+               : groups.count;
+  const int64_t stride = are_runs ? 1 : groups.routing_stride;
 #pragma unroll 1
-  for (int group = lane_index() * kValuesPerSector; group < lesser(groups.count, kMostValues);
-       group += kWarpSize * kValuesPerSector) {
-    prefetch(static_cast<const int*>(groups.routing) + group * groups.routing_stride);
+  for (int value = lane_index() * kValuesPerSector; value < lesser<int64_t>(values, kMostValues);
+       value += kWarpSize * kValuesPerSector) {
+    prefetch(static_cast<const int*>(groups.routing) + value * stride);
   }
 }
 

@@ -28,6 +28,14 @@ OCTILE_DEVICE void cluster_arrive() {
 }
 OCTILE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
+/// A barrier that orders only shared memory, and so needs no GPU-wide fence either.
+OCTILE_DEVICE void publish_shared_to_cluster() {
+  cuda::ptx::fence_sync_restrict(cuda::ptx::sem_release, cuda::ptx::space_shared,
+                                 cuda::ptx::scope_cluster);
+  cluster_arrive();
+  cluster_wait();
+}
+
 /// The address of the same shared variable in another CTA of the cluster.
 OCTILE_DEVICE uint32_t address_in_cta(const void* pointer, int rank) {
   uint32_t address = 0;

@@ -56,6 +56,14 @@ def test_indices_in_any_order(device):
     check(ids, 6, indices=ids)
 
 
+@pytest.mark.parametrize(("rows", "num_sms"), [(1024, None), (8191, None), (16384, 1), (50000, 1)])
+def test_runs_on_the_edges_of_the_set_up_kernels_pieces(device, rows, num_sms):
+    lengths = torch.tensor([1, 31, 32, 33, 1023, 1024, 1025, 927] * 13)
+    ids = (torch.arange(len(lengths)) % 5 - 1).repeat_interleave(lengths)[:rows].int()
+    ids[-1] = 0  # the last run ends with the rows
+    check(ids, 4, n=16, k=128, indices=torch.stack([ids, -ids], 1)[:, 0], num_sms=num_sms)
+
+
 def test_mostly_padding(device):
     ids = torch.full((65536,), -1, dtype=torch.int32)
     ids[128:256], ids[-128:] = 2, 0
