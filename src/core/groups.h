@@ -67,6 +67,7 @@ struct Groups {
   bool zero_padding = false;
   bool skips_empty_sums = false;  // a group with no K would only add zeros
   bool holds_lengths = false;     // with kKOffsets: the groups' lengths, instead of their ends
+  bool is_sorted = false;         // whether those with the tallest tiles are worked on first
 
   [[nodiscard]] OCTILE_PORTABLE bool is_routed() const { return grouping != Grouping::kUniform; }
   [[nodiscard]] OCTILE_PORTABLE int value(int group) const {
@@ -163,6 +164,12 @@ class GroupReader {
                                                   : groups.count) {}
 
   [[nodiscard]] OCTILE_PORTABLE bool done() const { return first_ >= count_; }
+
+  OCTILE_PORTABLE void restart() {
+    first_ = 0;
+    offsets_ = {};
+    packer_ = {};
+  }
 
   /// Lanes past the last group get one without rows.
   OCTILE_PORTABLE Group next() {

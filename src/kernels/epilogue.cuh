@@ -20,11 +20,11 @@ class Epilogue {
       : params_(params), warp_(warp), slots_(slots_of<Config>(params, warp)) {}
 
   /// Until the slots are free: of the last tile's output, or of operands that others still read.
-  OCTILE_DEVICE void wait_for_buffer(uint32_t tiles_done) const {
+  OCTILE_DEVICE void wait_for_buffer(int tiles_done) const {
     if (Config::plan(params_).output_buffer == OutputBuffer::kInStages) {
       sync_first_threads<Config::kMathWarps * kWarpSize>();
     }
-    if (feeder_stores<Config>(params_)) wait(header().output_slots_empty, tiles_done % 2 ^ 1);
+    if (feeder_stores<Config>(params_)) wait(header().output_slots_empty, ~tiles_done & 1);
     wait_for_slots();
   }
 

@@ -108,14 +108,13 @@ OCTILE_DEVICE void store_for_math_warps(const GemmParams& params, const Tile& ti
   arrive(header().output_slots_empty);
 }
 
-/// For the feeder: stores tiles as the math warps finish them, up to `lag` before the newest.
+/// For the feeder: stores tiles as the math warps finish them, up to the position `end`.
 template <class Config>
-OCTILE_DEVICE void store_tiles(const GemmParams& params, TileCursor& oldest, uint32_t newest,
-                               uint32_t lag) {
+OCTILE_DEVICE void store_tiles(const GemmParams& params, TileCursor& oldest, int end) {
   if constexpr (Config::kFeederCanStore) {
     if (!feeder_stores<Config>(params)) return;
 #pragma unroll 1
-    for (; oldest.position() + lag <= newest && oldest.current().exists(); oldest.skip()) {
+    for (; oldest.position() < end && oldest.current().exists(); oldest.skip()) {
       oldest.wait_until_popped();
       if (elect_one()) store_for_math_warps<Config>(params, oldest.current());
       __syncwarp();

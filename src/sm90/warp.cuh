@@ -98,6 +98,9 @@ struct WarpLanes {
 
   OCTILE_DEVICE static int index() { return lane_index(); }
   OCTILE_DEVICE static int sum(int value) { return warp_sum(value); }
+  OCTILE_DEVICE static unsigned union_of(unsigned bits) {
+    return __reduce_or_sync(kAllLanes, bits);
+  }
   OCTILE_DEVICE static int running_sum(int value) {
     for (int step = 1; step < kCount; step *= 2) {
       const int earlier = __shfl_up_sync(kAllLanes, value, step);
