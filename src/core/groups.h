@@ -94,7 +94,7 @@ struct Span {
 template <class Lanes>
 class OffsetReader {
  public:
-  /// Each lane passes the next group's end offset, or 0 if there is no such group.
+  /// Each lane passes the next group's end offset. Past the last group, any value will do.
   OCTILE_PORTABLE Span next(int end_offset, int limit, int alignment) {
     const int end = greater(Lanes::running_max(clamp(end_offset, 0, limit)), passed_);
     int begin = Lanes::from_previous(end, passed_);
@@ -180,7 +180,7 @@ class GroupReader {
     Group group{.index = position, .extent = groups_.extent};
     const int rows = groups_.extent.rows;
     if (groups_.grouping == Grouping::kOffsets) {
-      const int end = exists ? groups_.value(position) : 0;
+      const int end = exists ? groups_.value(position) : rows;
       take_rows(group, offsets_.next(end, rows, groups_.alignment), rows);
     } else if (groups_.grouping == Grouping::kKOffsets) {
       take_k_blocks(group);

@@ -37,6 +37,7 @@ struct Config {
   static constexpr int kTileRows = kShape.tile().rows;
   static constexpr int kTileCols = kShape.tile().cols;
   static constexpr int kRowUnit = kShape.tile().row_unit;
+  static_assert(2 * kTileRows / kRowUnit < 32, "the scheduler has a bit for each grade");
 
   // Every thread starts with an equal share of the SM's registers. The producer warpgroup then
   // gives most of its share to the math warpgroups.
