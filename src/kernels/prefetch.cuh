@@ -26,7 +26,7 @@ OCTILE_DEVICE void prefetch_routing(const Groups& groups, Prefetch prefetch) {
   // Usually each group is one run.
   const bool are_runs = groups.grouping == Grouping::kRuns;
   const int64_t values =
-      are_runs ? RowRuns::bytes(lesser(groups.count, groups.extent.rows)) / sizeof(int)
+      are_runs ? RowRuns::bytes(lesser(groups.count, groups.extent.rows)) / int{sizeof(int)}
                : groups.count;
   const int64_t stride = are_runs ? 1 : groups.routing_stride;
 #pragma unroll 1

@@ -15,7 +15,7 @@ _WEIGHTS = Path(__file__).parents[2] / "src" / "host" / "correction_weights.inc"
 _WIDTHS = 96, 32
 # Added to all of a product's plans alike, so that the network cannot learn products by heart.
 _NOISE = 0.025
-_STEPS = 30_000
+_STEPS = 45_000
 _PRODUCTS_PER_STEP = 48
 
 
