@@ -168,6 +168,12 @@ bool is_worth_trying(OutputBuffer buffer, const Plan& plan, const PlanRequest& r
   }
 }
 
+/// A split's inboxes may leave a part of an SM too few stages to hide the latency of a long K.
+bool is_starved(const Plan& plan, const PlanRequest& request) {
+  const int splits = plan.cluster.k_splits;
+  return splits > 1 && plan.stages < 4 && request.k_blocks > 16 * splits;
+}
+
 struct AnalyzedPlan {
   Plan plan;
   Analysis analysis;
@@ -188,6 +194,7 @@ void add_candidates(std::vector<AnalyzedPlan>& plans, const PlanRequest& request
         if (!is_worth_trying(buffer, plan, request)) continue;
         plan.output_buffer = buffer;
         fill_with_stages(plan, request, Hardware::shared_bytes_per_cta(shares));
+        if (shares > 1 && is_starved(plan, request)) continue;
         plan.handover_blocks = choose_handover(plan, request);
         const auto is_same = [&](const AnalyzedPlan& other) { return other.plan == plan; };
         if (is_legal(plan, request) && std::none_of(plans.begin() + first, plans.end(), is_same)) {
