@@ -34,9 +34,10 @@ sanitize() {
 
 step_cpp() { within 300 "${CPP_TESTS:-build/tests/cpp/octile_tests}" --gtest_brief=1; }
 
-# The two files that need the GPU to themselves have their own steps.
+# The two files that need the GPU to themselves have their own steps. After a kernel's fault, all
+# of a worker's later tests fail too, and would bury the first.
 step_python() {
-  within 1800 "${pytest[@]}" -n "$workers" --ignore=$tests/test_{repeats,growth}.py
+  within 1800 "${pytest[@]}" -n "$workers" --maxfail=20 --ignore=$tests/test_{repeats,growth}.py
 }
 
 step_random() {
