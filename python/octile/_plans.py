@@ -86,7 +86,7 @@ def analyze(plan: Plan) -> tuple[float, list[float]]:
 
 @contextlib.contextmanager
 def forced(plan: Plan) -> Iterator[None]:
-    """Makes products use `plan`, or raise if it is not legal for them."""
+    """Makes products use `plan`, or raise if it is not legal. In `moe`, only the second does."""
     library.force_plan(*plan)
     try:
         yield

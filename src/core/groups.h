@@ -19,10 +19,13 @@ struct RowIds {
   int rows;
   int groups;
 
-  /// -1 for a row that is skipped or does not exist.
-  [[nodiscard]] OCTILE_PORTABLE int at(int row) const {
-    const int id = 0 <= row && row < rows ? ids[row * stride] : -1;
+  /// -1 for an id whose row is skipped.
+  [[nodiscard]] OCTILE_PORTABLE int group_of(int id) const {
     return 0 <= id && id < groups ? id : -1;
+  }
+  /// The same for a row, which need not exist.
+  [[nodiscard]] OCTILE_PORTABLE int at(int row) const {
+    return group_of(0 <= row && row < rows ? ids[row * stride] : -1);
   }
 };
 
@@ -64,6 +67,7 @@ struct Groups {
   bool zero_padding = false;
   bool skips_empty_sums = false;  // a group with no K would only add zeros
   bool holds_lengths = false;     // with kKOffsets: the groups' lengths, instead of their ends
+  bool is_sorted = false;         // whether those with the tallest tiles are worked on first
 
   [[nodiscard]] OCTILE_PORTABLE bool is_routed() const { return grouping != Grouping::kUniform; }
   [[nodiscard]] OCTILE_PORTABLE int value(int group) const {
@@ -90,7 +94,7 @@ struct Span {
 template <class Lanes>
 class OffsetReader {
  public:
-  /// Each lane passes the next group's end offset, or 0 if there is no such group.
+  /// Each lane passes the next group's end offset. Past the last group, any value will do.
   OCTILE_PORTABLE Span next(int end_offset, int limit, int alignment) {
     const int end = greater(Lanes::running_max(clamp(end_offset, 0, limit)), passed_);
     int begin = Lanes::from_previous(end, passed_);
@@ -161,6 +165,12 @@ class GroupReader {
 
   [[nodiscard]] OCTILE_PORTABLE bool done() const { return first_ >= count_; }
 
+  OCTILE_PORTABLE void restart() {
+    first_ = 0;
+    offsets_ = {};
+    packer_ = {};
+  }
+
   /// Lanes past the last group get one without rows.
   OCTILE_PORTABLE Group next() {
     const int position = first_ + Lanes::index();
@@ -170,7 +180,7 @@ class GroupReader {
     Group group{.index = position, .extent = groups_.extent};
     const int rows = groups_.extent.rows;
     if (groups_.grouping == Grouping::kOffsets) {
-      const int end = exists ? groups_.value(position) : 0;
+      const int end = exists ? groups_.value(position) : rows;
       take_rows(group, offsets_.next(end, rows, groups_.alignment), rows);
     } else if (groups_.grouping == Grouping::kKOffsets) {
       take_k_blocks(group);

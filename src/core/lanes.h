@@ -8,6 +8,8 @@ struct SingleLane {
   static constexpr int kCount = 1;
 
   static int index() { return 0; }
+  static int sum(int value) { return value; }
+  static unsigned union_of(unsigned bits) { return bits; }
   /// The sum, or the maximum, over this lane and those before it.
   static int running_sum(int value) { return value; }
   static int running_max(int value) { return value; }

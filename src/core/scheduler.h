@@ -1,4 +1,7 @@
 // Deals the jobs of all groups out to the clusters, like cards.
+//
+// Sorted groups are dealt in passes, one for each grade. Then clusters get much the same work, and
+// neighbours, which read the same weights, stay in step.
 #pragma once
 
 #include "core/groups.h"
@@ -29,7 +32,11 @@ template <class Lanes>
 class Scheduler {
  public:
   OCTILE_PORTABLE Scheduler(const Groups& groups, const Tiling& tiling, Seat seat)
-      : reader_(groups), tiling_(tiling), seat_(seat), job_(seat.cluster - seat.clusters) {}
+      : reader_(groups),
+        tiling_(tiling),
+        seat_(seat),
+        is_sorted_(groups.is_sorted),
+        job_(seat.cluster - seat.clusters) {}
 
   /// For a caller that has it from `first_tile`.
   OCTILE_PORTABLE void skip_first() { job_ += seat_.clusters; }
@@ -38,12 +45,14 @@ class Scheduler {
   OCTILE_PORTABLE bool advance() {
     job_ += seat_.clusters;
     while (job_ >= window_end_) {
-      if (reader_.done()) return false;
+      if (reader_.done() && !start_next_pass()) return false;
       group_ = reader_.next();
-      const int jobs = tiling_.jobs(group_.extent);
-      group_jobs_.end = window_end_ + Lanes::running_sum(jobs);
+      const int jobs = jobs_in_this_pass(group_.extent);
+      const int window_begin = window_end_;
+      window_end_ += Lanes::sum(jobs);
+      if (job_ >= window_end_) continue;  // which spares the slower running sum
+      group_jobs_.end = window_begin + Lanes::running_sum(jobs);
       group_jobs_.begin = group_jobs_.end - jobs;
-      window_end_ = Lanes::from_last(group_jobs_.end);
     }
     return true;
   }
@@ -56,14 +65,35 @@ class Scheduler {
   [[nodiscard]] OCTILE_PORTABLE Tile tile() const {
     Tile tile =
         tiling_.tile_of(group_, {job_ - group_jobs_.begin, job_, seat_.clusters}, seat_.rank);
-    tile.is_last = reader_.done() && job_ + seat_.clusters >= window_end_;
+    tile.is_last = reader_.done() && grades_left_ == 0 && job_ + seat_.clusters >= window_end_;
     return tile;
   }
 
  private:
+  OCTILE_PORTABLE bool start_next_pass() {
+    if (grades_left_ == 0) return false;
+    grade_ = grades_left_ & -grades_left_;
+    grades_left_ -= grade_;
+    reader_.restart();
+    return true;
+  }
+
+  /// Also notes the grades that later passes will take.
+  OCTILE_PORTABLE int jobs_in_this_pass(const Extent& extent) {
+    const int jobs = tiling_.jobs(extent);
+    if (!is_sorted_) return jobs;
+    const unsigned grade = jobs > 0 ? 1U << tiling_.grade(extent) : 0;
+    grades_left_ |= Lanes::union_of(grade > grade_ ? grade : 0);
+    return grade == grade_ ? jobs : 0;
+  }
+
   GroupReader<Lanes> reader_;
   Tiling tiling_;
   Seat seat_;
+  bool is_sorted_;
+  // With a bit for each grade.
+  unsigned grade_ = 1;
+  unsigned grades_left_ = 0;
   int job_;
   int window_end_ = 0;
   Group group_;

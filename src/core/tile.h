@@ -120,6 +120,13 @@ struct Tiling {
             lesser(units.end * tile.row_unit, extent.rows)};
   }
 
+  /// Groups of one grade have tiles of the same one or two heights. Grade 0 has only full ones.
+  [[nodiscard]] OCTILE_PORTABLE int grade(const Extent& extent) const {
+    const unsigned units = ceil_div(extent.rows, tile.row_unit);
+    const unsigned tiles = greater(job_rows(extent) * cluster.rows, 1);
+    return 2 * static_cast<int>(tile.rows / tile.row_unit - units / tiles) - (units % tiles != 0);
+  }
+
   /// The tile of one of a group's jobs that falls to the CTA of rank `rank`.
   [[nodiscard]] OCTILE_PORTABLE Tile tile_of(const Group& group, Job job, int rank) const {
     const Extent& extent = group.extent;

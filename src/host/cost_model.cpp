@@ -45,6 +45,7 @@ struct Work {
   double rows = 0;         // that are loaded
   double slabs = 0;        // that the tensor cores multiply
   double group_slabs = 0;  // that the busiest warpgroup does
+  double uneven = 0;       // the share of tiles whose group has tiles of two heights
 };
 
 Work count_work(const Plan& plan, const PlanRequest& request) {
@@ -71,8 +72,10 @@ Work count_work(const Plan& plan, const PlanRequest& request) {
     work.rows += job_rows * std::min<double>(rows, tile_units * tiling.tile.row_unit);
     work.slabs += job_rows * (shape.swapped() ? shape.math_groups : tile_units);
     work.group_slabs += job_rows * (shape.swapped() ? 1 : ceil_div(most_units, stacked_groups));
+    if (units % (job_rows * plan.cluster.rows) != 0) work.uneven += job_rows;
   }
-  for (double* mean : {&work.rows, &work.slabs, &work.group_slabs}) *mean /= work.job_rows;
+  for (double* mean : {&work.rows, &work.slabs, &work.group_slabs, &work.uneven})
+    *mean /= work.job_rows;
   work.job_rows /= static_cast<double>(spread.size());
   const double variance =
       squares / static_cast<double>(spread.size()) - work.job_rows * work.job_rows;
@@ -83,18 +86,28 @@ Work count_work(const Plan& plan, const PlanRequest& request) {
 }
 
 /// A few jobs more than expected can cost a whole round.
-double expected_rounds(const Work& work, int clusters) {
-  double sum = 0;
-  for (const double deviations : {-1.3, -0.5, 0.0, 0.5, 1.3}) {
-    sum +=
-        std::max(1.0, std::ceil((work.jobs + deviations * work.jobs_deviation) / clusters - 1e-9));
+struct Rounds {
+  double mean = 0;
+  double doubt;      // the share of them that depends on the groups' real sizes
+  double last_fill;  // the share of clusters that have a job in the last one
+
+  Rounds(const Work& work, int clusters) {
+    const auto at = [&](double deviations) {
+      const double jobs = work.jobs + deviations * work.jobs_deviation;
+      return std::max(1.0, std::ceil(jobs / clusters - 1e-9));
+    };
+    const double fewest = at(-1.3);
+    const double usual = at(0);
+    const double most = at(1.3);
+    mean = (fewest + at(-0.5) + usual + at(0.5) + most) / 5;
+    doubt = 1 - fewest / most;
+    last_fill = work.jobs / clusters - (usual - 1);
   }
-  return sum / 5;
-}
+};
 
 /// How the jobs fall on the SMs.
 struct Occupancy {
-  double rounds;
+  Rounds rounds;
   double k_blocks;  // of a tile
   double ctas;
   double usable_sms;
@@ -102,7 +115,7 @@ struct Occupancy {
   double room;         // how many CTAs fit on an SM
 
   Occupancy(const Plan& plan, const PlanRequest& request, const Work& work)
-      : rounds(expected_rounds(work, plan.clusters)),
+      : rounds(work, plan.clusters),
         k_blocks(std::max(1, ceil_div(request.k_blocks, plan.cluster.k_splits))),
         ctas(std::min<double>(work.jobs, plan.clusters) * plan.cluster.size()),
         usable_sms(request.hardware.clusters[plan.cluster.size()] * plan.cluster.size()),
@@ -139,6 +152,18 @@ struct BlockTimes {
 
   [[nodiscard]] double total() const { return overlapped(tensor, warpgroup, ingest, l2, latency); }
 };
+
+/// The share of its loads that a GPC has to fetch. It takes consecutive CTAs, and fetches once what
+/// several ask for at the same time.
+double unshared_loads(const Plan& plan, const Work& work, double job_cols) {
+  constexpr double kSmsPerGpc = 16;
+  const double jobs = kSmsPerGpc / plan.cluster.size();
+  const double down = std::min({1.0 * plan.band, work.job_rows, jobs});
+  const double across = std::min(jobs / down, job_cols);
+  const double weight_rows = plan.shape().weight_rows();
+  return (work.rows / (plan.cluster.cols * across) + weight_rows / (plan.cluster.rows * down)) /
+         (work.rows + weight_rows);
+}
 
 /// Megabytes to and from memory.
 struct Traffic {
@@ -185,11 +210,12 @@ Analysis analyze(const Plan& plan, const PlanRequest& request) {
   const BlockTimes block(plan, request, work, grid);
   const Traffic traffic(request);
   const double sms = request.hardware.sms;
+  const double rounds = grid.rounds.mean;
 
   const double block_us = block.total();
   const double output = output_us(plan, request, work);
-  const double between_tiles = (grid.rounds - 1) * (kTileUs + output);
-  const double chain = grid.rounds * grid.k_blocks * block_us + between_tiles;
+  const double between_tiles = (rounds - 1) * (kTileUs + output);
+  const double chain = rounds * grid.k_blocks * block_us + between_tiles;
   const double memory = traffic.total() * 1100 / request.hardware.memory_gb_per_s;
   const double energy = work.jobs * cluster.size() * grid.k_blocks / sms * block.energy;
   const double body = overlapped(chain, memory, energy);
@@ -201,7 +227,7 @@ Analysis analyze(const Plan& plan, const PlanRequest& request) {
   const double job_cols = work.jobs / (work.job_rows * request.groups);
   const double in_flight_mb = 1e-6 * grid.ctas / cluster.rows * shape.weight_rows() *
                               kStageRowBytes *
-                              std::min<double>(plan.stages, grid.rounds * grid.k_blocks);
+                              std::min<double>(plan.stages, rounds * grid.k_blocks);
   // clang-format off
   return {total, traits_of(
       // What limits it.
@@ -209,28 +235,36 @@ Analysis analyze(const Plan& plan, const PlanRequest& request) {
       block.l2 / block_us, block.latency / block_us,
       chain / body, memory / body, energy / body, between_tiles / chain,
       body / total, exchange / total, output / total,
-      saturated(total, 50), saturated(in_flight_mb, 4), saturated(grid.k_blocks, 12),
+      saturated(total, 5), saturated(total, 50),
+      saturated(in_flight_mb, 4), saturated(grid.k_blocks, 12),
+      unshared_loads(plan, work, job_cols), std::min(1.0, plan.prefetch_blocks / grid.k_blocks),
       // How it fills the GPU.
-      1 / grid.rounds, saturated(grid.rounds, 8), work.jobs / (grid.rounds * plan.clusters),
+      1 / rounds, saturated(rounds, 8), work.jobs / (rounds * plan.clusters),
       std::min(1.0, grid.ctas / sms), grid.ctas / (grid.ctas_per_sm * grid.usable_sms),
+      grid.rounds.doubt, grid.rounds.last_fill,
       1 / grid.ctas_per_sm, grid.room > grid.ctas_per_sm, std::min(1.0, grid.room * sms / grid.ctas / 4),
+      // CTAs that start beside the previous kernel's may crowd onto some SMs.
+      1 - grid.ctas_per_sm / std::max(grid.room, grid.ctas_per_sm),
+      grid.room > grid.ctas_per_sm && grid.ctas_per_sm > 1,
       // How its tiles fit the problem.
       request.rows / (work.job_rows * cluster.rows * tile.rows),
       request.cols / (job_cols * cluster.cols * tile.cols),
       work.slabs * shape.right_rows() / (work.group_slabs * shape.math_groups * shape.width),
-      1 / work.job_rows, saturated(job_cols, 8), saturated(work.rows, 32),
+      1 / work.job_rows, saturated(job_cols, 8), saturated(work.rows, 32), work.uneven,
       // The plan.
       std::log2(cluster.rows) / 2, std::log2(cluster.cols) / 2, cluster.sharers() > 1,
-      1 - 1.0 / cluster.k_splits, cluster.size() > 2, 2.0 / plan.stages,
+      1 - 1.0 / cluster.k_splits, cluster.size() > 2, cluster.size() / 8.0, 2.0 / plan.stages,
       plan.output_buffer == OutputBuffer::kOneSlot, plan.output_buffer == OutputBuffer::kForFeeder,
+      plan.output_buffer == OutputBuffer::kInStages,
       plan.streaming_rows > 0, plan.fetch_ahead && plan.stages % 2 != 0,
       // The kernel.
       shape.swapped(), shape.layout == Layout::kPerRow, shape.layout == Layout::kOuter,
       shape.side_by_side, shape.math_groups == 1, shape.math_groups == 3, shape.width / 256.0,
-      shape.width % kSlabRows != 0,
+      shape.width % kSlabRows != 0, 32.0 / tile.cols,
       // The problem.
       request.has_unequal_rows(), request.grouping == Grouping::kUniform,
       request.grouping == Grouping::kRuns, request.is_gated,
+      request.has_few_rows, request.sorts_groups(),
       request.output_bytes >= 4, traffic.weights / traffic.total(),
       traffic.output / traffic.total(), saturated(traffic.total(), 40),
       saturated(request.rows, 128), straddling(request))};

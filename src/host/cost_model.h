@@ -9,7 +9,7 @@ namespace octile::detail {
 
 /// Numbers between 0 and about 1 that describe a plan and what limits it. Sizes level off in
 /// them, so problems far beyond those that were timed still look familiar.
-using Traits = std::array<float, 57>;
+using Traits = std::array<float, 70>;
 
 struct Analysis {
   double rough_us;

@@ -88,15 +88,17 @@ struct Preparations {
     }
     repacks.launch(gpu, options);
     if (!row_runs) return;
-    int ctas = std::min(ceil_div(row_runs->ids.rows, 2 * RowRunsParams::kThreads),
-                        RowRunsParams::kMaxCtas);
+    constexpr int kRowsPerCta = RowRunsParams::kRowsPerThread * RowRunsParams::kThreads;
+    int ctas = std::min(ceil_div(row_runs->ids.rows, kRowsPerCta), RowRunsParams::kMaxCtas);
     if (options.num_sms > 0) ctas = std::min(ctas, options.num_sms);
     gpu.launch(row_runs_entry(), {ctas, RowRunsParams::kThreads, ctas}, &*row_runs, options);
   }
 };
 
 void run_on_cpu(Product product, const ExecutionOptions& options) {
-  const Plan plan = choose_plan(product_request(product, kNominalHardware, options));
+  const PlanRequest request = product_request(product, kNominalHardware, options);
+  const Plan plan = choose_plan(request);
+  product.groups.is_sorted = request.sorts_groups();
   Scratch unplaced;
   std::array<std::vector<uint8_t>, 2> padded;
   if (auto jobs = plan_unflattening(product, unplaced)) {
@@ -129,6 +131,7 @@ void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& option
   bind(params.binding, gpu, product.problem, product.groups.count, params.plan,
        grouping == Grouping::kUniform || grouping == Grouping::kKOffsets);
   params.groups = product.groups;
+  params.groups.is_sorted = request.sorts_groups();
   params.gating = product.gating;
   params.constant_weights =
       (options.constant_weights || product.has_settled_inputs) && !preparations.repacks.weights;

@@ -2,11 +2,13 @@
 #include "host/moe.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "cpu/moe.h"
 #include "host/gemm.h"
 #include "host/gpu.h"
+#include "host/planner.h"
 #include "host/scratch.h"
 #include "kernels/entries.h"
 
@@ -86,11 +88,20 @@ size_t memory_needed(ExpertLayer layer) {
   return sizer.used() + std::max(scratch_bytes(layer.gate_up), scratch_bytes(layer.down));
 }
 
+/// No plan suits both products, so one that is forced is meant for the second.
+void run_unforced(const Product& product, const Scratch& scratch, const ExecutionOptions& options) {
+  const struct Pause {
+    std::optional<Plan> forced = std::exchange(plan_probe().forced, std::nullopt);
+    ~Pause() { plan_probe().forced = forced; }
+  } pause;
+  run(product, scratch, options);
+}
+
 void run_steps(ExpertLayer layer, Scratch scratch, const ExecutionOptions& options) {
   const Device device = layer.down.device;
   connect(layer, scratch);
   route(layer.routing, device, options);
-  run(layer.gate_up, scratch, options);
+  run_unforced(layer.gate_up, scratch, options);
   layer.down.has_settled_inputs = !layer.gate_up.is_empty();
   run(layer.down, scratch, options);
   combine(layer.combination, device, options);

@@ -168,7 +168,18 @@ bool is_worth_trying(OutputBuffer buffer, const Plan& plan, const PlanRequest& r
   }
 }
 
-void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, int kernel,
+/// A split's inboxes may leave a part of an SM too few stages to hide the latency of a long K.
+bool is_starved(const Plan& plan, const PlanRequest& request) {
+  const int splits = plan.cluster.k_splits;
+  return splits > 1 && plan.stages < 4 && request.k_blocks > 16 * splits;
+}
+
+struct AnalyzedPlan {
+  Plan plan;
+  Analysis analysis;
+};
+
+void add_candidates(std::vector<AnalyzedPlan>& plans, const PlanRequest& request, int kernel,
                     ClusterShape cluster) {
   const auto first = std::ssize(plans);
   // An SM is divided into `shares`. Taking only some leaves room for the next kernel to start.
@@ -183,10 +194,11 @@ void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, i
         if (!is_worth_trying(buffer, plan, request)) continue;
         plan.output_buffer = buffer;
         fill_with_stages(plan, request, Hardware::shared_bytes_per_cta(shares));
+        if (shares > 1 && is_starved(plan, request)) continue;
         plan.handover_blocks = choose_handover(plan, request);
-        const auto is_same = [&](const Candidate& other) { return other.plan == plan; };
+        const auto is_same = [&](const AnalyzedPlan& other) { return other.plan == plan; };
         if (is_legal(plan, request) && std::none_of(plans.begin() + first, plans.end(), is_same)) {
-          plans.push_back({plan, analyze(plan, request).rough_us});
+          plans.push_back({plan, analyze(plan, request)});
         }
       }
     }
@@ -195,14 +207,19 @@ void add_candidates(std::vector<Candidate>& plans, const PlanRequest& request, i
 
 /// Corrects only the plans that the rough model puts near the front. That saves time, and bounds
 /// the harm that the correction can do on a product unlike any that it was fitted to.
-void rank(std::vector<Candidate>& plans, const PlanRequest& request) {
+std::vector<Candidate> ranked(const std::vector<AnalyzedPlan>& plans) {
   constexpr double kNearness = 1.3;
-  const double limit_us =
-      kNearness * std::ranges::min(plans, {}, &Candidate::estimated_us).estimated_us;
-  for (auto& [plan, us] : plans) {
-    us *= us <= limit_us ? correction(analyze(plan, request).traits) : kGreatestCorrection;
+  double least_us = HUGE_VAL;
+  for (const auto& [plan, analysis] : plans) least_us = std::min(least_us, analysis.rough_us);
+  std::vector<Candidate> candidates;
+  candidates.reserve(plans.size());
+  for (const auto& [plan, analysis] : plans) {
+    const bool is_near = analysis.rough_us <= kNearness * least_us;
+    const double factor = is_near ? correction(analysis.traits) : kGreatestCorrection;
+    candidates.push_back({plan, analysis.rough_us * factor});
   }
-  std::ranges::stable_sort(plans, {}, &Candidate::estimated_us);
+  std::ranges::stable_sort(candidates, {}, &Candidate::estimated_us);
+  return candidates;
 }
 
 int row_alignment(const Problem& problem) {
@@ -242,7 +259,7 @@ PlanRequest request_for(const Problem& problem, const Hardware& hardware,
 }
 
 std::vector<Candidate> candidate_plans(const PlanRequest& request) {
-  std::vector<Candidate> plans;
+  std::vector<AnalyzedPlan> plans;
   for (int kernel = 0; kernel < kKernelCount; ++kernel) {
     if (!kernel_serves(kKernels[kernel], request)) continue;
     const TileShape tile = kKernels[kernel].tile();
@@ -260,8 +277,7 @@ std::vector<Candidate> candidate_plans(const PlanRequest& request) {
       }
     }
   }
-  rank(plans, request);
-  return plans;
+  return ranked(plans);
 }
 
 bool is_legal(const Plan& plan, const PlanRequest& request) {

@@ -42,6 +42,11 @@ struct PlanRequest {
     return grouping == Grouping::kOffsets || grouping == Grouping::kCounts ||
            grouping == Grouping::kRuns;
   }
+  /// Over so long a K, a CTA with a lower tile than its neighbour's gets so far ahead that their
+  /// weights leave L2 in between. Smaller groups take one tile each, and larger ones even out.
+  [[nodiscard]] bool sorts_groups() const {
+    return has_unequal_rows() && k_blocks >= 48 && 2 * kSlabRows < rows && rows <= 8 * kSlabRows;
+  }
   /// Whether the tokens lie along K. Only weight gradients have a scale for each weight row.
   [[nodiscard]] bool is_wgrad() const {
     return grouping == Grouping::kKOffsets ||

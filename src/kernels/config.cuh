@@ -37,6 +37,7 @@ struct Config {
   static constexpr int kTileRows = kShape.tile().rows;
   static constexpr int kTileCols = kShape.tile().cols;
   static constexpr int kRowUnit = kShape.tile().row_unit;
+  static_assert(2 * kTileRows / kRowUnit < 32, "the scheduler has a bit for each grade");
 
   // Every thread starts with an equal share of the SM's registers. The producer warpgroup then
   // gives most of its share to the math warpgroups.
@@ -60,10 +61,6 @@ struct Config {
   OCTILE_DEVICE static const Groups& groups(const GemmParams& params) { return params.groups; }
   /// For a whole warp.
   OCTILE_DEVICE static int k_blocks(const Tile& tile) { return uniform(tile.k_blocks); }
-
-  OCTILE_DEVICE static bool feeder_stores(const Plan& plan) {
-    return kFeederCanStore && plan.output_buffer == OutputBuffer::kForFeeder;
-  }
 
   OCTILE_DEVICE static const Binding& binding(const GemmParams& params, const Tile& tile) {
     if constexpr (kIsList) {

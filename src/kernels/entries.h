@@ -45,7 +45,8 @@ const void* unflatten_entry();
 
 /// Turns an expert id per row into RowRuns. The grid is one cluster.
 struct RowRunsParams {
-  static constexpr int kThreads = 1024;
+  static constexpr int kThreads = 512;
+  static constexpr int kRowsPerThread = 2;  // until there are kMaxCtas
   static constexpr int kMaxCtas = 8;
 
   RowIds ids;

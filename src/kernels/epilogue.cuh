@@ -20,11 +20,11 @@ class Epilogue {
       : params_(params), warp_(warp), slots_(slots_of<Config>(params, warp)) {}
 
   /// Until the slots are free: of the last tile's output, or of operands that others still read.
-  OCTILE_DEVICE void wait_for_buffer(uint32_t tiles_done) const {
+  OCTILE_DEVICE void wait_for_buffer(int tiles_done) const {
     if (Config::plan(params_).output_buffer == OutputBuffer::kInStages) {
       sync_first_threads<Config::kMathWarps * kWarpSize>();
     }
-    if (feeder_stores()) wait(header().output_slots_empty, tiles_done % 2 ^ 1);
+    if (feeder_stores<Config>(params_)) wait(header().output_slots_empty, ~tiles_done & 1);
     wait_for_slots();
   }
 
@@ -63,10 +63,6 @@ class Epilogue {
     int first_col;
     int cols;
   };
-
-  [[nodiscard]] OCTILE_DEVICE bool feeder_stores() const {
-    return Config::feeder_stores(Config::plan(params_));
-  }
 
   [[nodiscard]] OCTILE_DEVICE Patch patch(const Tile& tile, int slab) const {
     const int first = Config::first_left_row(warp_, slab);
@@ -133,7 +129,8 @@ class Epilogue {
                                   const typename Config::Sums& sums) const {
     if constexpr (Config::template kCanStoreByTma<kType>) {
       using Chunks = OutputChunks<Config, kType>;
-      if (element_bytes(kType) <= 2 && feeder_stores()) return leave_to_feeder<kType>(sums);
+      if (element_bytes(kType) <= 2 && feeder_stores<Config>(params_))
+        return leave_to_feeder<kType>(sums);
       const bool has_one_slot = Config::plan(params_).output_buffer == OutputBuffer::kOneSlot;
       const OutputBoxes<Config> boxes(binding, tile);
       if (Config::kIsList) acquire_map(binding.output_map);

@@ -55,9 +55,49 @@ class OperandBox {
   int bytes_;
 };
 
-OCTILE_DEVICE CachePolicy weight_policy(const Plan& plan, const Tile& tile) {
-  return greater(tile.rows, 1) <= plan.streaming_rows ? CachePolicy::kEvictFirst
-                                                      : CachePolicy::kNormal;
+/// The same for the weights, of which a gated tile has two boxes.
+template <class Config, bool kShared>
+class WeightBoxes {
+ public:
+  OCTILE_DEVICE WeightBoxes(const GemmParams& params, const Tile& tile)
+      : first_(Config::binding(params, tile).weight_maps,
+               Config::binding(params, tile).weight_boxes,
+               Config::plan(params).cluster.weight_sharing(cluster_rank()), tile.group,
+               tile.first_col, tile.cols),
+        rows_to_up_(params.groups.extent.cols),
+        policy_(greater(tile.rows, 1) <= Config::plan(params).streaming_rows
+                    ? CachePolicy::kEvictFirst
+                    : CachePolicy::kNormal) {}
+
+  [[nodiscard]] OCTILE_DEVICE int bytes() const {
+    return (Config::kIsGated ? 2 : 1) * first_.bytes();
+  }
+  [[nodiscard]] OCTILE_DEVICE const CUtensorMap& map() const { return first_.map(); }
+
+  OCTILE_DEVICE void load(uint8_t (*stage_rows)[kStageRowBytes], int k, Barrier& full) const {
+    first_.load(stage_rows, k, full, policy_);
+    if (Config::kIsGated) up().load(stage_rows + Config::kOutWidth, k, full, policy_);
+  }
+
+  OCTILE_DEVICE void prefetch(int k) const {
+    first_.prefetch(k, policy_);
+    if (Config::kIsGated) up().prefetch(k, policy_);
+  }
+
+ private:
+  [[nodiscard]] OCTILE_DEVICE OperandBox<kShared> up() const {
+    return first_.moved_down(rows_to_up_);
+  }
+
+  OperandBox<kShared> first_;
+  int rows_to_up_;
+  CachePolicy policy_;
+};
+
+/// Where one of a tile's K blocks starts.
+template <class Config>
+OCTILE_DEVICE int k_of(const Tile& tile, int block) {
+  return (tile.first_k_block + block) * k_per_stage(Config::kOperands);
 }
 
 /// How many K blocks of weights go straight into stages while the previous kernel ends.

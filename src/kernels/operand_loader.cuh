@@ -22,7 +22,7 @@ class OperandLoader {
       const Tile tile = tiles.front();
       if (!tile.exists()) break;
       tiles.pop();
-      const Boxes boxes(Config::binding(params_, tile), Config::plan(params_), tile);
+      const Boxes boxes(params_, tile);
       if (Config::kIsList) boxes.acquire_maps();
       load_tile(tile, boxes, is_first ? start_up(tile, boxes) : 0);
     }
@@ -43,16 +43,14 @@ class OperandLoader {
 
   struct Boxes {
     OperandBox<kSharesTokens> tokens;
-    OperandBox<kSharesWeights> weights;
-    CachePolicy policy;  // for the weights
+    WeightBoxes<Config, kSharesWeights> weights;
 
-    OCTILE_DEVICE Boxes(const Binding& binding, const Plan& plan, const Tile& tile)
-        : tokens(binding.token_maps, binding.token_boxes,
-                 plan.cluster.token_sharing(cluster_rank()), tile.group, tile.first_row, tile.rows),
-          weights(binding.weight_maps, binding.weight_boxes,
-                  plan.cluster.weight_sharing(cluster_rank()), tile.group, tile.first_col,
-                  tile.cols),
-          policy(weight_policy(plan, tile)) {}
+    OCTILE_DEVICE Boxes(const GemmParams& params, const Tile& tile)
+        : tokens(Config::binding(params, tile).token_maps,
+                 Config::binding(params, tile).token_boxes,
+                 Config::plan(params).cluster.token_sharing(cluster_rank()), tile.group,
+                 tile.first_row, tile.rows),
+          weights(params, tile) {}
 
     OCTILE_DEVICE void acquire_maps() const {
       acquire_map(tokens.map());
@@ -67,12 +65,12 @@ class OperandLoader {
     StageCursor<Stage> ahead = stage_;
 #pragma unroll 1
     for (int block = 0; block < loaded; ++block, ahead.advance()) {
-      load_weights(boxes, *ahead, k_of(tile, block));
+      load_weights(boxes, *ahead, k_of<Config>(tile, block));
     }
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int block = 0; block < loaded; ++block, stage_.advance()) {
-      load_tokens(boxes, *stage_, k_of(tile, block));
+      load_tokens(boxes, *stage_, k_of<Config>(tile, block));
     }
     return loaded;
   }
@@ -80,10 +78,10 @@ class OperandLoader {
   OCTILE_DEVICE void load_tile(const Tile& tile, const Boxes& boxes, int first_block) {
     const int handover_block =
         greater(tile.k_blocks - Config::plan(params_).handover_blocks, first_block);
-    const int handover_k = tile.is_last ? k_of(tile, handover_block) : -1;
-    const int end_k = k_of(tile, tile.k_blocks);
+    const int handover_k = tile.is_last ? k_of<Config>(tile, handover_block) : -1;
+    const int end_k = k_of<Config>(tile, tile.k_blocks);
 #pragma unroll 1
-    for (int k = k_of(tile, first_block); k < end_k; k += kBlockDepth, stage_.advance()) {
+    for (int k = k_of<Config>(tile, first_block); k < end_k; k += kBlockDepth, stage_.advance()) {
       if (k == handover_k) let_next_kernel_start();
       stage_.wait_until_empty();
       load_weights(boxes, *stage_, k);
@@ -92,23 +90,13 @@ class OperandLoader {
   }
 
   /// The stage is full once the tokens have followed.
-  OCTILE_DEVICE void load_weights(const Boxes& boxes, Stage& stage, int k) const {
-    constexpr int kWeightBoxes = Config::kIsGated ? 2 : 1;
-    arrive_expecting(stage.full, boxes.tokens.bytes() + kWeightBoxes * boxes.weights.bytes());
-    boxes.weights.load(Config::kSwapped ? stage.left : stage.right, k, stage.full, boxes.policy);
-    if constexpr (Config::kIsGated) {
-      up_box(boxes).load(stage.right + Config::kOutWidth, k, stage.full, boxes.policy);
-    }
-  }
-  [[nodiscard]] OCTILE_DEVICE auto up_box(const Boxes& boxes) const {
-    return boxes.weights.moved_down(params_.groups.extent.cols);
+  OCTILE_DEVICE static void load_weights(const Boxes& boxes, Stage& stage, int k) {
+    arrive_expecting(stage.full, boxes.tokens.bytes() + boxes.weights.bytes());
+    boxes.weights.load(Config::kSwapped ? stage.left : stage.right, k, stage.full);
   }
   OCTILE_DEVICE static void load_tokens(const Boxes& boxes, Stage& stage, int k) {
     boxes.tokens.load(Config::kSwapped ? stage.right : stage.left, k, stage.full,
                       CachePolicy::kNormal);
-  }
-  OCTILE_DEVICE static int k_of(const Tile& tile, int block) {
-    return (tile.first_k_block + block) * kBlockDepth;
   }
 
   const GemmParams& params_;

@@ -11,6 +11,11 @@
 namespace octile::detail {
 
 template <class Config>
+OCTILE_DEVICE bool feeder_stores(const GemmParams& params) {
+  return Config::kFeederCanStore && Config::plan(params).output_buffer == OutputBuffer::kForFeeder;
+}
+
+template <class Config>
 OCTILE_DEVICE OutputSlot* slots_of(const GemmParams& params, int warp) {
   const SharedLayout& layout = Config::shared(params);
   return reinterpret_cast<OutputSlot*>(shared_base() + layout.outputs_begin +
@@ -103,14 +108,13 @@ OCTILE_DEVICE void store_for_math_warps(const GemmParams& params, const Tile& ti
   arrive(header().output_slots_empty);
 }
 
-/// For the feeder: stores tiles as the math warps finish them, up to `lag` before the newest.
+/// For the feeder: stores tiles as the math warps finish them, up to the position `end`.
 template <class Config>
-OCTILE_DEVICE void store_tiles(const GemmParams& params, TileCursor& oldest, uint32_t newest,
-                               uint32_t lag) {
+OCTILE_DEVICE void store_tiles(const GemmParams& params, TileCursor& oldest, int end) {
   if constexpr (Config::kFeederCanStore) {
-    if (!Config::feeder_stores(Config::plan(params))) return;
+    if (!feeder_stores<Config>(params)) return;
 #pragma unroll 1
-    for (; oldest.position() + lag <= newest && oldest.current().exists(); oldest.skip()) {
+    for (; oldest.position() < end && oldest.current().exists(); oldest.skip()) {
       oldest.wait_until_popped();
       if (elect_one()) store_for_math_warps<Config>(params, oldest.current());
       __syncwarp();

@@ -89,7 +89,7 @@ class TileCursor {
   OCTILE_DEVICE void skip() { ++position_; }
   /// For the feeder: until every other role is done with the current tile.
   OCTILE_DEVICE void wait_until_popped() const { wait(slot().empty, parity()); }
-  [[nodiscard]] OCTILE_DEVICE uint32_t position() const { return position_; }
+  [[nodiscard]] OCTILE_DEVICE int position() const { return static_cast<int>(position_); }
 
  private:
   [[nodiscard]] OCTILE_DEVICE TileSlot& slot() const {

@@ -22,11 +22,17 @@ template <class Prefetch>
 OCTILE_DEVICE void prefetch_routing(const Groups& groups, Prefetch prefetch) {
   constexpr int kValuesPerSector = 8;
   constexpr int kMostValues = 1024;
-  if (groups.grouping == Grouping::kRuns || groups.grouping == Grouping::kList) return;
+  if (groups.grouping == Grouping::kList) return;
+  // Usually each group is one run.
+  const bool are_runs = groups.grouping == Grouping::kRuns;
+  const int64_t values =
+      are_runs ? RowRuns::bytes(lesser(groups.count, groups.extent.rows)) / int{sizeof(int)}
+               : groups.count;
+  const int64_t stride = are_runs ? 1 : groups.routing_stride;
 #pragma unroll 1
-  for (int group = lane_index() * kValuesPerSector; group < lesser(groups.count, kMostValues);
-       group += kWarpSize * kValuesPerSector) {
-    prefetch(static_cast<const int*>(groups.routing) + group * groups.routing_stride);
+  for (int value = lane_index() * kValuesPerSector; value < lesser<int64_t>(values, kMostValues);
+       value += kWarpSize * kValuesPerSector) {
+    prefetch(static_cast<const int*>(groups.routing) + value * stride);
   }
 }
 
@@ -34,18 +40,11 @@ OCTILE_DEVICE void prefetch_routing(const Groups& groups, Prefetch prefetch) {
 template <class Config>
 OCTILE_DEVICE void prefetch_weights(const GemmParams& params, const Tile& tile) {
   if (elect_one()) {
-    const Plan& plan = Config::plan(params);
-    const OperandBox<true> box(params.binding.weight_maps, params.binding.weight_boxes,
-                               plan.cluster.weight_sharing(cluster_rank()), tile.group,
-                               tile.first_col, tile.cols);
-    const CachePolicy policy = weight_policy(plan, tile);
+    const WeightBoxes<Config, true> weights(params, tile);
     const int first = Config::groups(params).is_routed() ? 0 : early_loads<Config>(params);
+    const int end = lesser(tile.k_blocks, Config::plan(params).prefetch_blocks);
 #pragma unroll 1
-    for (int block = first; block < lesser(tile.k_blocks, plan.prefetch_blocks); ++block) {
-      const int k = (tile.first_k_block + block) * k_per_stage(Config::kOperands);
-      box.prefetch(k, policy);
-      if (Config::kIsGated) box.moved_down(params.groups.extent.cols).prefetch(k, policy);
-    }
+    for (int block = first; block < end; ++block) weights.prefetch(k_of<Config>(tile, block));
   }
   __syncwarp();
 }

@@ -1,7 +1,8 @@
 // Finds the runs of rows that have one expert id, so that the GEMM never looks at padding.
 //
 // Each warp of one cluster takes a stretch of rows and counts the runs that start there. With the
-// counts of the warps before it, it then knows where in the list its own runs go.
+// counts of the warps before it, it then knows where in the list its own runs go. The GEMM waits
+// for these few SMs, so a row costs only what it takes to turn it into two bits.
 #include <cooperative_groups.h>
 
 #include "kernels/entries.h"
@@ -10,55 +11,98 @@
 namespace octile::detail {
 namespace {
 
-static_assert(RowRunsParams::kThreads == kWarpSize * kWarpSize, "a lane reads each warp's count");
+constexpr int kWarps = RowRunsParams::kThreads / kWarpSize;
+constexpr int kPieceRows = kWarpSize * kWarpSize;
 
-OCTILE_DEVICE bool starts_run(const RowIds& ids, int row) {
-  const int id = ids.at(row);
-  return (id >= 0) & (id != ids.at(row - 1));
+/// A bit for each of a lane's 32 rows. Runs end just before the rows in `ends`.
+struct Edges {
+  unsigned starts = 0;
+  unsigned ends = 0;
+};
+
+/// For the piece that starts at `first_row`, up to `end_row`. All lanes call this.
+OCTILE_DEVICE Edges find_edges(const RowIds& ids, int first_row, int end_row) {
+  constexpr int kBatch = 8;
+  const int lane = lane_index();
+  const int steps = ceil_div(lesser(end_row - first_row, int{kPieceRows}), kWarpSize);
+  Edges edges;
+  int earlier = ids.at(first_row - 1);
+  int row = first_row + lane;
+  int64_t offset = row * ids.stride;
+#pragma unroll 1
+  for (int first = 0; first < steps; first += kBatch) {
+    int batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, row += kWarpSize, offset += kWarpSize * ids.stride) {
+      batch[i] = row < ids.rows ? ids.ids[offset] : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int id = ids.group_of(batch[i]);
+      const int above = __shfl_sync(kAllLanes, lane == kWarpSize - 1 ? earlier : id, lane - 1);
+      const Edges found{__ballot_sync(kAllLanes, (id != above) & (id >= 0)),
+                        __ballot_sync(kAllLanes, (id != above) & (above >= 0))};
+      if (lane == first + i) edges = found;
+      earlier = id;
+    }
+  }
+  return lane < steps ? edges : Edges{};
+}
+
+/// `index` is that of the first run to start in the lane's rows.
+OCTILE_DEVICE void write_runs(const RowRunsParams& job, Edges edges, int first_row, int index) {
+  for (unsigned left = edges.starts | edges.ends; left != 0; left &= left - 1) {
+    const int bit = __ffs(static_cast<int>(left)) - 1;
+    const int row = first_row + bit;
+    if (edges.ends >> bit & 1) job.runs.runs[index - 1].end = row;
+    if (edges.starts >> bit & 1) {
+      job.runs.runs[index].begin = row;
+      job.runs.runs[index++].group = job.ids.at(row);
+    }
+  }
 }
 
 __global__ void __launch_bounds__(RowRunsParams::kThreads)
     row_runs_kernel(const __grid_constant__ RowRunsParams job) {
-  __shared__ int warp_runs[kWarpSize];
+  __shared__ int warp_runs[kWarps];
   const auto cluster = cooperative_groups::this_cluster();
   const int lane = lane_index();
-  const int warps = static_cast<int>(gridDim.x) * kWarpSize;
-  const int warp_in_cta = warp_index();
-  const int warp = cluster_rank() * kWarpSize + warp_in_cta;
-  const int stretch = round_up(ceil_div(job.ids.rows, warps), kWarpSize);
-  const int begin = warp * stretch + lane;
-  for (int row = begin; row < lesser(begin + stretch, job.ids.rows); row += kWarpSize) {
-    prefetch_to_l2(job.ids.ids + row * job.ids.stride);
-  }
+  const int warps = static_cast<int>(gridDim.x) * kWarps;
+  const int warp = cluster_rank() * kWarps + warp_index();
+  // The last run ends at the row after the last.
+  const int stretch = round_up(ceil_div(job.ids.rows + 1, warps), kWarpSize);
+  const int begin = warp * stretch;
+  const int end = begin + stretch;
+  const int lane_row = begin + lane * kWarpSize;
+  const bool has_row = lane_row < lesser(end, job.ids.rows);
+  if (has_row) prefetch_to_l2(job.ids.ids + lane_row * job.ids.stride);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
+  // Backwards, which leaves the first piece's edges at hand. Few stretches have a second.
+  Edges edges;
   int runs = 0;
-#pragma unroll 8
-  for (int step = 0; step < stretch; step += kWarpSize) runs += starts_run(job.ids, begin + step);
+  for (int row = begin + (stretch - 1) / kPieceRows * kPieceRows; row >= begin; row -= kPieceRows) {
+    edges = find_edges(job.ids, row, end);
+    runs += __popc(edges.starts);
+  }
   runs = warp_sum(runs);
-  if (lane == 0) warp_runs[warp_in_cta] = runs;
-  cluster.sync();
+  if (lane == 0) warp_runs[warp % kWarps] = runs;
+  publish_shared_to_cluster();
 
   int passed = 0;
-  for (int other = lane; other < warp; other += kWarpSize) {
-    passed += cluster.map_shared_rank(warp_runs, other / kWarpSize)[lane];
+#pragma unroll
+  for (int other = lane; other < RowRunsParams::kMaxCtas * kWarps; other += kWarpSize) {
+    if (other < warp) passed += cluster.map_shared_rank(warp_runs, other / kWarps)[other % kWarps];
   }
   passed = warp_sum(passed);
   cluster_arrive();
 
-  for (int step = 0; step < stretch; step += kWarpSize) {
-    const int row = begin + step;
-    const int id = job.ids.at(row);
-    const bool starts = starts_run(job.ids, row);
-    const unsigned starting_lanes = __ballot_sync(kAllLanes, starts);
-    const int index = passed + __popc(starting_lanes << (kWarpSize - 1 - lane)) - 1;
-    if (starts) {
-      job.runs.runs[index].begin = row;
-      job.runs.runs[index].group = id;
-    }
-    if (id >= 0 && id != job.ids.at(row + 1)) job.runs.runs[index].end = row + 1;
-    passed += __popc(starting_lanes);
+  for (int row = begin; row < end; row += kPieceRows) {
+    if (row > begin) edges = find_edges(job.ids, row, end);
+    const int through_lane = passed + WarpLanes::running_sum(__popc(edges.starts));
+    write_runs(job, edges, row + lane * kWarpSize, through_lane - __popc(edges.starts));
+    passed = WarpLanes::from_last(through_lane);
   }
   if (warp == warps - 1 && lane == 0) *job.runs.count = passed;
   __syncwarp();

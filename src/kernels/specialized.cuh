@@ -35,7 +35,10 @@ struct SpecializedConfig : Config<Constants::kPlan.kernel> {
   OCTILE_DEVICE static Groups groups(const GemmParams& params) {
     Groups groups = params.groups;
     groups.grouping = Constants::kGrouping;
-    if (Constants::kGrouping == Grouping::kUniform) groups.count = Constants::kGroups;
+    if (Constants::kGrouping == Grouping::kUniform) {
+      groups.count = Constants::kGroups;
+      groups.is_sorted = false;
+    }
     groups.extent.cols = Constants::kExtent.cols;
     if (Constants::kIsWgrad) {
       groups.extent.rows = Constants::kExtent.rows;

@@ -51,14 +51,14 @@ OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
   }
   // Math warps wait for the next tile before they finish one, so storing must lag by at least that
   // one. The loaders are further ahead still.
-  constexpr int kLag = 3;
+  constexpr int kLag = 2;
   TileCursor unstored;
   for (bool has_tile = true; has_tile; tiles.skip()) {
     has_tile = scheduler.advance();
     if (scheduler.holds_tile()) tiles.write(scheduler.tile());
     if (!has_tile && lane_index() == 0) tiles.write(Tile{});
     __syncwarp();
-    store_tiles<Config>(params, unstored, tiles.position(), has_tile ? kLag : 1);
+    store_tiles<Config>(params, unstored, tiles.position() - (has_tile ? kLag : 0));
   }
 }
 

@@ -21,12 +21,21 @@ OCTILE_DEVICE int cluster_rank() { return static_cast<int>(cuda::ptx::get_sreg_c
 OCTILE_DEVICE int cluster_index() { return static_cast<int>(cuda::ptx::get_sreg_clusterid_x()); }
 OCTILE_DEVICE int cluster_count() { return static_cast<int>(cuda::ptx::get_sreg_nclusterid_x()); }
 
-/// Relaxed, because a releasing arrival costs a GPU-wide fence. It publishes only mbarriers whose
-/// initialization was fenced, or says that reads whose values have been used are over.
+/// Relaxed, because a releasing arrival costs a GPU-wide fence. It publishes only what was fenced
+/// beforehand, or says that reads whose values have been used are over.
 OCTILE_DEVICE void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 OCTILE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+/// A barrier that orders only shared memory, and so needs no GPU-wide fence either.
+OCTILE_DEVICE void publish_shared_to_cluster() {
+  cuda::ptx::fence_sync_restrict(cuda::ptx::sem_release, cuda::ptx::space_shared,
+                                 cuda::ptx::scope_cluster);
+  __syncwarp();
+  cluster_arrive();
+  cluster_wait();
+}
 
 /// The address of the same shared variable in another CTA of the cluster.
 OCTILE_DEVICE uint32_t address_in_cta(const void* pointer, int rank) {

@@ -97,6 +97,10 @@ struct WarpLanes {
   static constexpr int kCount = kWarpSize;
 
   OCTILE_DEVICE static int index() { return lane_index(); }
+  OCTILE_DEVICE static int sum(int value) { return warp_sum(value); }
+  OCTILE_DEVICE static unsigned union_of(unsigned bits) {
+    return __reduce_or_sync(kAllLanes, bits);
+  }
   OCTILE_DEVICE static int running_sum(int value) {
     for (int step = 1; step < kCount; step *= 2) {
       const int earlier = __shfl_up_sync(kAllLanes, value, step);
@@ -105,6 +109,8 @@ struct WarpLanes {
     return value;
   }
   OCTILE_DEVICE static int running_max(int value) {
+    // Sound offsets ascend already.
+    if (__all_sync(kAllLanes, value >= __shfl_up_sync(kAllLanes, value, 1))) return value;
     for (int step = 1; step < kCount; step *= 2) {
       value = greater(value, __shfl_up_sync(kAllLanes, value, step));
     }

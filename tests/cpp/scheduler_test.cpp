@@ -41,12 +41,14 @@ struct Schedule {
   Workload workload;
   Tiling tiling;
   std::vector<Cluster> grid;
+  Groups groups = workload.groups();
 
   Schedule(Grouping grouping, unsigned seed)
       : random(seed),
         workload(grouping, random),
         tiling(random_tiling(random)),
         grid(random.one_in(2) ? random.between(1, 4) : random.between(1, 140)) {
+    groups.is_sorted = grouping != Grouping::kUniform && seed % 2 == 1;
     const auto clusters = static_cast<int>(grid.size());
     for (int cluster = 0; cluster < clusters; ++cluster) {
       for (int rank = 0; rank < tiling.cluster.size(); ++rank) {
@@ -57,7 +59,7 @@ struct Schedule {
 
   [[nodiscard]] Queue queue_of(Seat seat) const {
     Queue queue;
-    Scheduler<SingleLane> scheduler(workload.groups(), tiling, seat);
+    Scheduler<SingleLane> scheduler(groups, tiling, seat);
     while (scheduler.advance()) {
       EXPECT_TRUE(scheduler.holds_tile());
       queue.push_back(scheduler.tile());
@@ -245,6 +247,20 @@ TEST(Rounds, GiveEachClusterEveryRowOfTilesInTurn) {
       EXPECT_EQ(scheduler.tile().first_row, round * 64) << clusters << " clusters";
     }
   }
+}
+
+TEST(SortedGroups, ComeInOrderOfTheirTilesHeights) {
+  // Three slabs fit in a tile. These make tiles of 1, 2+2, 3, 3+2, none, 3+3 and 2 slabs.
+  constexpr std::array kCounts{10, 200, 192, 320, 0, 384, 65};
+  const Groups groups{.grouping = Grouping::kCounts,
+                      .count = kCounts.size(),
+                      .extent = {384, 128, 1},
+                      .routing = kCounts.data(),
+                      .is_sorted = true};
+  Scheduler<SingleLane> scheduler(groups, {{192, 128, 64}, {}, 2}, {0, 1, 0});
+  std::vector<int> order;
+  while (scheduler.advance()) order.push_back(scheduler.tile().group);
+  EXPECT_EQ(order, (std::vector{2, 5, 5, 3, 3, 1, 1, 6, 0}));
 }
 
 std::string grouping_name(const testing::TestParamInfo<Grouping>& info) {

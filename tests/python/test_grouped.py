@@ -4,8 +4,18 @@ import pytest
 import torch
 
 import octile
+from octile import _plans
 from oracle import E4M3, grouped_product, product
-from support import OUTPUT_DTYPES, Guarded, assert_same, int32, integers, per_block, per_row
+from support import (
+    OUTPUT_DTYPES,
+    Guarded,
+    assert_same,
+    int32,
+    integers,
+    one_plan_of_each_kind,
+    per_block,
+    per_row,
+)
 
 SIZES = {
     "few_rows": [4, 0, 1, 9, 3, 0, 0, 17],
@@ -54,6 +64,14 @@ def test_indices(device, sizes, alignment):
 def test_indices_in_any_order(device):
     ids = torch.randint(-1, 6, (3000,), dtype=torch.int32)
     check(ids, 6, indices=ids)
+
+
+@pytest.mark.parametrize(("rows", "num_sms"), [(1024, None), (8191, None), (16384, 1), (50000, 1)])
+def test_runs_on_the_edges_of_the_set_up_kernels_pieces(device, rows, num_sms):
+    lengths = torch.tensor([1, 31, 32, 33, 1023, 1024, 1025, 927] * 13)
+    ids = (torch.arange(len(lengths)) % 5 - 1).repeat_interleave(lengths)[:rows].int()
+    ids[-1] = 0  # the last run ends with the rows
+    check(ids, 4, n=16, k=128, indices=torch.stack([ids, -ids], 1)[:, 0], num_sms=num_sms)
 
 
 def test_mostly_padding(device):
@@ -113,6 +131,29 @@ def test_ragged_n_and_k(device, n, k):
     ids, ends = layout(SIZES["skewed"], 16)
     check(ids, 5, n, k, offsets=ends, alignment=16)
     check(ids, 5, n, k, indices=ids)
+
+
+@pytest.mark.parametrize("form", ["offsets", "indices", "counts"])
+def test_groups_that_are_sorted_for_a_long_k(device, form):
+    sizes = [10, 200, 0, 300, 130, 65, 256] * 5  # more than the scheduler reads at once
+    ids, ends = layout(sizes)
+    b = per_block(len(sizes), 72, 6144)
+    if form == "counts":
+        a, routing = per_row(len(sizes), 300, 6144), int32(sizes)
+        expected = masked_product(a, b, routing)
+    else:
+        a, routing = per_row(len(ids), 6144), ends if form == "offsets" else ids
+        expected = grouped_product(a, b, ids)
+    output = Guarded(*expected.shape, dtype=torch.float32)
+
+    def run():
+        octile.grouped_gemm(a, b, out=output.out, **{form: routing})
+
+    for plan in one_plan_of_each_kind(run)[: 20 if device == "cuda" else 1]:
+        output.out.fill_(torch.nan)
+        with _plans.forced(plan._replace(clusters=5)):
+            run()
+        output.check(expected, repr(plan))
 
 
 def test_column_major_experts_and_strided_routing(device):

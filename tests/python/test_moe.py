@@ -5,6 +5,7 @@ import torch
 
 import octile
 import oracle
+from octile import _plans
 from oracle import E4M3, gated, grouped_product
 from support import (
     BILINEAR,
@@ -12,6 +13,7 @@ from support import (
     assert_same,
     int32,
     integers,
+    one_plan_of_each_kind,
     per_block,
     per_row,
     powers_of_two,
@@ -150,6 +152,24 @@ def test_is_its_steps_to_the_bit(device, dtype, tokens):
     # An activation on the edge between two e4m3 values may fall either way.
     assert_close(actual, reference(*arguments), 0.1)
     assert_same(octile.moe(*arguments, out=x), actual)
+
+
+@pytest.mark.parametrize("tokens", [2, 90])
+def test_every_plan_of_the_second_product(device, tokens):
+    """It alone reads its routing, and loads its weights, before the previous kernel has ended."""
+    arguments = (per_row(tokens, 400), *experts(40, 400, 272), *choices(tokens, 3, 40))
+    expected = reference(*arguments, BILINEAR)
+    output = Guarded(tokens, 400, dtype=torch.float32)
+
+    def run():
+        octile.moe(*arguments, gate=BILINEAR, out=output.out)
+
+    for plan in one_plan_of_each_kind(run):
+        output.out.fill_(torch.nan)
+        with _plans.forced(plan):
+            run()
+        assert _plans.last_plan() == plan
+        assert_close(output.out, expected, 2e-3)
 
 
 def test_ranks_with_a_map_add_up_to_the_whole(device):

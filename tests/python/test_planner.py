@@ -25,9 +25,7 @@ def test_choices_are_near_the_best(name):
     assert len(slowdowns) >= 0.9 * len(products), "too many choices were never timed; sweep again"
     assert statistics.mean(slowdowns) <= 1.03
     assert slowdowns[len(slowdowns) * 9 // 10] <= 1.1
-    far_off = {each.shape for each in products if (judge.slowdown(each) or 1) > 1.25}
-    assert far_off <= {"16x9728x2560"}  # a known miss, which docs/performance.md reports
-    assert slowdowns[-1] <= 1.41
+    assert slowdowns[-1] <= 1.25
 
 
 def test_no_shape_of_the_benchmark_is_fitted():

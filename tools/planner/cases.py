@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from octile._bench import workloads
+from octile._bench.expert_layer import ExpertLayer
 from octile._bench.suites import SUITES, Shape
 
 
@@ -47,15 +48,23 @@ HELD_OUT = {
 
 _OPS = {
     "dense": 50, "masked": 10, "contiguous": 10, "offsets": 9, "gated": 6, "wgrad": 5,
-    "k_grouped": 2, "batched": 4, "list": 4,
+    "moe": 4, "k_grouped": 2, "batched": 4, "list": 4,
 }  # fmt: skip
 # Larger products would take up the time, and differ only in having more rounds.
-_MOST_PRODUCTS = 4e11
+_MOST_PRODUCTS = 1e12
 _MOST_BYTES = 1e9
 
 _ROUTED_BUILDERS = {
     "masked": workloads.masked, "contiguous": workloads.contiguous, "gated": workloads.gated,
 }  # fmt: skip
+
+
+def _second_product(shape: Shape, device: torch.device) -> workloads.Workload:
+    """It is timed inside its layer, since how early it can start depends on the first one."""
+    layer = ExpertLayer(shape, device, batch_invariant=False)
+    work = layer.products[-1]
+    work.octile["octile"] = work.contender(layer.run)
+    return work
 
 
 class Case(NamedTuple):
@@ -65,6 +74,8 @@ class Case(NamedTuple):
     num_sms: int | None = None
 
     def build(self, device: torch.device) -> workloads.Workload:
+        if self.shape.op == "moe":
+            return _second_product(self.shape, device)
         if self.sizes is None:
             work = workloads.build(self.shape, device)
         else:
@@ -100,10 +111,11 @@ def _routed(draw: random.Random, op: str, model: Model) -> Case:
     n, k = draw.choice([(2 * width, model.hidden), (model.hidden, width)])
     if op == "k_grouped":
         return Case(Shape(op, experts, n, k, _count(draw, 128, 8192)))
+    if op == "moe":
+        return Case(Shape(op, experts, _count(draw, 1, 16), width, model.hidden))
     if op == "gated":
         n, k = width, model.hidden
-    is_few = op in ("offsets", "gated") and draw.random() < 0.25
-    if is_few:
+    if op == "gated" and draw.random() < 0.25:
         rows, sizes = 1, [0] * experts
         for _ in range(_count(draw, 1, 32)):
             for expert in draw.sample(range(experts), min(model.top_k, experts)):
@@ -134,7 +146,7 @@ def _case(draw: random.Random, op: str, models: list[Model]) -> Case:
 
 def _is_worth_timing(case: Case) -> bool:
     op, groups, m, n, k = case.shape
-    weights = groups * n * k * (2 if op == "gated" else 1)
+    weights = groups * n * k * (2 if op in ("gated", "moe") else 1)
     output = groups * m * n * (4 if op in ("wgrad", "k_grouped") else 2)
     is_benchmarked = any(case.shape in suite.shapes for suite in SUITES.values())
     return (

@@ -12,11 +12,11 @@ from octile import _plans
 from tools.planner import record
 
 _WEIGHTS = Path(__file__).parents[2] / "src" / "host" / "correction_weights.inc"
-_WIDTHS = 64, 24
+_WIDTHS = 96, 32
 # Added to all of a product's plans alike, so that the network cannot learn products by heart.
-_NOISE = 0.035
-_STEPS = 30_000
-_PRODUCTS_PER_STEP = 32
+_NOISE = 0.025
+_STEPS = 45_000
+_PRODUCTS_PER_STEP = 48
 
 
 class Samples(NamedTuple):
@@ -35,6 +35,8 @@ def _samples_of(timings: record.Timings) -> Samples:
     plans = [plan for plan in timings.candidates() if record.name_of(plan) in timings.times_us]
     rough_us, traits = zip(*map(_plans.analyze, plans), strict=True)
     times = torch.tensor([timings.times_us[record.name_of(plan)] for plan in plans])
+    if timings.shape.startswith("moe:"):  # less the rest of the layer, which no plan changes
+        times += min(rough_us) - times.min()
     return Samples(torch.tensor(traits), torch.tensor(rough_us).log(), times.log(), times > 0)
 
 
@@ -68,7 +70,7 @@ def fit(samples: Samples) -> nn.Sequential:
         nn.Linear(first, second), nn.ReLU(),
         nn.Linear(second, 1), nn.Tanh(),
     )  # fmt: skip
-    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
+    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=_STEPS)
     for _ in range(_STEPS):
         batch = samples.select(torch.randint(len(samples.traits), (_PRODUCTS_PER_STEP,)))
