@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,16 +23,24 @@ class Model(NamedTuple):
 
 
 FITTED = {
+    "DBRX": Model(6144, ((8192, 6144),), 6144, 10752, 16, 4, 10752),
     "DeepSeek-V2":
         Model(5120, ((24576, 1536), (2112, 5120), (576, 5120)), 16384, 12288, 160, 6, 1536),
     "DeepSeek-V2-Lite":
         Model(2048, ((3072, 2048), (4096, 512), (576, 2048)), 2048, 10944, 64, 6, 1408),
+    "ERNIE-4.5-300B-A47B": Model(8192, ((10240, 8192),), 8192, 28672, 64, 8, 3584),
     "GLM-4.5": Model(5120, ((14336, 5120), (1024, 5120)), 12288, 12288, 160, 8, 1536),
+    "GLM-4.5-Air": Model(4096, ((14336, 4096),), 12288, 10944, 128, 8, 1408),
+    "Hunyuan-A13B": Model(4096, ((6144, 4096),), 4096, 3072, 64, 8, 3072),
     "Kimi-K2": Model(7168, ((12288, 1536), (16384, 512), (1536, 7168)), 8192, 18432, 384, 8, 2048),
+    "Ling-mini-2.0": Model(2048, ((3072, 2048),), 2048, 5120, 256, 8, 512),
     "Llama-3.1-8B": Model(4096, ((6144, 4096),), 4096, 14336),
     "Llama-3.1-70B": Model(8192, ((10240, 8192), (1024, 8192)), 8192, 28672),
+    "Llama-4-Maverick": Model(5120, ((7168, 5120),), 5120, 16384, 128, 1, 8192),
     "Mixtral-8x7B": Model(4096, ((6144, 4096),), 4096, 14336, 8, 2, 14336),
     "OLMoE-1B-7B": Model(2048, ((6144, 2048),), 2048, 1024, 64, 8, 1024),
+    "Pangu-Ultra-MoE": Model(7680, ((24576, 1536), (2112, 7680)), 16384, 18432, 256, 8, 2048),
+    "Qwen2-57B-A14B": Model(3584, ((4608, 3584),), 3584, 20480, 64, 8, 2560),
     "Qwen2.5-7B": Model(3584, ((4608, 3584), (512, 3584)), 3584, 18944),
     "Qwen3-0.6B": Model(1024, ((4096, 1024),), 2048, 3072),
     "Qwen3-32B": Model(5120, ((10240, 5120),), 8192, 25600),
@@ -46,7 +54,7 @@ HELD_OUT = {
     "Qwen3-Coder-480B": Model(6144, ((14336, 6144),), 12288, 8192, 160, 8, 2560),
 }
 
-_OPS = {
+OPS = {
     "dense": 50, "masked": 10, "contiguous": 10, "offsets": 9, "gated": 6, "wgrad": 5,
     "moe": 4, "k_grouped": 2, "batched": 4, "list": 4,
 }  # fmt: skip
@@ -101,13 +109,9 @@ def _dense_layer(draw: random.Random, model: Model) -> tuple[int, int]:
 
 
 def _routed(draw: random.Random, op: str, model: Model) -> Case:
-    """The experts of one GPU, which has a share of them or of their width."""
-    ranks = draw.choice([1, 2, 4, 8, 16, 32])
-    experts, width = model.experts, model.expert_width
-    if ranks <= 8 and draw.random() < 0.4:
-        width //= ranks
-    else:
-        experts = max(2, experts // ranks)
+    """The experts of one GPU, which has a share of them and of their width."""
+    experts = max(2, model.experts // draw.choice([1, 1, 2, 4, 8, 16, 32]))
+    width = model.expert_width // draw.choice([1, 1, 1, 2, 4, 8])
     n, k = draw.choice([(2 * width, model.hidden), (model.hidden, width)])
     if op == "k_grouped":
         return Case(Shape(op, experts, n, k, _count(draw, 128, 8192)))
@@ -157,11 +161,11 @@ def _is_worth_timing(case: Case) -> bool:
     )
 
 
-def cases(models: dict[str, Model], seed: int) -> Iterator[Case]:
+def cases(models: dict[str, Model], seed: int, ops: Sequence[str] = tuple(OPS)) -> Iterator[Case]:
     """Endless, and none is a shape of the benchmark."""
     draw = random.Random(seed)
     while True:
-        [op] = draw.choices(list(_OPS), list(_OPS.values()))
+        [op] = draw.choices(ops, [OPS[op] for op in ops])
         while not _is_worth_timing(case := _case(draw, op, list(models.values()))):
             pass
         yield case

@@ -121,8 +121,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=240)
     parser.add_argument("--plans", type=int, default=60, help="about how many for each product")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ops", nargs="+", choices=cases.OPS, default=list(cases.OPS))
     arguments = parser.parse_args()
-    chosen = cases.cases(cases.HELD_OUT if arguments.held_out else cases.FITTED, arguments.seed)
+    models = cases.HELD_OUT if arguments.held_out else cases.FITTED
+    chosen = cases.cases(models, arguments.seed, arguments.ops)
     slack = math.inf if arguments.held_out else _FITTED_SLACK
     timings = sweep(chosen, arguments.plans, slack, arguments.seconds)
     record.write(arguments.file, torch.cuda.get_device_name(), timings)
