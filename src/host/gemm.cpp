@@ -130,6 +130,7 @@ void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& option
   const Grouping grouping = product.groups.grouping;
   bind(params.binding, gpu, product.problem, product.groups.count, params.plan,
        grouping == Grouping::kUniform || grouping == Grouping::kKOffsets);
+  params.binding.streams_output = request.streams_output();
   params.groups = product.groups;
   params.groups.is_sorted = request.sorts_groups();
   params.gating = product.gating;

@@ -47,6 +47,10 @@ struct PlanRequest {
   [[nodiscard]] bool sorts_groups() const {
     return has_unequal_rows() && k_blocks >= 48 && 2 * kSlabRows < rows && rows <= 8 * kSlabRows;
   }
+  /// An output that cannot stay in L2 should not push out operands that CTAs have yet to read.
+  [[nodiscard]] bool streams_output() const {
+    return 1.0 * groups * rows * cols * output_bytes > (64 << 20);
+  }
   /// Whether the tokens lie along K. Only weight gradients have a scale for each weight row.
   [[nodiscard]] bool is_wgrad() const {
     return grouping == Grouping::kKOffsets ||

@@ -52,7 +52,8 @@ class OutputBoxes {
         group_(share.group * binding.output_group_step),
         first_row_(share.first_row),
         rows_(Config::left_rows(share)),
-        first_col_(binding.output.column(share.first_col)) {}
+        first_col_(binding.output.column(share.first_col)),
+        policy_(binding.streams_output ? CachePolicy::kEvictFirst : CachePolicy::kNormal) {}
 
   /// For one thread, when `slot` holds that chunk of that warp's share.
   template <DType kType>
@@ -64,7 +65,7 @@ class OutputBoxes {
     const int origin[] = {first_col_ + Chunks::first_col(chunk), kWarpRows - rows,
                           first_row_ + row + rows, group_};
     Chunks::are_added(binding_) ? add_box(binding_.output_map, origin, &slot)
-                                : store_box(binding_.output_map, origin, &slot);
+                                : store_box(binding_.output_map, origin, &slot, policy_);
   }
 
  private:
@@ -73,6 +74,7 @@ class OutputBoxes {
   int first_row_;
   int rows_;
   int first_col_;
+  CachePolicy policy_;
 };
 
 template <class Config, DType kType>

@@ -70,6 +70,7 @@ struct Binding {
   Output output;
   int output_group_step;
   bool has_output_map;
+  bool streams_output;  // whether it is marked as the first to leave L2
   bool is_plain_bf16;  // by TMA, and with nothing to apply: the commonest case, decided in advance
 
   /// Copies all that the kernel takes from a problem as it is.
@@ -81,6 +82,7 @@ struct Binding {
     weight_scales = ScaleSource::of(problem.weight_scales, problem.extent().k_blocks);
     output = problem.output;
     has_output_map = stores_by_tma;
+    streams_output = false;
     is_plain_bf16 =
         stores_by_tma && output.values.dtype == DType::kBFloat16 && !output.changes_sums();
   }

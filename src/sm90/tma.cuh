@@ -63,9 +63,15 @@ OCTILE_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin origin, CacheP
                : "memory");
 }
 
-OCTILE_DEVICE void store_box(const CUtensorMap& map, const int (&origin)[4], const void* shared) {
-  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, origin,
-                                  shared);
+OCTILE_DEVICE void store_box(const CUtensorMap& map, const int (&origin)[4], const void* shared,
+                             CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint "
+      "[%0, {%1, %2, %3, %4}], [%5], %6;"
+      :
+      : "l"(&map), "r"(origin[0]), "r"(origin[1]), "r"(origin[2]), "r"(origin[3]),
+        "r"(shared_address(shared)), "l"(static_cast<uint64_t>(policy))
+      : "memory");
 }
 
 OCTILE_DEVICE void add_box(const CUtensorMap& map, const int (&origin)[4], const void* shared) {

@@ -14,6 +14,7 @@ import torch
 import octile
 from octile import _plans, _tables
 from octile._bench import timing, workloads
+from octile._bench.suites import Shape
 from octile._cli import main
 from octile._tune import search
 from oracle import product
@@ -135,6 +136,18 @@ def test_tuning_leaves_the_random_numbers_alone(device, tuning_dir):
     torch.manual_seed(5)
     octile.tune("4x64x128", device=device, seconds=0)
     assert_same(torch.rand(4), expected)
+
+
+def test_the_graphs_of_earlier_products_are_freed(gpu):
+    work = workloads.build(Shape("contiguous", 4, 100, N, K), torch.device(gpu))
+    reserved = []
+    for _ in range(4):
+        each = search.Product(work, work.octile["octile"])
+        reserved.append(torch.cuda.memory_reserved())
+        for plan in each.plans[:8]:
+            each.batch(plan, 100)
+        assert torch.cuda.memory_reserved() > reserved[-1]  # each graph has its own scratch
+    assert reserved[-1] <= reserved[1]
 
 
 def test_eight_processes_merge_their_entries_for_a_later_one(tuning_dir):

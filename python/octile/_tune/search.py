@@ -34,6 +34,8 @@ class Product:
 
     def __init__(self, work: Workload, contender: Contender) -> None:
         self._work, self._contender = work, contender
+        if work.out.is_cuda:
+            torch.cuda.empty_cache()  # torch keeps dead graphs' memory, even if a capture needs it
         contender.run(0)
         self.plans = list(dict.fromkeys(_plans.candidates()))
 
