@@ -69,8 +69,8 @@ struct Binding {
   ScaleSource weight_scales;
   Output output;
   int output_group_step;
-  bool has_output_map;
   bool streams_output;  // whether it is marked as the first to leave L2
+  bool has_output_map;
   bool is_plain_bf16;  // by TMA, and with nothing to apply: the commonest case, decided in advance
 
   /// Copies all that the kernel takes from a problem as it is.
