@@ -143,14 +143,18 @@ void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
       std::clamp(static_cast<int>(prefetch_bytes(request)) / grid_block_bytes, 1, 8);
 }
 
+/// Whether each CTA has an SM to itself, and leaves room on it for one of the next kernel's.
+bool leaves_room(const Plan& plan, const PlanRequest& request) {
+  return plan.clusters * plan.cluster.size() <= request.hardware.sms &&
+         Hardware::ctas_that_fit(plan) > 1;
+}
+
 /// Where every SM has room for the next kernel, it should be there before any CTA leaves, or two of
 /// its CTAs may land on one SM. But an early start takes bandwidth from this kernel, which costs
 /// more if that is short or bound by memory.
 int choose_handover(const Plan& plan, const PlanRequest& request) {
-  const bool is_alone = plan.clusters * plan.cluster.size() <= request.hardware.sms;
-  const bool leaves_room = is_alone && Hardware::ctas_that_fit(plan) > 1;
   const bool is_long = request.rows > 64 && request.k_blocks >= 32 && plan.cluster.k_splits == 1;
-  return leaves_room && is_long && has_one_round(plan, request) ? 8 : 4;
+  return leaves_room(plan, request) && is_long && has_one_round(plan, request) ? 8 : 4;
 }
 
 bool is_worth_trying(OutputBuffer buffer, const Plan& plan, const PlanRequest& request) {
@@ -174,6 +178,16 @@ bool is_starved(const Plan& plan, const PlanRequest& request) {
   return splits > 1 && plan.stages < 4 && request.k_blocks > 16 * splits;
 }
 
+/// Over several long tiles, CTAs drift apart, and the next kernel's pair up on the SMs that are
+/// free first. Those then end later still, so a long run of such kernels settles at up to 1.5 times
+/// the time. The sweeps' runs are too short to show it.
+bool invites_crowding(const Plan& plan, const PlanRequest& request) {
+  constexpr int kMostBlocks = 24;
+  if (request.grouping != Grouping::kUniform || !leaves_room(plan, request)) return false;
+  const int64_t rounds = ceil_div(most_jobs(plan, request), plan.clusters);
+  return rounds > 1 && rounds * request.k_blocks > kMostBlocks;
+}
+
 struct AnalyzedPlan {
   Plan plan;
   Analysis analysis;
@@ -194,7 +208,7 @@ void add_candidates(std::vector<AnalyzedPlan>& plans, const PlanRequest& request
         if (!is_worth_trying(buffer, plan, request)) continue;
         plan.output_buffer = buffer;
         fill_with_stages(plan, request, Hardware::shared_bytes_per_cta(shares));
-        if (shares > 1 && is_starved(plan, request)) continue;
+        if (shares > 1 && (is_starved(plan, request) || invites_crowding(plan, request))) continue;
         plan.handover_blocks = choose_handover(plan, request);
         const auto is_same = [&](const AnalyzedPlan& other) { return other.plan == plan; };
         if (is_legal(plan, request) && std::none_of(plans.begin() + first, plans.end(), is_same)) {

@@ -96,6 +96,15 @@ TEST(Planner, HasPlansUpToTheLimits) {
   }
 }
 
+TEST(Planner, FillsTheSmsOfALongProductWithFewRows) {
+  const PlanRequest request{.hardware = kNominalHardware, .rows = 4, .cols = 40000, .k_blocks = 16};
+  for (const Candidate& candidate : candidate_plans(request)) {
+    const Plan& plan = candidate.plan;
+    const bool has_more_ctas_than_sms = plan.clusters * plan.cluster.size() > request.hardware.sms;
+    EXPECT_TRUE(has_more_ctas_than_sms || Hardware::ctas_that_fit(plan) == 1);
+  }
+}
+
 TEST(Planner, RemembersNoPlanForAnotherRequest) {
   for (unsigned seed = 0; seed < kSeeds; ++seed) {
     Random random(seed);
