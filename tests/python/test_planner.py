@@ -19,17 +19,20 @@ def sweep(name):
     return record.read(SWEEPS / f"{name}.jsonl.gz")
 
 
-@pytest.mark.parametrize("name", ["h100_held_out", "h200_held_out"])
-def test_choices_are_near_the_best(name):
+# The second sweep has groups whose real sizes, which the planner cannot see, cost a whole round.
+@pytest.mark.parametrize(
+    ("name", "worst_routed"),
+    [("h100_held_out", 1.25), ("h100_held_out_2", 1.5), ("h200_held_out", 1.25)],
+)
+def test_choices_are_near_the_best(name, worst_routed):
     products = sweep(name)
-    slowdowns = sorted(filter(None, map(judge.slowdown, products)))
+    scores = [(each.shape, ratio) for each in products if (ratio := judge.slowdown(each))]
+    slowdowns = sorted(ratio for _, ratio in scores)
     assert len(slowdowns) >= 0.9 * len(products), "too many choices were never timed; sweep again"
     assert statistics.mean(slowdowns) <= 1.03
     assert slowdowns[len(slowdowns) * 9 // 10] <= 1.1
-    # The sizes of routed groups, which the planner cannot see, can cost a whole round.
-    assert slowdowns[-1] <= 1.5
-    unrouted = [each for each in products if not each.shape.startswith(ROUTED)]
-    assert max(filter(None, map(judge.slowdown, unrouted))) <= 1.25
+    for shape, ratio in scores:
+        assert ratio <= (worst_routed if shape.startswith(ROUTED) else 1.25), shape
 
 
 def test_no_shape_of_the_benchmark_is_fitted():
