@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from octile._arrays import call_with_arrays
-from octile._frameworks import Tensor, empty
-from octile._native import library
+from octile._runtime.arrays import call_with_arrays
+from octile._runtime.frameworks import Tensor, empty
+from octile._runtime.native import library
 
 _quantize_with_transpose = library.quantize_with_transpose
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from octile._calls import FUNCTIONS, prepare_list, run_with_scratch
-from octile._frameworks import HAS_TORCH, Tensor, empty
+from octile._runtime.frameworks import HAS_TORCH, Tensor, empty
 
 if TYPE_CHECKING or HAS_TORCH:
     from torch.compiler import is_dynamo_compiling
     from torch.nn import Parameter
 
-    from octile._torch_ops import call_list_op, call_op
+    from octile._runtime.torch_ops import call_list_op, call_op
 else:
     Parameter = Tensor
 

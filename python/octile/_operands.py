@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from octile._frameworks import DType, Tensor, empty, is_tensor
+from octile._runtime.frameworks import DType, Tensor, empty, is_tensor
 
 BLOCK = 128
 DEFAULT_AMAX_FLOOR = 1e-4

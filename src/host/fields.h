@@ -8,7 +8,7 @@
 
 namespace octile::detail {
 
-/// In their order in the struct, which `Plan` in python/octile/_plans.py follows.
+/// In their order in the struct, which `Plan` in python/octile/_runtime/planner.py follows.
 auto plan_fields(auto& plan) {
   auto& [kernel, cluster, clusters, stages, output_buffer, band, prefetch_blocks, handover_blocks,
          streaming_rows, fetch_ahead] = plan;

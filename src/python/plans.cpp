@@ -1,4 +1,4 @@
-// The functions behind python/octile/_plans.py. "Last" means this thread's latest product.
+// The functions behind python/octile/_runtime/planner.py. "Last" means this thread's latest product.
 #include <string>
 #include <tuple>
 

@@ -1,4 +1,4 @@
-// The functions behind python/octile/_tables.py. "Last" means this thread's latest product.
+// The functions behind python/octile/_runtime/tuning.py. "Last" means this thread's latest product.
 #include "host/tuning.h"
 
 #include <algorithm>

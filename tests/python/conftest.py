@@ -46,8 +46,8 @@ def gpu(gpu_back_end):
 @pytest.fixture
 def tuning_dir(tmp_path, monkeypatch):
     """A tuning folder that does not exist yet, for this process and its children."""
-    from octile import _tables
+    from octile._runtime import tuning
 
     monkeypatch.setenv("OCTILE_TUNING_DIR", str(tmp_path / "tuning"))
-    with _tables.in_use(True):
+    with tuning.in_use(True):
         yield tmp_path / "tuning"

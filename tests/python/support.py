@@ -2,7 +2,8 @@
 
 import torch
 
-from octile import Gate, _plans
+from octile import Gate
+from octile._runtime import planner
 from oracle import E4M3, blocks, rounded
 
 OUTPUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32, E4M3]
@@ -83,7 +84,7 @@ def one_plan_of_each_kind(run):
     """For each kernel and cluster shape that could run a call, the planner's favourite plan."""
     run()
     kinds = {}
-    for plan in _plans.candidates():
+    for plan in planner.candidates():
         kinds.setdefault((plan.kernel, plan.cluster_rows, plan.cluster_cols, plan.k_splits), plan)
     return list(kinds.values())
 

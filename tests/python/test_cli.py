@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 import octile
-from octile._bench import workloads
 from octile._cli import main
+from octile._measure import workloads
 
 SAMPLE_RESULTS = Path(__file__).parent / "data" / "bench_format_1.json"
 SMALL_SHAPES = [

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import oracle
-from octile import _plans
+from octile._runtime import planner
 from octile.compat import deep_gemm
 from octile.compat.deep_gemm._settings import settings
 from oracle import grouped_product, product
@@ -250,7 +250,7 @@ def test_a_row_keeps_its_bits_whatever_the_batch(device):
     def first_row(m):
         d = torch.empty(m, 128)
         deep_gemm.fp8_gemm_nt((x[0][:m], x[1][:m]), w, d)
-        assert _plans.last_plan().k_splits == 1
+        assert planner.last_plan().k_splits == 1
         return d[0]
 
     for m in (31, 33, 300):
@@ -263,10 +263,10 @@ def test_num_sms_limits_the_launch(device):
     deep_gemm.set_num_sms(3)
     deep_gemm.fp8_gemm_nt(a, b, d)
     assert deep_gemm.get_num_sms() == 3
-    assert _plans.last_plan().clusters <= 6  # Small tiles run two to an SM.
+    assert planner.last_plan().clusters <= 6  # Small tiles run two to an SM.
     deep_gemm.set_num_sms(0)
     deep_gemm.fp8_gemm_nt(a, b, d)
-    assert _plans.last_plan().clusters > 6
+    assert planner.last_plan().clusters > 6
     assert deep_gemm.get_num_sms() == everything
 
 

@@ -5,7 +5,8 @@ import torch
 
 import octile
 import oracle
-from octile import Gate, Quantized, _plans
+from octile import Gate, Quantized
+from octile._runtime import planner
 from oracle import E4M3, blocks, gated, grouped_product, product
 from support import (
     BILINEAR,
@@ -44,7 +45,7 @@ def test_every_plan(device, m, n):
     expected = bilinear(product(a, b))
     for plan in one_plan_of_each_kind(lambda: octile.gemm(a, b, gate=BILINEAR)):
         plain, pair = Guarded(m, n, dtype=torch.float32), GuardedPair(m, n)
-        with _plans.forced(plan):
+        with planner.forced(plan):
             octile.gemm(a, b, out=plain.out, gate=BILINEAR)
             octile.gemm(a, b, out=pair.out, gate=BILINEAR, constant_weights=True)
         plain.check(expected, repr(plan))
@@ -57,7 +58,7 @@ def test_the_plans_cover_every_gated_kernel(device):
         b = per_block(2 * n, 256)
         plans += one_plan_of_each_kind(lambda b=b: octile.gemm(a, b, gate=Gate()))
     assert {plan.kernel for plan in plans} == {
-        index for index, kernel in enumerate(_plans.kernels()) if kernel.is_gated
+        index for index, kernel in enumerate(planner.kernels()) if kernel.is_gated
     }
 
 
@@ -130,7 +131,7 @@ def test_groups(device, sizes, routing):
     expected = bilinear(grouped_product(a, b, ids))
     for plan in one_plan_of_each_kind(lambda: octile.grouped_gemm(a, b, gate=Gate(), **given)):
         pair = GuardedPair(len(ids), 192)
-        with _plans.forced(plan):
+        with planner.forced(plan):
             octile.grouped_gemm(a, b, out=pair.out, gate=BILINEAR, **given)
         pair.check(expected, repr(plan))
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import octile
+from octile._runtime import planner
 from oracle import E4M3, product
 from support import (
     OUTPUT_DTYPES,
@@ -163,7 +164,7 @@ def test_head_splits(device, m, splits):
 @pytest.mark.parametrize("m", [4, 1408])
 def test_num_sms(device, m, num_sms):
     check(per_row(m, 384), per_block(1408, 384), num_sms=num_sms)
-    plan = octile._plans.last_plan()
+    plan = planner.last_plan()
     assert plan.clusters * plan.cluster_rows * plan.cluster_cols * plan.k_splits <= num_sms
 
 

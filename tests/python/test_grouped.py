@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import octile
-from octile import _plans
+from octile._runtime import planner
 from oracle import E4M3, grouped_product, product
 from support import (
     OUTPUT_DTYPES,
@@ -151,7 +151,7 @@ def test_groups_that_are_sorted_for_a_long_k(device, form):
 
     for plan in one_plan_of_each_kind(run)[: 20 if device == "cuda" else 1]:
         output.out.fill_(torch.nan)
-        with _plans.forced(plan._replace(clusters=5)):
+        with planner.forced(plan._replace(clusters=5)):
             run()
         output.check(expected, repr(plan))
 

@@ -5,7 +5,7 @@ import torch
 
 import octile
 import oracle
-from octile import _plans
+from octile._runtime import planner
 from oracle import E4M3, gated, grouped_product
 from support import (
     BILINEAR,
@@ -166,9 +166,9 @@ def test_every_plan_of_the_second_product(device, tokens):
 
     for plan in one_plan_of_each_kind(run):
         output.out.fill_(torch.nan)
-        with _plans.forced(plan):
+        with planner.forced(plan):
             run()
-        assert _plans.last_plan() == plan
+        assert planner.last_plan() == plan
         assert_close(output.out, expected, 2e-3)
 
 

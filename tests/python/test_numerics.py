@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import octile
+from octile._runtime import planner
 from oracle import product
 from support import assert_same, int32, one_plan_of_each_kind, rows_of
 
@@ -40,7 +41,7 @@ def test_every_kernel_multiplies_scales_for_each_row_accurately(device, exponent
     for left, right in ((a, b), (b, a)):
         run = functools.partial(octile.gemm, left, right, out_dtype=torch.float32)
         for plan in one_plan_of_each_kind(run):
-            with octile._plans.forced(plan):
+            with planner.forced(plan):
                 assert (run() / product(left, right) - 1).abs().max() < error, repr(plan)
 
 
@@ -65,7 +66,7 @@ def test_the_same_bits_on_every_run(gpu, m, n, k):
     rival, clutter = torch.cuda.Stream(), torch.zeros(2**24)
     torch.cuda.synchronize()
     for plan in one_plan_of_each_kind(lambda: octile.gemm(a, b)):
-        with octile._plans.forced(plan):
+        with planner.forced(plan):
             first = octile.gemm(a, b)
             differences = torch.zeros((), dtype=torch.int64)
             for _ in range(4):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from octile import _plans
 from octile._bench.suites import SUITES
+from octile._runtime import planner
 from tools.planner import cases, fit, judge, record
 
 SWEEPS = Path(record.__file__).parent / "sweeps"
@@ -50,7 +50,7 @@ def test_traits_do_not_grow_with_the_problem(factor):
         grouping, groups, rows, *rest = timings.request
         larger = timings._replace(request=[grouping, groups, rows * factor, *rest])
         for plan in larger.candidates()[::10]:
-            _, traits = _plans.analyze(plan)
+            _, traits = planner.analyze(plan)
             assert all(0 <= trait <= 1.01 for trait in traits), (timings.shape, plan)
 
 

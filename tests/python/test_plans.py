@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import octile
-from octile import _plans
+from octile._runtime import planner
 from oracle import grouped_product, product
 from support import (
     OUTPUT_DTYPES,
@@ -22,20 +22,20 @@ from support import (
 
 DENSE_KERNELS = [
     pytest.param(index, id=f"{index}_{kernel.layout}_{kernel.tile_rows}x{kernel.tile_cols}")
-    for index, kernel in enumerate(_plans.kernels())
+    for index, kernel in enumerate(planner.kernels())
     if not kernel.is_list and not kernel.is_gated
 ]
 
 
 def weights_for(kernel, *shape):
-    needs_blocks = _plans.kernels()[kernel].layout in ("per_block", "side_by_side")
+    needs_blocks = planner.kernels()[kernel].layout in ("per_block", "side_by_side")
     return (per_block if needs_blocks else per_row)(*shape)
 
 
 def buffers_of(kernel):
-    layout, rows, cols, *_ = _plans.kernels()[kernel]
+    layout, rows, cols, *_ = planner.kernels()[kernel]
     is_large = {"per_block": rows > 64 and cols > 64, "side_by_side": cols > 128}.get(layout)
-    return [_plans.ONE_SLOT, _plans.WHOLE_TILE] + ([_plans.FOR_FEEDER] if is_large else [])
+    return [planner.ONE_SLOT, planner.WHOLE_TILE] + ([planner.FOR_FEEDER] if is_large else [])
 
 
 def plans_of(kernel, run):
@@ -47,7 +47,7 @@ def plans_of(kernel, run):
 @pytest.mark.parametrize("kernel", DENSE_KERNELS)
 def test_every_cluster_shape(device, kernel):
     """Three ragged tiles each way, so that a cluster hangs over both edges."""
-    _, rows, cols, *_ = _plans.kernels()[kernel]
+    _, rows, cols, *_ = planner.kernels()[kernel]
     a, b = per_row(2 * rows + 5, 1040), weights_for(kernel, 2 * cols + 24, 1040)
     expected = product(a, b)
     plans = plans_of(kernel, lambda: octile.gemm(a, b))
@@ -56,7 +56,7 @@ def test_every_cluster_shape(device, kernel):
     }
     for plan in plans:
         output = Guarded(*expected.shape, dtype=torch.float32)
-        with _plans.forced(plan):
+        with planner.forced(plan):
             octile.gemm(a, b, out=output.out, constant_weights=plan.k_splits % 2 == 0)
         output.check(expected, repr(plan))
 
@@ -64,7 +64,7 @@ def test_every_cluster_shape(device, kernel):
 @pytest.mark.parametrize("kernel", DENSE_KERNELS)
 def test_every_epilogue_on_one_cluster(device, kernel):
     """With a single cluster and few stages, every ring wraps around many times."""
-    _, rows, cols, *_ = _plans.kernels()[kernel]
+    _, rows, cols, *_ = planner.kernels()[kernel]
     m, n = 2 * rows + 37, 3 * cols + 16
     a, b = per_row(m, 256), weights_for(kernel, n, 256)
     bias, old = integers(n, dtype=torch.float16), integers(m, n, dtype=torch.float32)
@@ -78,7 +78,7 @@ def test_every_epilogue_on_one_cluster(device, kernel):
             options = {"bias": bias, "out_scale": 0.25, "accumulate": True} if fused else {}
             if fused:
                 output.out.copy_(old)
-            with _plans.forced(plan._replace(output_buffer=buffer)):
+            with planner.forced(plan._replace(output_buffer=buffer)):
                 octile.gemm(a, b, out=output.out, **options)
             output.check((exact + bias) / 4 + old if fused else exact, f"{plan!r} {dtype} {fused}")
 
@@ -100,7 +100,7 @@ def test_ragged_groups(device, kernel):
             rebuffered = usual._replace(stages=min(plan.stages, 3), output_buffer=next(buffers))
             for forced in (usual, rebuffered):
                 output = Guarded(*expected.shape)
-                with _plans.forced(forced):
+                with planner.forced(forced):
                     octile.grouped_gemm(a, b, out=output.out, offsets=ends)
                 output.check(expected, repr(forced))
 
@@ -113,12 +113,12 @@ def test_every_list_kernel(device, dtype):
     plans = one_plan_of_each_kind(lambda: octile.gemm_list(a, b))
     assert {plan.kernel for plan in plans} == {
         index
-        for index, kernel in enumerate(_plans.kernels())
+        for index, kernel in enumerate(planner.kernels())
         if kernel.is_list and f"torch.{kernel.operands}" == str(dtype)
     }
     for plan in plans:
         outputs = [Guarded(m, n) for m, n, _ in shapes]
-        with _plans.forced(plan._replace(clusters=3)):
+        with planner.forced(plan._replace(clusters=3)):
             octile.gemm_list(a, b, out=[output.out for output in outputs])
         for output, left, right in zip(outputs, a, b, strict=True):
             output.check(product(left, right), repr(plan))
@@ -137,12 +137,12 @@ def test_batch_invariant_plans_agree_to_the_bit(device, b_rows):
     plans = one_plan_of_each_kind(run)
     assert plans == unsplit_plans(run)
     for plan in plans:
-        with _plans.forced(plan):
+        with planner.forced(plan):
             assert_same(run(), expected, repr(plan))
 
 
 def test_an_illegal_plan_is_refused(device):
     a, b = per_row(4, 1024), per_block(64, 1024)
     split = next(p for p in one_plan_of_each_kind(lambda: octile.gemm(a, b)) if p.k_splits > 1)
-    with _plans.forced(split), pytest.raises(ValueError, match="not legal"):
+    with planner.forced(split), pytest.raises(ValueError, match="not legal"):
         octile.gemm(a, b, batch_invariant=True)

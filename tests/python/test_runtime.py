@@ -14,6 +14,7 @@ import octile
 from cases.case import run_together
 from cases.operations import OPERATIONS, plain_case
 from late_copy import copy_late
+from octile._runtime import planner
 from oracle import product
 from support import assert_same, integers, per_block, per_row
 
@@ -94,7 +95,7 @@ def test_two_streams_on_a_split_k_shape(gpu):
         for stream, case, collected in zip(streams, cases, results, strict=True):
             with torch.cuda.stream(stream):
                 collected.append(octile.gemm(*case))
-    assert octile._plans.last_plan().k_splits > 1
+    assert planner.last_plan().k_splits > 1
     torch.cuda.synchronize()
     for case, collected in zip(cases, results, strict=True):
         assert_same(torch.stack(collected), product(*case).expand(100, -1, -1))

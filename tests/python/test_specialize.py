@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import octile
-from octile import _plans, _tables
-from octile._bench import workloads
-from octile._bench.notation import parse_shape
+from octile._measure import workloads
+from octile._measure.shape import parse_shape
+from octile._runtime import planner, tuning
 from octile._tune import nvrtc, specialize
 from octile._tune.search import Product
 from octile._tune.tuner import Tuner
@@ -48,15 +48,15 @@ def always_faster(monkeypatch):
 def test_kernels_compile_and_keep_their_bits(device, compiler, shape):
     work = workloads.build(parse_shape(shape), torch.device(device))
     call = Product(work, work.octile["octile"])
-    plan = next(p for p in call.plans if CASES[shape](p, _plans.kernels()[p.kernel].layout))
+    plan = next(p for p in call.plans if CASES[shape](p, planner.kernels()[p.kernel].layout))
     cubin = compiler.compile(call.program(plan))
     assert cubin.startswith(b"\x7fELF")
     assert b"gemm_kernel" in cubin
     if device == "cuda":
         expected = call.bits(plan)
-        with _tables.forced_kernel(cubin):
+        with tuning.forced_kernel(cubin):
             assert torch.equal(call.bits(plan), expected)
-            assert _tables.last_was_specialized()
+            assert tuning.last_was_specialized()
 
 
 @pytest.mark.parametrize(
@@ -78,13 +78,13 @@ def test_only_kernels_that_compile_and_win_are_kept(tuning_dir, monkeypatch, cap
 
     times = iter([(10, 10), (10, 5)])
     monkeypatch.setattr(specialize, "rematch", lambda general, specialized: next(times))
-    monkeypatch.setattr(_tables, "forced_kernel", contextlib.nullcontext)
+    monkeypatch.setattr(tuning, "forced_kernel", contextlib.nullcontext)
     shapes = [parse_shape(f"4x{n}x128") for n in (64, 128, 256)]
     tuner = Tuner(torch.device("cpu"), {}, seconds=0, shows_progress=True)
     results = tuner.run(shapes, SimpleNamespace(compile=compile_unless_narrow))
     assert [result.specialized for result in results] == [False, False, True]
     assert "4x64x128: not kept, since it spills registers" in capsys.readouterr().err
-    assert _tables.table(None).contents() == "3 plans (1 specialized)"
+    assert tuning.table(None).contents() == "3 plans (1 specialized)"
     [cubin] = tuning_dir.glob("*.cubin")
     assert "kExtent = {4, 256," in cubin.read_text()
 
@@ -108,36 +108,36 @@ def test_the_cpu_has_nothing_to_specialize(tuning_dir):
 def test_a_bad_cubin_is_reported_and_its_plan_kept(device, tuning_dir, capfd, spoil, fault):
     a, b = per_row(16, 512), per_block(256, 512)
     octile.gemm(a, b)
-    plan = _plans.candidates()[3]
-    with _plans.forced(plan):
+    plan = planner.candidates()[3]
+    with planner.forced(plan):
         octile.gemm(a, b)
-    _tables.save_last_plan(b"\x7fELF and the rest")
+    tuning.save_last_plan(b"\x7fELF and the rest")
     [cubin] = tuning_dir.glob("*.cubin")
     spoil(cubin)
 
     assert_same(octile.gemm(a, b), product(a, b))
-    assert (_plans.last_plan(), _tables.last_was_specialized()) == (plan, False)
+    assert (planner.last_plan(), tuning.last_was_specialized()) == (plan, False)
     assert f"{cubin} {fault}" in capfd.readouterr().err
 
 
 def test_a_kept_kernel_serves_other_tokens_and_options(gpu, tuning_dir, always_faster):
     results = octile.tune(["16x520x1024", "wgrad:200x264x1024", "list:2x8x64x128"], specialize=True)
     assert [result.specialized for result in results] == [True, True, False]
-    assert _tables.table(0).contents() == "3 plans (2 specialized)"
+    assert tuning.table(0).contents() == "3 plans (2 specialized)"
 
     a, b, bias = per_row(11, 1000), per_block(520, 1000), torch.ones(520)
     assert_same(octile.gemm(a, b, bias), product(a, b) + bias)
-    assert _tables.last_was_specialized()
+    assert tuning.last_was_specialized()
     a, b, out = per_row(200, 640), per_row(264, 640), torch.ones(200, 264)
     assert_same(octile.gemm(a, b, out=out, accumulate=True), product(a, b) + 1)
-    assert _tables.last_was_specialized()
+    assert tuning.last_was_specialized()
 
 
 def test_a_later_process_loads_on_each_gpu_while_capturing(gpu, tuning_dir, always_faster):
     octile.tune("16x512x1024", specialize=True)
     script = """
 import sys, octile, oracle, support, torch
-from octile import _tables
+from octile._runtime import tuning
 for index in range(torch.cuda.device_count()):
     if torch.cuda.get_device_name(index) != torch.cuda.get_device_name(0):
         continue
@@ -146,7 +146,7 @@ for index in range(torch.cuda.device_count()):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
             out = octile.gemm(a, b)
-        assert _tables.last_was_specialized()
+        assert tuning.last_was_specialized()
         graph.replay()
         support.assert_same(out, oracle.product(a, b))
 assert "octile._tune.nvrtc" not in sys.modules

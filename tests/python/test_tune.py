@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import octile
-from octile import _plans, _tables
-from octile._bench import timing, workloads
-from octile._bench.suites import Shape
 from octile._cli import main
+from octile._measure import timing, workloads
+from octile._measure.shape import Shape
+from octile._runtime import planner, tuning
 from octile._tune import search
 from oracle import product
 from support import assert_same, per_block, per_row
@@ -28,7 +28,7 @@ NUMPY_PRELUDE = f"""
 import sys
 sys.modules["torch"] = None
 import numpy, octile
-from octile import _plans, _tables
+from octile._runtime import planner, tuning
 def multiply(m):
     a, b = (numpy.zeros((rows, {K}), numpy.uint8) for rows in (m, {N}))
     octile.gemm((a, None), (b, None))
@@ -63,11 +63,11 @@ def rank_of_plan_for(m, **options):
     """Multiplies, checks the result, and says which of the planner's candidates ran."""
     a, b = per_row(m, K), per_block(N, K)
     assert_same(octile.gemm(a, b, **options), product(a, b))
-    return _plans.candidates().index(_plans.last_plan())
+    return planner.candidates().index(planner.last_plan())
 
 
 def table_of(device):
-    return _tables.table(0 if device == "cuda" else None)
+    return tuning.table(0 if device == "cuda" else None)
 
 
 def start(script, **environment):
@@ -93,10 +93,10 @@ def test_the_winner_serves_every_thread_and_nearby_rows(device, tuning_dir, rig)
 
     a, b = per_row(11, K), per_block(N, K)
     with ThreadPoolExecutor(1) as pool:
-        out, plan = pool.submit(lambda: (octile.gemm(a, b), _plans.last_plan())).result()
+        out, plan = pool.submit(lambda: (octile.gemm(a, b), planner.last_plan())).result()
     assert_same(out, product(a, b))
     assert rank_of_plan_for(16) == 3
-    assert plan == _plans.last_plan()
+    assert plan == planner.last_plan()
 
 
 @pytest.mark.parametrize("options", [{"batch_invariant": True}, {"num_sms": 7}])
@@ -121,7 +121,7 @@ def test_a_wrong_winner_is_not_kept(tuning_dir, rig, monkeypatch):
 
     def gemm(*arguments, **options):
         out = right(*arguments, **options)
-        return out.add_(100) if _plans.last_plan() == _plans.candidates()[3] else out
+        return out.add_(100) if planner.last_plan() == planner.candidates()[3] else out
 
     with monkeypatch.context() as patch:
         patch.setattr(octile, "gemm", gemm)
@@ -156,9 +156,9 @@ print(flush=True)
 sys.stdin.read()
 for m in range({first}, 65, 8):
     multiply(m)
-    with _plans.forced(_plans.candidates()[3]):
+    with planner.forced(planner.candidates()[3]):
         multiply(m)
-    _tables.save_last_plan()
+    tuning.save_last_plan()
 """
     writers = [start(script.format(first=first)) for first in range(1, 9)]
     for writer in writers:
@@ -169,7 +169,7 @@ for m in range({first}, 65, 8):
     reader = start("""
 for m in range(1, 65):
     multiply(m)
-    print(_plans.candidates().index(_plans.last_plan()), end="")
+    print(planner.candidates().index(planner.last_plan()), end="")
 """)
     assert reader.communicate() == ("3" * 64, "")
 
@@ -212,7 +212,7 @@ def test_a_bad_table_is_reported_once_and_passed_over(tuning_dir, rig, capfd, sp
     ],
 )
 def test_the_default_folder_need_not_exist(tmp_path, environment, folder):
-    script = "multiply(1); path = _tables.table(None).path; print(path and path.parent, end='')"
+    script = "multiply(1); path = tuning.table(None).path; print(path and path.parent, end='')"
     environment = {key: value.format(tmp_path) for key, value in environment.items()}
     process = start(script, **{"XDG_CACHE_HOME": "", **environment})
     assert process.communicate() == (folder.format(tmp_path), "")
@@ -268,7 +268,7 @@ def test_bench_is_untuned_unless_asked(device, tuning_dir, tmp_path, rig, capsys
     assert "run `octile tune` first" in command(capsys, *bench, "--tuned", status=1).err
     rig(fourth_is_fastest)
     octile.tune([(16, N, K)], device=device)
-    for flags, rank, tuning in (([], 0, "none"), (["--tuned"], 3, "1 plan")):
+    for flags, rank, described in (([], 0, "none"), (["--tuned"], 3, "1 plan")):
         command(capsys, *bench, *flags)
-        assert _plans.last_plan() == _plans.candidates()[rank]
-        assert json.loads((tmp_path / "out").read_text())["environment"]["tuning"] == tuning
+        assert planner.last_plan() == planner.candidates()[rank]
+        assert json.loads((tmp_path / "out").read_text())["environment"]["tuning"] == described

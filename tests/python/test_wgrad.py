@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import octile
+from octile._runtime import planner
 from oracle import blocks, product
 from support import Guarded, assert_same, int32, integers, per_row
 
@@ -37,7 +38,7 @@ def test_dense(device, m, n, k, dtype, accumulate):
 
 def test_a_small_output_splits_k(device):
     octile.gemm(per_row(128, 16384), per_row(128, 16384))
-    assert octile._plans.last_plan().k_splits > 1
+    assert planner.last_plan().k_splits > 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -117,7 +118,7 @@ def test_short_groups_in_quick_succession(device):
 def test_odd_tile_counts_with_every_cluster_shape(device, tiles):
     a, b, ends, expected = grouped_case(128 * tiles, 128 * tiles, [384, 256])
     octile.grouped_wgrad(a, b, offsets=ends)
-    plan = octile._plans.last_plan()
+    plan = planner.last_plan()
     for rows, cols in ((1, 1), (2, 1), (1, 2)):
-        with octile._plans.forced(plan._replace(cluster_rows=rows, cluster_cols=cols, clusters=7)):
+        with planner.forced(plan._replace(cluster_rows=rows, cluster_cols=cols, clusters=7)):
             assert_same(octile.grouped_wgrad(a, b, offsets=ends), expected)

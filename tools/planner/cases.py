@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from octile._bench import workloads
 from octile._bench.expert_layer import ExpertLayer
-from octile._bench.suites import SUITES, Shape
+from octile._bench.suites import SUITES
+from octile._measure import workloads
+from octile._measure.shape import Shape
 
 
 class Model(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from octile import _plans
+from octile._runtime import planner
 from tools.planner import record
 
 _WEIGHTS = Path(__file__).parents[2] / "src" / "host" / "correction_weights.inc"
@@ -33,7 +33,7 @@ class Samples(NamedTuple):
 
 def _samples_of(timings: record.Timings) -> Samples:
     plans = [plan for plan in timings.candidates() if record.name_of(plan) in timings.times_us]
-    rough_us, traits = zip(*map(_plans.analyze, plans), strict=True)
+    rough_us, traits = zip(*map(planner.analyze, plans), strict=True)
     times = torch.tensor([timings.times_us[record.name_of(plan)] for plan in plans])
     if timings.shape.startswith("moe:"):  # less the rest of the layer, which no plan changes
         times += min(rough_us) - times.min()

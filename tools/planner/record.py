@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from octile import _plans
+from octile._runtime import planner
 
 FORMAT = 1
 
@@ -16,13 +16,13 @@ class Timings(NamedTuple):
     request: list[int]
     times_us: dict[str, float]  # by `name_of`
 
-    def candidates(self) -> list[_plans.Plan]:
+    def candidates(self) -> list[planner.Plan]:
         """Those of this build, favourite first."""
-        _plans.assume_request(self.request)
-        return _plans.candidates()
+        planner.assume_request(self.request)
+        return planner.candidates()
 
 
-def name_of(plan: _plans.Plan) -> str:
+def name_of(plan: planner.Plan) -> str:
     """It outlives changes to the kernel table, and leaves out what is not the model's to choose."""
     return f"{plan} {plan.clusters} {plan.stages} {plan.output_buffer}"
 

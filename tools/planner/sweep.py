@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy
 import torch
 
-from octile import _plans, _tables
-from octile._bench import timing
-from octile._bench.workloads import Workload
-from octile._plans import Plan
+from octile._measure import timing
+from octile._measure.workloads import Workload
+from octile._runtime import planner, tuning
+from octile._runtime.planner import Plan
 from octile._tune.search import Product
 from tools.planner import cases, record
 
@@ -43,7 +43,7 @@ def _selection(plans: list[Plan], count: int, draw: random.Random) -> list[Plan]
 
 
 def _plausible(plans: list[Plan], slack: float) -> list[Plan]:
-    rough_us = [_plans.analyze(plan)[0] for plan in plans]
+    rough_us = [planner.analyze(plan)[0] for plan in plans]
     limit_us = slack * min(rough_us)
     return [plan for plan, us in zip(plans, rough_us, strict=True) if us <= limit_us]
 
@@ -87,7 +87,7 @@ def _time_plans(case: cases.Case, count: int, slack: float, draw: random.Random)
     work = case.build(torch.device("cuda"))
     del work.weights[max(2, round(500 / work.floor_us())) :]  # a long call flushes L2 by itself
     product = Product(work, work.octile[case.call])
-    request = _plans.last_request()
+    request = planner.last_request()
     plans = _plausible(product.plans, slack)
     plans = _selection(plans, count if work.floor_us() < 100 else count * 2 // 3, draw)
     draw.shuffle(plans)
@@ -109,7 +109,7 @@ def sweep(
     chosen: Iterable[cases.Case], plans: int, slack: float, seconds: float
 ) -> Iterator[record.Timings]:
     draw, deadline = random.Random(0), time.monotonic() + seconds
-    with _tables.in_use(False), torch.cuda.stream(torch.cuda.Stream()):
+    with tuning.in_use(False), torch.cuda.stream(torch.cuda.Stream()):
         for case in itertools.takewhile(lambda _: time.monotonic() < deadline, chosen):
             yield _time_plans(case, plans, slack, draw)
 

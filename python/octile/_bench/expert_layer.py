@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import octile
-from octile._bench import check, workloads
-from octile._bench.suites import Shape
+from octile._measure import check, workloads
+from octile._measure.shape import Shape
 
 _TOP_K = 8
 

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from octile import _plans, _tables
-from octile._bench import check, peers, timing, workloads
+from octile._bench import peers
 from octile._bench.expert_layer import ExpertLayer
-from octile._bench.suites import RECORDED_ON, RECORDED_TRITON_US, Shape
+from octile._bench.suites import RECORDED_ON, RECORDED_TRITON_US
+from octile._measure import check, timing, workloads
+from octile._measure.shape import Shape
+from octile._runtime import planner, tuning
 
 
 class WrongResultError(RuntimeError):
@@ -86,7 +88,7 @@ def _measure_layer(
     layer = ExpertLayer(shape, device, conditions.batch_invariant)
     if not layer.is_right():
         raise WrongResultError(f"octile gave a wrong result for {shape}")
-    plan = f"down: {_plans.last_plan()}"
+    plan = f"down: {planner.last_plan()}"
     dropped: dict[str, str] = {}
     first, second = (
         _checked_peers(work, check.expected_results(work), dropped) for work in layer.products
@@ -109,7 +111,7 @@ def measure(suite: str, shape: Shape, device: torch.device, conditions: Conditio
         if not check.is_right(contender, work, expected):
             raise WrongResultError(f"{name} gave a wrong result for {shape}")
     work.octile["octile"].run(0)
-    plan = str(_plans.last_plan()) + (", specialized" if _tables.last_was_specialized() else "")
+    plan = str(planner.last_plan()) + (", specialized" if tuning.last_was_specialized() else "")
 
     dropped: dict[str, str] = {}
     runs = {name: contender.run for name, contender in work.octile.items()}

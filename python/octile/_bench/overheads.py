@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 import octile
-from octile._bench import peers, workloads
-from octile._bench.notation import parse_shape
-from octile._bench.timing import Batch, race
+from octile._bench import peers
+from octile._measure import workloads
+from octile._measure.shape import parse_shape
+from octile._measure.timing import Batch, race
 from octile.compat import deep_gemm
 
 _ROWS, _COLUMNS = 8192, 7168

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octile._bench.workloads import Contender, Workload
+from octile._measure.workloads import Contender, Workload
 from octile._operands import BLOCK, Quantized, ceil_div
 
 

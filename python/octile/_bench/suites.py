@@ -2,24 +2,7 @@
 
 from typing import NamedTuple
 
-
-class Shape(NamedTuple):
-    """For grouped operations, `m` (`k` for k_grouped) is the mean per group.
-
-    For a whole layer, moe, the sizes are experts, tokens, intermediate width and hidden width.
-    """
-
-    op: str
-    groups: int
-    m: int
-    n: int
-    k: int
-
-    def __str__(self) -> str:
-        sizes = f"{self.m}x{self.n}x{self.k}"
-        if self.op == "dense":
-            return sizes
-        return f"{self.op}:{sizes}" if self.op == "wgrad" else f"{self.op}:{self.groups}x{sizes}"
+from octile._measure.shape import Shape
 
 
 class Suite(NamedTuple):

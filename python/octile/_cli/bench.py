@@ -7,11 +7,9 @@ from pathlib import Path
 import torch
 
 import octile
-from octile import _tables
 from octile._bench import overheads, peers, report
 from octile._bench.measure import Conditions, WrongResultError, measure
-from octile._bench.suites import SUITES, Shape
-from octile._bench.workloads import BUILDERS
+from octile._bench.suites import SUITES
 from octile._cli.common import (
     CommandError,
     add_device_argument,
@@ -20,6 +18,9 @@ from octile._cli.common import (
     import_tool,
     shape_argument,
 )
+from octile._measure.shape import Shape
+from octile._measure.workloads import BUILDERS
+from octile._runtime import tuning
 
 _CPU_SHAPES = [Shape("dense", 1, m, 1536, 576) for m in (1, 16, 256)]
 
@@ -76,7 +77,7 @@ def _selection(arguments: argparse.Namespace, on_gpu: bool) -> list[tuple[str, S
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with _tables.in_use(arguments.tuned):
+    with tuning.in_use(arguments.tuned):
         _run(arguments)
 
 
@@ -91,7 +92,7 @@ def _run(arguments: argparse.Namespace) -> None:
     print(f"Running on {description}.")
     environment["tuning"] = "none"
     if arguments.tuned:
-        table = _tables.table(device.index)
+        table = tuning.table(device.index)
         if not table.plans:
             raise CommandError(f"--tuned has {table}; run `octile tune` first")
         environment["tuning"] = table.contents()

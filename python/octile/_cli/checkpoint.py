@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octile._cli.common import CommandError, import_tool
-from octile._quantize import dequantize
+from octile._ops.quantize import dequantize
 
 _LOOKUP_TABLE = re.compile(r"embed|(^|\.)w[tp]e\.|^shared\.")
 

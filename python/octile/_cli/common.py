@@ -7,10 +7,9 @@ from types import ModuleType
 
 import torch
 
-from octile._bench.notation import parse_shape
-from octile._bench.suites import Shape
-from octile._bench.workloads import BUILDERS
-from octile._native import gpus
+from octile._measure.shape import Shape, parse_shape
+from octile._measure.workloads import BUILDERS
+from octile._runtime.native import gpus
 
 
 class CommandError(Exception):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import octile
-from octile._bench.timing import Batch
 from octile._cli.checkpoint import linear_weights
 from octile._cli.common import CommandError, add_device_argument, choose_device, positive
+from octile._measure.timing import Batch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

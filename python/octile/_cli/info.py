@@ -5,8 +5,8 @@ import importlib.metadata
 
 import torch
 
-from octile._native import build_info, gpus
-from octile._tables import table
+from octile._runtime.native import build_info, gpus
+from octile._runtime.tuning import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import statistics
 
-from octile import _tables
 from octile._bench.suites import SUITES
 from octile._cli.common import (
     CommandError,
@@ -13,6 +12,7 @@ from octile._cli.common import (
     positive,
     shape_argument,
 )
+from octile._runtime import tuning
 from octile._tune.api import DEFAULT_SECONDS, DEFAULT_TOKENS, TUNABLE_OPS, tune
 
 _SUITES = [name for name, suite in SUITES.items() if suite.shapes[0].op in TUNABLE_OPS]
@@ -84,4 +84,4 @@ def run(arguments: argparse.Namespace) -> None:
     speedups = [result.default_us / result.tuned_us for result in results]
     faster, mean = sum(speedup > 1 for speedup in speedups), statistics.geometric_mean(speedups)
     print(f"{faster} of {len(results)} got faster, for a geometric mean of {mean:.3f}x over all.")
-    print(f"Saved: {_tables.table(device.index)}")
+    print(f"Saved: {tuning.table(device.index)}")

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import torch
 
-from octile import _tables
-from octile._bench.notation import parse_shape
-from octile._bench.suites import Shape
-from octile._bench.workloads import BUILDERS
+from octile._measure.shape import Shape, parse_shape
+from octile._measure.workloads import BUILDERS
+from octile._runtime import tuning
 from octile._tune.model_config import model_shapes
 from octile._tune.nvrtc import Compiler
 from octile._tune.shape_file import read_shapes
@@ -54,7 +53,7 @@ def _device(wanted: str | torch.device | None) -> torch.device:
 
 
 def _require_writable_folder(device: torch.device) -> None:
-    path = _tables.table(device.index).path
+    path = tuning.table(device.index).path
     way_out = "set OCTILE_TUNING_DIR to a folder that can be written"
     if path is None:
         raise ValueError(f"there is nowhere to save the table; {way_out}")

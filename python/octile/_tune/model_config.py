@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from octile._bench.suites import Shape
+from octile._measure.shape import Shape
 
 _Layer = tuple[int, int]  # N and K
 

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from octile._native import library
+from octile._runtime.native import library
 
 _LIBRARY = "libnvrtc.so.13"
 _NEEDED_HEADERS = ("cuda.h", "cuda_fp8.h", "crt/host_defines.h", "cccl/cuda/ptx")

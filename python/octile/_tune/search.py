@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octile import _plans, _tables
-from octile._bench import check, timing
-from octile._bench.workloads import Contender, Workload
-from octile._plans import Plan
+from octile._measure import check, timing
+from octile._measure.workloads import Contender, Workload
+from octile._runtime import planner, tuning
+from octile._runtime.planner import Plan
 
 _LEAST_SCREENED = 8
 _FINALISTS = 4
@@ -37,14 +37,14 @@ class Product:
         if work.out.is_cuda:
             torch.cuda.empty_cache()  # torch keeps dead graphs' memory, even if a capture needs it
         contender.run(0)
-        self.plans = list(dict.fromkeys(_plans.candidates()))
+        self.plans = list(dict.fromkeys(planner.candidates()))
 
     def run(self, plan: Plan, copy: int = 0) -> None:
-        with _plans.forced(plan):
+        with planner.forced(plan):
             self._contender.run(copy)
 
     def is_right(self, plan: Plan, expected: list[Tensor]) -> bool:
-        with _plans.forced(plan):
+        with planner.forced(plan):
             return check.is_right(self._contender, self._work, expected)
 
     def bits(self, plan: Plan) -> Tensor:
@@ -59,11 +59,11 @@ class Product:
 
     def save(self, plan: Plan, cubin: bytes | None = None) -> None:
         self.run(plan)
-        _tables.save_last_plan(cubin)
+        tuning.save_last_plan(cubin)
 
     def program(self, plan: Plan) -> str:
         self.run(plan)
-        return _tables.last_program()
+        return tuning.last_program()
 
 
 def _screen(product: Product, seconds: float) -> list[Plan]:

@@ -6,8 +6,7 @@ import io
 import re
 from pathlib import Path
 
-from octile._bench.notation import UNGROUPED, parse_shape
-from octile._bench.suites import Shape
+from octile._measure.shape import UNGROUPED, Shape, parse_shape
 
 _SIZES = ("m", "n", "k")
 _COLUMNS = ("op", "groups", *_SIZES)

@@ -4,15 +4,15 @@ import warnings
 
 import torch
 
-from octile import _tables
-from octile._plans import Plan
+from octile._runtime import tuning
+from octile._runtime.planner import Plan
 from octile._tune.search import Product, rematch
 
 
 def speedup_from(cubin: bytes, product: Product, plan: Plan) -> float:
     """Saves the kernel if it gives the same bits as the plan's own, sooner. Otherwise returns 1."""
     expected, general = product.bits(plan), product.batch(plan)
-    with _tables.forced_kernel(cubin):
+    with tuning.forced_kernel(cubin):
         if not torch.equal(product.bits(plan), expected):
             warnings.warn(
                 f"tune: specializing {plan!r} changed a result; please report this", stacklevel=1

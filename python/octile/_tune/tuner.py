@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from octile._bench import check, workloads
-from octile._bench.suites import Shape
-from octile._plans import Plan
+from octile._measure import check, workloads
+from octile._measure.shape import Shape
+from octile._runtime.planner import Plan
 from octile._tune.nvrtc import CompileError, Compiler
 from octile._tune.search import Product, search
 from octile._tune.specialize import speedup_from

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from octile._gemm import gemm
+from octile._ops.gemm import gemm
 
 __all__ = ["fp8_matmul"]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import octile
 from octile._operands import BLOCK
-from octile._quantize import scales_shape
+from octile._ops.quantize import scales_shape
 from octile.nn._autograd import WEIGHT_BLOCK
 from octile.nn._weights import (
     as_bits,

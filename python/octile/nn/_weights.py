@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 import octile
-from octile._quantize import scales_shape
+from octile._ops.quantize import scales_shape
 from octile.nn._autograd import WEIGHT_BLOCK
 
 E4M3 = torch.float8_e4m3fn

@@ -7,7 +7,7 @@ import torch
 
 from cases.memory import Place
 from cases.plans import run_under_drawn_plan
-from octile import _plans
+from octile._runtime import planner
 
 
 class Case:
@@ -37,7 +37,7 @@ class Case:
         return self.bound(lambda other: tensor if other is place else other.within(memory))
 
     def forcing_plan(self):
-        return contextlib.nullcontext() if self.plan is None else _plans.forced(self.plan)
+        return contextlib.nullcontext() if self.plan is None else planner.forced(self.plan)
 
     def launch(self, call):
         if self.plan_draw is not None:

@@ -12,7 +12,7 @@ from cases.case import Case
 from cases.memory import Memory
 from cases.operands import PLAIN_DTYPES, to_e4m3
 from cases.plans import candidate_lines, parse
-from octile import _plans
+from octile._runtime import planner
 from oracle import E4M3, product
 
 
@@ -22,7 +22,7 @@ def _name(value):
 
 GEMM_KERNELS = {
     f"{index}_{kernel.layout}_{kernel.tile_rows}x{kernel.tile_cols}": index
-    for index, kernel in enumerate(_plans.kernels())
+    for index, kernel in enumerate(planner.kernels())
 }
 
 
@@ -40,7 +40,7 @@ def _under_each_kind_of_plan(case, kernel, memory):
     lines = candidate_lines(case.bound_to(memory))
     plans = [plan for plan in map(parse, lines) if plan.kernel == kernel]
     random.Random(kernel).shuffle(plans)
-    plans.sort(key=lambda plan: plan.output_buffer == _plans.FOR_FEEDER)  # has the most barriers
+    plans.sort(key=lambda plan: plan.output_buffer == planner.FOR_FEEDER)  # has the most barriers
     kinds = {(plan.cluster_rows * plan.cluster_cols > 1, plan.k_splits > 1): plan for plan in plans}
     cases = {kind: copy.copy(case) for kind in kinds}
     for kind, plan in kinds.items():
@@ -52,7 +52,7 @@ def gemm_cases(draw, kernel, k, device):
     """First two SMs take all the tiles, so that every ring wraps. Then come the plans that both
     multicast and split K, do only one of these, and do neither, as far as the kernel has them."""
     for block_rows in (1, 128):  # of the weights' scales: the finest that the kernel takes
-        case = _product_for(draw, _plans.kernels()[kernel], k, block_rows)
+        case = _product_for(draw, planner.kernels()[kernel], k, block_rows)
         memory = case.image.to(device, copy=True)
         if kinds := _under_each_kind_of_plan(case, kernel, memory):
             break

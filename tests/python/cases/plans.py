@@ -1,15 +1,15 @@
 """Finds the plans that could run a call, and draws one."""
 
-from octile import _plans
-from octile._native import library
+from octile._runtime import planner
+from octile._runtime.native import library
 
-_NEVER_LEGAL = _plans.Plan(*[0] * len(_plans.Plan._fields))
+_NEVER_LEGAL = planner.Plan(*[0] * len(planner.Plan._fields))
 
 
 def _runs_under(plan, call):
     """A plan that is refused writes nothing."""
     try:
-        with _plans.forced(plan):
+        with planner.forced(plan):
             call()
     except ValueError as error:
         if "not legal" not in str(error):
@@ -25,7 +25,7 @@ def candidate_lines(call):
 
 
 def parse(line):
-    return _plans.Plan(*map(int, line.split()))
+    return planner.Plan(*map(int, line.split()))
 
 
 def _varied(draw, plan):
@@ -33,7 +33,7 @@ def _varied(draw, plan):
     changes = {
         "clusters": draw.pick(1, 2, 3, 7, plan.clusters + 1),
         "stages": draw.between(2, plan.stages),
-        "output_buffer": draw.pick(_plans.ONE_SLOT, _plans.WHOLE_TILE, _plans.FOR_FEEDER),
+        "output_buffer": draw.pick(planner.ONE_SLOT, planner.WHOLE_TILE, planner.FOR_FEEDER),
         "cluster_rows": draw.pick(1, 2, 2, 4),
         "cluster_cols": draw.pick(1, 2, 2, 4),
         "band": draw.between(1, 5),

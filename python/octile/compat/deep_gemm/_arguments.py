@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from octile._frameworks import empty
 from octile._operands import BLOCK, require_tensor, split
+from octile._runtime.frameworks import empty
 from octile.compat.deep_gemm._settings import settings
 
 Pair = tuple[Tensor, Tensor]

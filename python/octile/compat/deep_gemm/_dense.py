@@ -4,8 +4,8 @@ import functools
 
 from torch import Size, Tensor
 
-from octile._native import library
 from octile._operands import split
+from octile._runtime.native import library
 from octile.compat.deep_gemm._arguments import (
     REMEMBERED_CHECKS,
     Block,

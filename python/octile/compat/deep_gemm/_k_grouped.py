@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from octile._native import library
 from octile._operands import BLOCK, ceil_div, require_tensor
+from octile._runtime.native import library
 from octile.compat.deep_gemm._arguments import (
     REMEMBERED_CHECKS,
     Pair,

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from octile._native import library
 from octile._operands import split
+from octile._runtime.native import library
 from octile.compat.deep_gemm._arguments import (
     Block,
     Pair,

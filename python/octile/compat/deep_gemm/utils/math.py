@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octile._operands import BLOCK, require_tensor
-from octile._quantize import quantize
+from octile._ops.quantize import quantize
 from octile.compat.deep_gemm._arguments import Block, Pair
 from octile.compat.deep_gemm._fallback import forwarder
 

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 from octile import _limits
 from octile._dispatch import dispatch
-from octile._frameworks import DType, Tensor, empty
-from octile._gate import Gate, gate_arguments, quantized_output
 from octile._operands import (
     DEFAULT_AMAX_FLOOR,
     Operand,
@@ -14,6 +12,8 @@ from octile._operands import (
     require_tensor,
     split,
 )
+from octile._ops.gate import Gate, gate_arguments, quantized_output
+from octile._runtime.frameworks import DType, Tensor, empty
 
 _SWIGLU = Gate()
 

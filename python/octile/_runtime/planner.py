@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from octile._native import library, records
+from octile._runtime.native import library, records
 
 ONE_SLOT, WHOLE_TILE, IN_STAGES, FOR_FEEDER = range(4)
 

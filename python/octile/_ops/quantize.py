@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from octile import _limits
 from octile._dispatch import dispatch
-from octile._frameworks import DType, Tensor, element_count, empty
 from octile._operands import (
     BLOCK,
     DEFAULT_AMAX_FLOOR,
@@ -16,6 +15,7 @@ from octile._operands import (
     require_tensor,
     split,
 )
+from octile._runtime.frameworks import DType, Tensor, element_count, empty
 
 Block = tuple[int, int]
 

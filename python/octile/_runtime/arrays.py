@@ -5,8 +5,8 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from octile._frameworks import array_module
-from octile._native import tvm_ffi
+from octile._runtime.frameworks import array_module
+from octile._runtime.native import tvm_ffi
 
 _DLPACK_BFLOAT = 4
 _DLPACK_FLOAT8_E4M3 = 10

@@ -5,9 +5,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from octile import _limits
 from octile._calls import call as call_library
 from octile._dispatch import dispatch
-from octile._frameworks import DType, Tensor, element_count, on_host
-from octile._gate import Gate, gate_arguments, quantized_output, wants_quantized
-from octile._native import library
 from octile._operands import (
     BLOCK,
     DEFAULT_AMAX_FLOOR,
@@ -18,6 +15,9 @@ from octile._operands import (
     require_tensor,
     split,
 )
+from octile._ops.gate import Gate, gate_arguments, quantized_output, wants_quantized
+from octile._runtime.frameworks import DType, Tensor, element_count, on_host
+from octile._runtime.native import library
 
 HeadSplits = tuple[int, int, int]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from octile._bench.workloads import Contender, Workload
+from octile._measure.workloads import Contender, Workload
 from octile._operands import BLOCK, Quantized
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import octile
-from octile._bench.suites import Shape
+from octile._measure.shape import Shape
 from octile._operands import BLOCK, Quantized, ceil_div
 
 # More than three times an H100's L2, so that no call finds its weights there.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy
 
-from octile._native import library, records, tvm_ffi
+from octile._runtime.native import library, records, tvm_ffi
 
 
 class Table(NamedTuple):

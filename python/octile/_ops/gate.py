@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from octile._frameworks import Tensor, empty
 from octile._operands import BLOCK, Quantized, ceil_div, require_tensor, split
+from octile._runtime.frameworks import Tensor, empty
 
 
 class Gate(NamedTuple):

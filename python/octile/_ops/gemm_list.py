@@ -6,9 +6,9 @@ from typing import TypeVar
 from octile import _limits
 from octile._calls import prepare_list
 from octile._dispatch import dispatch_list
-from octile._frameworks import DType, Tensor
-from octile._gemm import output_shape
 from octile._operands import Operand, check_out_dtype, new_output, split
+from octile._ops.gemm import output_shape
+from octile._runtime.frameworks import DType, Tensor
 
 _CALL = "gemm_list"
 _Item = TypeVar("_Item")

@@ -1,0 +1,1 @@
+"""The compiled library, and how a call reaches it from each framework."""
