@@ -205,8 +205,9 @@ Gpu::ContextRestorer::~ContextRestorer() {
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current
 void Gpu::launch(const void* entry, const Grid& grid, const void* params,
                  const LaunchOptions& options) const {
-  void* argument = const_cast<void*>(params);
-  check(cudaLaunchKernelExC(LaunchConfig(grid, options).get(), entry, &argument),
+  bool pdl = options.pdl;
+  std::array<void*, 2> arguments{const_cast<void*>(params), &pdl};
+  check(cudaLaunchKernelExC(LaunchConfig(grid, options).get(), entry, arguments.data()),
         "launch a kernel");
 }
 

@@ -27,7 +27,7 @@ class Gpu {
 
   [[nodiscard]] const Hardware& hardware() const { return *hardware_; }
 
-  /// `params` points to the kernel's one argument.
+  /// `params` points to the kernel's first argument. The second is `options.pdl`.
   void launch(const void* entry, const Grid& grid, const void* params,
               const LaunchOptions& options) const;
 

@@ -32,7 +32,7 @@ std::string specialized_program(const PlanRequest& request, const Plan& plan) {
   define("bool kIsWgrad", request.is_wgrad() ? "true" : "false");
   text << "};\n"
        << "template __global__ void gemm_kernel<SpecializedConfig<Constants>>(\n"
-       << "    const __grid_constant__ GemmParams);\n"
+       << "    const __grid_constant__ GemmParams, bool);\n"
        << "}\n";
   return text.str();
 }

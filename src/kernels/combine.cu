@@ -8,14 +8,14 @@ namespace {
 
 template <DType kType>
 __global__ void __launch_bounds__(TokenPieces::kThreads, 3)
-    combine_kernel(const __grid_constant__ Combination job) {
+    combine_kernel(const __grid_constant__ Combination job, bool pdl) {
   constexpr int kBatch = 16 / element_bytes(kType);  // rows in flight
   const auto [token, col] = TokenPieces{job.tokens, job.hidden}.locate(blockIdx.x, threadIdx.x);
   const int count = job.hidden - col;
   const bool is_whole = count >= kOctet && job.input.has_aligned_octets();
   const int lane = lane_index();
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  let_next_kernel_start(pdl);
 
   Octet sums = {};
   for (int first = 0; first < job.top_k; first += kBatch) {

@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreadsPerRow = kBlock / kOctet;
 
 __global__ void __launch_bounds__(kQuantizeThreads)
-    dequantize_kernel(const __grid_constant__ Dequantization job) {
+    dequantize_kernel(const __grid_constant__ Dequantization job, bool pdl) {
   const Matrix& input = job.input.data;
   const Matrix& output = job.output;
   const auto [matrix, row_block, col_block] = job.blocks().locate(blockIdx.x);
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kQuantizeThreads)
   const bool is_vector =
       input.has_aligned_octets() && output.has_aligned_octets() && col + kOctet <= job.cols;
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  let_next_kernel_start(pdl);
 
   for (int row = first_row; row < end_row; row += kQuantizeThreads / kThreadsPerRow) {
     if (is_vector) {

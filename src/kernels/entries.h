@@ -1,4 +1,5 @@
-// Every kernel's entry point and parameters, for the host to launch. Each takes a single struct.
+// Every kernel's entry point and parameters, for the host to launch. Each takes a struct, and
+// then `LaunchOptions::pdl`.
 #pragma once
 
 #include "core/flat_groups.h"

@@ -55,7 +55,7 @@ OCTILE_DEVICE void copy_as_warp(Binding& to, const Binding& from) {
 
 template <int kCapacity>
 __global__ void __launch_bounds__(kWarpSize)
-    list_setup_kernel(const __grid_constant__ ListSetupParams<kCapacity> params) {
+    list_setup_kernel(const __grid_constant__ ListSetupParams<kCapacity> params, bool pdl) {
   __shared__ alignas(Binding) uint8_t draft_bytes[sizeof(Binding)];
   Binding& draft = *reinterpret_cast<Binding*>(draft_bytes);
   const ListSetupHeader& header = params.header;
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kWarpSize)
   }
   __syncwarp();
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  let_next_kernel_start(pdl);
   if (lane_index() == 0) header.extents[index] = params.items[blockIdx.x].problem.extent();
   copy_as_warp(header.bindings[index], draft);
   release_maps();

@@ -13,8 +13,8 @@ namespace octile::detail {
 template <class Config, bool kSharesTokens, bool kSharesWeights>
 class OperandLoader {
  public:
-  OCTILE_DEVICE explicit OperandLoader(const GemmParams& params)
-      : params_(params), stage_(Config::shared(params)) {}
+  OCTILE_DEVICE OperandLoader(const GemmParams& params, bool pdl)
+      : params_(params), pdl_(pdl), stage_(Config::shared(params)) {}
 
   OCTILE_DEVICE void run() {
     TileCursor tiles;
@@ -27,7 +27,7 @@ class OperandLoader {
       load_tile(tile, boxes, is_first ? start_up(tile, boxes) : 0);
     }
     wait_for_previous_kernel();
-    let_next_kernel_start();
+    let_next_kernel_start(pdl_);
 
     // Partners still have to arrive on our `empty` barriers, so this CTA must outlive that.
     if (kSharesTokens || kSharesWeights) {
@@ -78,11 +78,11 @@ class OperandLoader {
   OCTILE_DEVICE void load_tile(const Tile& tile, const Boxes& boxes, int first_block) {
     const int handover_block =
         greater(tile.k_blocks - Config::plan(params_).handover_blocks, first_block);
-    const int handover_k = tile.is_last ? k_of<Config>(tile, handover_block) : -1;
+    const int handover_k = tile.is_last && pdl_ ? k_of<Config>(tile, handover_block) : -1;
     const int end_k = k_of<Config>(tile, tile.k_blocks);
 #pragma unroll 1
     for (int k = k_of<Config>(tile, first_block); k < end_k; k += kBlockDepth, stage_.advance()) {
-      if (k == handover_k) let_next_kernel_start();
+      if (k == handover_k) let_next_kernel_start(/*pdl=*/true);
       stage_.wait_until_empty();
       load_weights(boxes, *stage_, k);
       load_tokens(boxes, *stage_, k);
@@ -100,20 +100,21 @@ class OperandLoader {
   }
 
   const GemmParams& params_;
+  bool pdl_;
   StageCursor<Stage> stage_;
 };
 
 template <class Config>
-OCTILE_DEVICE void load_operands(const GemmParams& params) {
+OCTILE_DEVICE void load_operands(const GemmParams& params, bool pdl) {
   wait_for_cluster_headers();
   if (!elect_one()) return;
   const ClusterShape cluster = Config::plan(params).cluster;
   if (cluster.cols > 1) {
-    cluster.rows > 1 ? OperandLoader<Config, true, true>(params).run()
-                     : OperandLoader<Config, true, false>(params).run();
+    cluster.rows > 1 ? OperandLoader<Config, true, true>(params, pdl).run()
+                     : OperandLoader<Config, true, false>(params, pdl).run();
   } else {
-    cluster.rows > 1 ? OperandLoader<Config, false, true>(params).run()
-                     : OperandLoader<Config, false, false>(params).run();
+    cluster.rows > 1 ? OperandLoader<Config, false, true>(params, pdl).run()
+                     : OperandLoader<Config, false, false>(params, pdl).run();
   }
 }
 

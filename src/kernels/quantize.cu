@@ -80,14 +80,14 @@ OCTILE_DEVICE void load_patch(RawOctet<kType> (&patch)[kOctet], const Matrix& in
 
 template <DType kType>
 __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kFloat32 ? 2 : 4)
-    quantize_kernel(const __grid_constant__ Quantization job) {
+    quantize_kernel(const __grid_constant__ Quantization job, bool pdl) {
   __shared__ alignas(16) Lines row_lines;
   __shared__ alignas(16) Lines col_lines;
   __shared__ uint32_t warp_amax[kWarps];
 
   const auto [matrix, row_block, col_block] = job.blocks().locate(blockIdx.x);
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  let_next_kernel_start(pdl);
 
   const auto [first_row, end_row] = job.row_block<WarpLanes>(matrix, row_block);
   const int rows = end_row - first_row;

@@ -42,10 +42,10 @@ OCTILE_DEVICE void repack(const RepackParams& job, uint16_t (&tile)[kTile][kTile
 }
 
 __global__ void __launch_bounds__(RepackParams::kThreads)
-    repack_kernel(const __grid_constant__ RepackParams job) {
+    repack_kernel(const __grid_constant__ RepackParams job, bool pdl) {
   __shared__ uint16_t tile[kTile][kTile + 2];  // padded against bank conflicts
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  let_next_kernel_start(pdl);
   element_bytes(job.from.dtype) == 1 ? repack<uint8_t>(job, tile) : repack<uint16_t>(job, tile);
 }
 

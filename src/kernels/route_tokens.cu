@@ -94,14 +94,14 @@ OCTILE_DEVICE void store_scales(const TokenRouting& job, const int* rows, int fi
 }
 
 __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
-    route_tokens_kernel(const __grid_constant__ RouteParams params) {
+    route_tokens_kernel(const __grid_constant__ RouteParams params, bool pdl) {
   __shared__ int rows[kMaxTopK];
   __shared__ float scales[kBlocksPerPiece];
   const TokenRouting& job = params.job;
   const TokenPieces pieces{job.sorting.choices.tokens, job.hidden};
   const auto [token, col] = pieces.locate(blockIdx.x, threadIdx.x);
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  let_next_kernel_start(pdl);
   if (token >= pieces.tokens)
     return write_offsets(job.sorting, static_cast<int>(blockIdx.x - pieces.count()));
 

@@ -63,7 +63,7 @@ OCTILE_DEVICE void write_runs(const RowRunsParams& job, Edges edges, int first_r
 }
 
 __global__ void __launch_bounds__(RowRunsParams::kThreads)
-    row_runs_kernel(const __grid_constant__ RowRunsParams job) {
+    row_runs_kernel(const __grid_constant__ RowRunsParams job, bool pdl) {
   __shared__ int warp_runs[kWarps];
   const auto cluster = cooperative_groups::this_cluster();
   const int lane = lane_index();
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(RowRunsParams::kThreads)
   const bool has_row = lane_row < lesser(end, job.ids.rows);
   if (has_row) prefetch_to_l2(job.ids.ids + lane_row * job.ids.stride);
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  let_next_kernel_start(pdl);
 
   // Backwards, which leaves the first piece's edges at hand. Few stretches have a second.
   Edges edges;

@@ -100,14 +100,14 @@ OCTILE_DEVICE void place_choices(const Sorting& job, const int* first_rows, int*
 }
 
 __global__ void __launch_bounds__(SortGrid::kThreads, 1)
-    sort_choices_kernel(const __grid_constant__ Sorting job) {
+    sort_choices_kernel(const __grid_constant__ Sorting job, bool pdl) {
   __shared__ Counts counts;
   int* warp_counts = counts.by_warp[warp_index()];
   const int own_bucket = static_cast<int>(threadIdx.x);
   for (int bucket = lane_index(); bucket < kBuckets; bucket += kWarpSize) warp_counts[bucket] = 0;
   __syncwarp();
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  let_next_kernel_start(pdl);
 
   for_each_choice(job.choices, [&](int /*choice*/, int bucket) {
     if (bucket != kDropped && bucket < kBuckets) atomicAdd(&warp_counts[bucket], 1);

@@ -25,9 +25,9 @@ OCTILE_DEVICE void unflatten(const Unflattening& job) {
 }
 
 __global__ void __launch_bounds__(UnflattenParams::kThreads, 4)
-    unflatten_kernel(const __grid_constant__ UnflattenParams params) {
+    unflatten_kernel(const __grid_constant__ UnflattenParams params, bool pdl) {
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  let_next_kernel_start(pdl);
 #pragma unroll 1
   for (const Unflattening& job : params.operands) unflatten(job);
 }

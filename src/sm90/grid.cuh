@@ -12,8 +12,9 @@ OCTILE_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wai
 
 /// The next kernel may start once every CTA has said so. Its own wait still covers all our writes.
 /// No kernel says so before its own wait, so the next may rely on all kernels before this one.
-OCTILE_DEVICE void let_next_kernel_start() {
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+/// `pdl` is `LaunchOptions::pdl`, which every kernel gets as its last argument.
+OCTILE_DEVICE void let_next_kernel_start(bool pdl) {
+  if (pdl) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 OCTILE_DEVICE bool is_in_cluster() { return cuda::ptx::get_sreg_cluster_nctarank() > 1; }
