@@ -46,18 +46,28 @@ struct OutputOptions {
   std::optional<HeadSplits> head_splits;
 };
 
-/// The activation `g * sigmoid(alpha * g) * (u + beta)`, which by default is SwiGLU. `limit` first
-/// caps `g` above, and `u` on both sides.
+enum class Activation {
+  kSilu,      ///< `g * sigmoid(alpha * g) * (u + beta)`, which by default is SwiGLU.
+  kGeluTanh,  ///< `gelu(g) * (u + beta)`, with GELU in its tanh form.
+  kRelu2,     ///< `max(g, 0)^2`. There is no `u`, so the weights have N rows and not 2N.
+};
+
+/// An activation, and how the weights hold its inputs.
 struct Gate {
   float alpha = 1.0F;
   float beta = 0.0F;
+  /// First caps `g` above, and `u` on both sides.
   float limit = std::numeric_limits<float>::infinity();
+  Activation activation = Activation::kSilu;
+  /// Whether gate and up each have 128x128 blocks of their own, rather than those of one matrix. It
+  /// is needed where `N % 128 > 64`, since the scales then have the same shape either way.
+  std::optional<bool> quantized_apart{};
 };
 
 /// Makes `out` the e4m3 data of an operand with 1x128 scales, as `quantize` would.
 struct QuantizedOutput {
   TensorView scales;  ///< FP32 `[..., M, ceil(N/128)]`.
-  float amax_floor = 1e-4F;
+  float amax_floor = 0.0F;
   bool power_of_two = false;
 };
 
@@ -94,10 +104,12 @@ struct Routing {
   bool zero_padding = false;
   /// The expected rows in a group, or 0 if unknown. It changes only the speed.
   int expected_rows = 0;
+  /// Write zeros to every row of `out` that belongs to no group. Otherwise those are left alone.
+  bool zero_unused = false;
 };
 
-/// Multiplies each group of `a`'s rows by its expert in `b` `[G, N, K]`. Rows of `out` that belong
-/// to no group are left as they were. Bad routing values are clamped or skipped.
+/// Multiplies each group of `a`'s rows by its expert in `b` `[G, N, K]`. Bad routing values are
+/// clamped or skipped.
 void grouped_gemm(const Operand& a, const Operand& b, const Routing& routing, const TensorView& out,
                   const GemmOptions& options = {});
 
@@ -108,9 +120,13 @@ size_t grouped_gemm_scratch_bytes(const Operand& a, const Operand& b, const Rout
 /// from the padding id -1. `routing.values` must be a copy on the CPU. `rows` is M, or max_m.
 void check_routing(const Routing& routing, int groups, int64_t rows);
 
+/// The same for the offsets of `grouped_wgrad`, whose padded groups must fit in `k`.
+void check_wgrad_offsets(const TensorView& offsets, int64_t k);
+
 /// One weight gradient per group: `out[g] = a[:, group g] @ b[:, group g].T`, for `a` `[M, K]`,
 /// `b` `[N, K]` and `out` `[G, M, N]`. `offsets` are the groups' unpadded ends. Along K each group
-/// starts on a multiple of 128 and is padded with zeros, as `quantize_with_transpose` lays it out.
+/// starts on a multiple of 128 and is padded with zeros, as `quantize_with_transpose` lays it out,
+/// so K is a multiple of 128.
 ///
 /// The data may also be flat: one dimension that holds each group's `[M, k]` or `[N, k]` matrix in
 /// turn, with scales `[rows, all the groups' blocks]`. They are then padded in scratch memory.

@@ -15,13 +15,15 @@ struct RouteOptions : LaunchOptions {
   /// int32 `[all experts]`: each id's expert on this device, or -1 if it is elsewhere.
   std::optional<TensorView> expert_map;
   /// As in `quantize`.
-  float amax_floor = 1e-4F;
+  float amax_floor = 0.0F;
   bool power_of_two = false;
+  /// Write zeros to the rows after the last expert's, which are otherwise left alone.
+  bool zero_unused = false;
 };
 
 /// Tokens sorted by expert, with a row for each choice.
 struct RoutedTokens {
-  Operand tokens;  ///< e4m3 `[T * top_k, H]` and FP32 1x128 scales. Unused rows are not written.
+  Operand tokens;      ///< e4m3 `[T * top_k, H]` and FP32 1x128 scales.
   TensorView offsets;  ///< Contiguous int32 `[E]`: each expert's end row, for `grouped_gemm`.
   TensorView rows;  ///< Contiguous int32 `[T, top_k]`: each choice's row, or -1 if it is dropped.
 };
@@ -44,12 +46,13 @@ struct MoeOptions : ExecutionOptions {
   std::optional<TensorView> down_bias;     ///< `[E, H]` or `[H]`.
   /// As in `RouteOptions`. The last two hold for the tokens and for the activations.
   std::optional<TensorView> expert_map;
-  float amax_floor = 1e-4F;
+  float amax_floor = 0.0F;
   bool power_of_two = false;
 };
 
 /// `moe_route`, a gated `grouped_gemm` with `w_gate_up` `[E, 2I, H]` and quantized output, a
-/// `grouped_gemm` with `w_down` `[E, H, I]` that rounds to `out`'s type, and `moe_combine`.
+/// `grouped_gemm` with `w_down` `[E, H, I]`, and `moe_combine`. The experts' outputs are FP32 if
+/// `out` is, and otherwise BF16: in FP16 they could overflow before their weights are applied.
 /// `out` `[T, H]` may be `x` itself.
 void moe(const Operand& x, const Operand& w_gate_up, const Operand& w_down,
          const TensorView& topk_ids, const TensorView& topk_weights, const TensorView& out,

@@ -8,16 +8,19 @@
 
 namespace octile {
 
-/// For each block, `scale = max(amax, amax_floor) / 448` and `data = x * (1 / scale)`.
+/// For each block, `scale = max(amax, amax_floor) / 448`, but at least 2^-126, and
+/// `data = x * (1 / scale)`.
 struct QuantizeOptions : LaunchOptions {
-  float amax_floor = 1e-4F;
+  float amax_floor = 0.0F;
   /// Round each scale up to a power of two.
   bool power_of_two = false;
-  /// int32 `[G]`, for `x` `[G, max_m, K]`: rows past a group's count are neither read nor written.
+  /// int32 `[G]`, for `x` `[G, max_m, K]`: rows past a group's count are not read.
   /// Only `quantize` takes it.
   std::optional<TensorView> counts;
   /// int32 `[G]` end rows, for `x` `[M, K]`. Only `quantize_with_transpose` takes it.
   std::optional<TensorView> offsets;
+  /// Write zeros to the data and scales that no group covers, which are otherwise left alone.
+  bool zero_unused = false;
 };
 
 /// Quantizes `x` `[..., rows, K]` (BF16, FP16 or FP32, in any strides) into `out`. The shape of
@@ -27,14 +30,14 @@ void quantize(const TensorView& x, const Operand& out, const QuantizeOptions& op
 /// Quantizes `x` into `out`, if given, and `x.T` into `transposed`, reading `x` once.
 ///
 /// With `options.offsets`, each group of rows starts a new block of `transposed` and is padded with
-/// zeros. `transposed` then has `grouped_capacity(M, G)` columns, and those past the last group
-/// are not written, nor are the rows of `out` past it.
+/// zeros. `transposed` then has `grouped_capacity(M, G)` columns.
 void quantize_with_transpose(const TensorView& x, const std::optional<Operand>& out,
                              const Operand& transposed, const QuantizeOptions& options = {});
 
 /// The most that `rows` rows in `groups` groups can take up when each is padded to whole blocks.
 constexpr int64_t grouped_capacity(int64_t rows, int64_t groups) {
-  return (rows + groups * (kScaleBlock - 1)) / kScaleBlock * kScaleBlock;
+  const int64_t occupied = groups < rows ? groups : rows;
+  return (rows + occupied * (kScaleBlock - 1)) / kScaleBlock * kScaleBlock;
 }
 
 /// `out = data * scales`, as BF16, FP16 or FP32.

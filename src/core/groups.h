@@ -65,6 +65,7 @@ struct Groups {
   int64_t routing_stride = 1;
   int alignment = 1;
   bool zero_padding = false;
+  bool zero_unused = false;       // whether the results that no group covers are zeroed
   bool skips_empty_sums = false;  // a group with no K would only add zeros
   bool holds_lengths = false;     // with kKOffsets: the groups' lengths, instead of their ends
   bool is_sorted = false;         // whether those with the tallest tiles are worked on first
@@ -137,21 +138,47 @@ struct PaddedBlock {
   Span contents{0, 0};  // empty for a block past the last group
 };
 
-/// `groups` holds end offsets, of which `limit` is the largest possible. All lanes call this.
+/// Finds padded blocks. They must be asked for in ascending order, since it never reads back, and
+/// so any number of them cost one pass over the groups.
 template <class Lanes>
-OCTILE_PORTABLE PaddedBlock find_padded_block(const Groups& groups, int limit, int block) {
-  OffsetReader<Lanes> offsets;
-  BlockPacker<Lanes> packer;
-  for (int first = 0; first < groups.count; first += Lanes::kCount) {
-    const Span group = offsets.next_along_k(groups, first + Lanes::index(), limit);
-    const Span blocks = packer.next(group);
-    if (block >= Lanes::from_last(blocks.end)) continue;
-    const bool is_mine = blocks.begin <= block && block < blocks.end;
-    const Span found{Lanes::from_one(group.begin, is_mine), Lanes::from_one(group.end, is_mine)};
-    const int begin = found.begin + (block - Lanes::from_one(blocks.begin, is_mine)) * kBlock;
-    return {found, {begin, lesser(begin + kBlock, found.end)}};
+class PaddedBlockFinder {
+ public:
+  /// `groups` holds end offsets, of which `limit` is the largest possible. All lanes call this.
+  OCTILE_PORTABLE PaddedBlock find(const Groups& groups, int limit, int block) {
+    for (; first_ < groups.count; first_ += Lanes::kCount) {
+      OffsetReader<Lanes> offsets = offsets_;
+      BlockPacker<Lanes> packer = packer_;
+      const Span group = offsets.next_along_k(groups, first_ + Lanes::index(), limit);
+      const Span blocks = packer.next(group);
+      if (block < Lanes::from_last(blocks.end)) {
+        const bool is_mine = blocks.begin <= block && block < blocks.end;
+        const Span found{Lanes::from_one(group.begin, is_mine),
+                         Lanes::from_one(group.end, is_mine)};
+        const int begin = found.begin + (block - Lanes::from_one(blocks.begin, is_mine)) * kBlock;
+        return {found, {begin, lesser(begin + kBlock, found.end)}};
+      }
+      offsets_ = offsets;
+      packer_ = packer;
+    }
+    return {};
   }
-  return {};
+
+ private:
+  // As they were at the start of the window that held the last block.
+  int first_ = 0;
+  OffsetReader<Lanes> offsets_;
+  BlockPacker<Lanes> packer_;
+};
+
+/// Where the last group ends, for `groups` that hold end offsets. All lanes call this.
+template <class Lanes>
+OCTILE_PORTABLE int last_end(const Groups& groups, int limit) {
+  if (groups.count > 0 && groups.value(groups.count - 1) >= limit) return limit;
+  int end = 0;
+  for (int position = Lanes::index(); position < groups.count; position += Lanes::kCount) {
+    end = greater(end, groups.value(position));
+  }
+  return lesser(Lanes::from_last(Lanes::running_max(end)), limit);
 }
 
 /// Reads the groups in order, one per lane at a time.
@@ -221,5 +248,28 @@ class GroupReader {
   OffsetReader<Lanes> offsets_;
   BlockPacker<Lanes> packer_;
 };
+
+/// Calls `visit(matrix, rows)` with every stretch of rows that no group covers. All lanes call
+/// this, and visit together. Each brings a stretch of its own, which is usually empty.
+template <class Lanes, class Visit>
+OCTILE_PORTABLE void for_each_gap(const Groups& groups, Visit visit) {
+  const int limit = groups.extent.rows;
+  const bool shares_matrix = groups.grouping != Grouping::kCounts;
+  int covered = 0;
+  for (GroupReader<Lanes> reader(groups); !reader.done();) {
+    const Group group = reader.next();
+    const int rows = group.extent.rows;
+    if (shares_matrix) {
+      const int end = greater(Lanes::running_max(rows > 0 ? group.first_row + rows : 0), covered);
+      const int begin = Lanes::from_previous(end, covered);
+      covered = Lanes::from_last(end);
+      visit(0, Span{begin, rows > 0 ? group.first_row : begin});
+    } else {
+      const bool exists = group.extent.cols > 0;
+      visit(group.index, Span{rows, exists ? limit : rows});
+    }
+  }
+  if (shares_matrix) visit(0, Span{covered, Lanes::index() == 0 ? limit : covered});
+}
 
 }  // namespace octile::detail

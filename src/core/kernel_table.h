@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "core/gating.h"
+#include "core/epilogue/kinds.h"
 #include "core/numeric.h"
 #include "core/tile.h"
 
@@ -13,6 +13,10 @@ namespace octile::detail {
 inline constexpr int kSlabRows = 64;
 inline constexpr int kWarpsPerGroup = 4;
 inline constexpr int kWarpRows = kSlabRows / kWarpsPerGroup;
+
+/// A later part of the weights, such as up, may start inside a block of 128x128 scales. On any
+/// multiple of this, runs of columns still share a scale.
+inline constexpr int kPartScaleRun = 16;
 
 enum class Layout : int {
   kPerBlock,  // tokens on the left; 128 weight rows share a scale
@@ -29,11 +33,13 @@ struct KernelShape {
   int ctas_per_sm = 1;
   bool is_list = false;
   DType operands = DType::kFloat8E4M3;
-  bool is_gated = false;  // the right operand is half gate and half up
+  EpilogueKind epilogue = EpilogueKind::kPlain;
   /// Warpgroups divide the right operand, not the left, and stay even however few slabs have rows.
   bool side_by_side = false;
 
   [[nodiscard]] constexpr bool swapped() const { return layout == Layout::kSwapped; }
+  /// The right operand has a run of rows for each part of the weights, such as gate and up.
+  [[nodiscard]] constexpr int parts() const { return parts_of(epilogue); }
   [[nodiscard]] constexpr int math_warps() const { return math_groups * kWarpsPerGroup; }
   [[nodiscard]] constexpr int threads() const {
     return (math_warps() + kWarpsPerGroup) * kWarpSize;
@@ -47,11 +53,11 @@ struct KernelShape {
 
   [[nodiscard]] constexpr int weight_rows() const { return swapped() ? left_rows() : right_rows(); }
   /// How much of the width is left to store.
-  [[nodiscard]] constexpr int out_width() const { return is_gated ? width / 2 : width; }
+  [[nodiscard]] constexpr int out_width() const { return width / parts(); }
 
   [[nodiscard]] constexpr TileShape tile() const {
     return swapped() ? TileShape{width, left_rows(), width}
-                     : TileShape{left_rows(), is_gated ? out_width() : right_rows(), kSlabRows};
+                     : TileShape{left_rows(), right_rows() / parts(), kSlabRows};
   }
 
   /// The sums and one step's results must all fit in registers, so the widest tiles take two steps.
@@ -62,7 +68,7 @@ struct KernelShape {
   /// How many rows of the right operand are sure to share a scale, wherever the tile starts.
   [[nodiscard]] constexpr int rows_per_right_scale() const {
     if (layout != Layout::kPerBlock) return 1;
-    return is_gated ? Gating::kScaleRun : lesser(width & -width, kBlock);
+    return parts() > 1 ? kPartScaleRun : lesser(width & -width, kBlock);
   }
 
   [[nodiscard]] constexpr int sums_per_thread() const { return slabs * width / 2; }
@@ -88,13 +94,13 @@ struct KernelShape {
   }
 };
 
-/// A gated tile's output is one block wide, so that it can be quantized on the spot.
-constexpr KernelShape gated(Layout layout, int math_groups) {
+/// Such a tile's output is one block wide, so that it can be quantized on the spot.
+constexpr KernelShape activating(EpilogueKind epilogue, Layout layout, int math_groups) {
   return {.layout = layout,
           .math_groups = math_groups,
           .slabs = 1,
-          .width = 2 * kBlock,
-          .is_gated = true};
+          .width = parts_of(epilogue) * kBlock,
+          .epilogue = epilogue};
 }
 
 constexpr KernelShape side_by_side(int slabs, int width) {
@@ -141,9 +147,9 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     {Layout::kPerRow, 2, 1, 128},
     {Layout::kPerRow, 2, 2, 96},
     {Layout::kPerRow, 3, 1, 128},
-    gated(Layout::kPerBlock, 1),
-    gated(Layout::kPerBlock, 2),
-    gated(Layout::kPerRow, 2),
+    activating(EpilogueKind::kGated, Layout::kPerBlock, 1),
+    activating(EpilogueKind::kGated, Layout::kPerBlock, 2),
+    activating(EpilogueKind::kGated, Layout::kPerRow, 2),
     for_lists({Layout::kSwapped, 2, 1, 64}),
     for_lists({Layout::kPerBlock, 2, 1, 128}),
     for_lists({Layout::kPerBlock, 2, 1, 256}),
@@ -151,6 +157,9 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     for_lists(side_by_side(2, 128)),
     for_lists({Layout::kPerBlock, 2, 1, 256}, DType::kBFloat16),
     for_lists({Layout::kPerBlock, 2, 1, 256}, DType::kFloat16),
+    activating(EpilogueKind::kSquaredRelu, Layout::kPerBlock, 1),
+    activating(EpilogueKind::kSquaredRelu, Layout::kPerBlock, 2),
+    activating(EpilogueKind::kSquaredRelu, Layout::kPerRow, 2),
 });
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());

@@ -9,6 +9,12 @@
 #define OCTILE_PORTABLE inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define OCTILE_UNROLL _Pragma("unroll")
+#else
+#define OCTILE_UNROLL
+#endif
+
 namespace octile::detail {
 
 inline constexpr int kWarpSize = 32;

@@ -1,6 +1,7 @@
 // A validated product, in the one form that the planner and both back ends take.
 #pragma once
 
+#include "core/epilogue/kinds.h"
 #include "core/groups.h"
 #include "core/matrix.h"
 #include "core/output.h"
@@ -19,14 +20,14 @@ struct Problem {
   int m = 0;
   int n = 0;
   int k = 0;
-  bool is_gated = false;  // see Gating
+  EpilogueKind epilogue = EpilogueKind::kPlain;
   Matrix tokens;
   Matrix weights;
   Scales token_scales;
   Scales weight_scales;
   Output output;
 
-  [[nodiscard]] OCTILE_PORTABLE int weight_rows() const { return is_gated ? 2 * n : n; }
+  [[nodiscard]] OCTILE_PORTABLE int weight_rows() const { return parts_of(epilogue) * n; }
   [[nodiscard]] OCTILE_PORTABLE Extent extent() const {
     return {m, n, ceil_div(k, k_per_stage(tokens.dtype))};
   }

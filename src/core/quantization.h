@@ -33,6 +33,29 @@ struct QuantizedMatrix {
 
   [[nodiscard]] OCTILE_PORTABLE bool wanted() const { return data.data != nullptr; }
   [[nodiscard]] OCTILE_PORTABLE bool per_block() const { return scales.row_shift != 0; }
+
+  /// Zeroes some rows of one K block, of which the data have `cols` columns, and the scales that
+  /// only those rows have. `threads` threads share the work.
+  OCTILE_PORTABLE void zero(int matrix, Span rows, int k_block, int cols, int thread,
+                            int threads) const {
+    constexpr int kPiecesPerRow = kBlock / kOctet;
+    for (int piece = thread; piece < rows.size() * kPiecesPerRow; piece += threads) {
+      const int row = rows.begin + piece / kPiecesPerRow;
+      const int col = piece % kPiecesPerRow * kOctet;
+      uint8_t* bytes =
+          static_cast<uint8_t*>(data.data) + data.offset(matrix, row, k_block * kBlock + col);
+      if (col + kOctet <= cols && data.has_aligned_octets()) {
+        *reinterpret_cast<uint64_t*>(bytes) = 0;
+      } else {
+        for (int i = 0; i < lesser(cols - col, int{kOctet}); ++i) bytes[i * data.col_stride] = 0;
+      }
+      if (col == 0 && (!per_block() || row % kBlock == 0)) {
+        const Matrix& values = scales.values;
+        static_cast<float*>(values.data)[values.offset(matrix, row >> scales.row_shift, k_block)] =
+            0;
+      }
+    }
+  }
 };
 
 /// Numbers the 128x128 blocks of a batch of matrices, along their rows.
@@ -69,18 +92,42 @@ struct Quantization {
   ScaleRule rule;
 
   [[nodiscard]] OCTILE_PORTABLE BlockGrid blocks() const {
-    return {matrices, ceil_div(transposed_cols, kBlock), ceil_div(groups.extent.cols, kBlock)};
+    const int rows = greater(transposed_cols, groups.extent.rows);
+    return {matrices, ceil_div(rows, kBlock), ceil_div(groups.extent.cols, kBlock)};
   }
 
-  /// The input rows behind block `block` of matrix `matrix`. All lanes call this together.
+  /// Those of a block's 128 rows that come before `end`.
+  OCTILE_PORTABLE static Span rows_before(int end, int row_block) {
+    return {row_block * kBlock, clamp(end, row_block * kBlock, (row_block + 1) * kBlock)};
+  }
+
+  /// The input rows behind a block. All lanes call this together, for blocks in ascending order.
   template <class Lanes>
-  [[nodiscard]] OCTILE_PORTABLE Span row_block(int matrix, int block) const {
-    int rows = groups.extent.rows;
+  [[nodiscard]] OCTILE_PORTABLE Span source_rows(BlockGrid::Position block,
+                                                 PaddedBlockFinder<Lanes>& finder) const {
+    const int rows = groups.extent.rows;
     if (groups.grouping == Grouping::kKOffsets) {
-      return find_padded_block<Lanes>(groups, rows, block).contents;
+      return finder.find(groups, rows, block.row_block).contents;
     }
-    if (groups.grouping == Grouping::kCounts) rows = clamp(groups.value(matrix), 0, rows);
-    return {block * kBlock, clamp(rows, block * kBlock, (block + 1) * kBlock)};
+    const int count = groups.is_routed() ? clamp(groups.value(block.matrix), 0, rows) : rows;
+    return rows_before(count, block.row_block);
+  }
+
+  /// Zeroes what no group covers of a block of each output. With offsets, `last_end` is where the
+  /// last group ends.
+  OCTILE_PORTABLE void zero_unused(BlockGrid::Position block, Span source, int last_end, int thread,
+                                   int threads) const {
+    const auto [matrix, row_block, col_block] = block;
+    const Span cols = rows_before(groups.extent.cols, col_block);
+    if (direct.wanted()) {
+      const Span rows = rows_before(groups.extent.rows, row_block);
+      const int used = groups.grouping == Grouping::kCounts ? source.end : last_end;
+      direct.zero(matrix, {greater(used, rows.begin), rows.end}, col_block, cols.size(), thread,
+                  threads);
+    }
+    if (transposed.wanted() && source.size() == 0 && row_block * kBlock < transposed_cols) {
+      transposed.zero(matrix, cols, row_block, kBlock, thread, threads);
+    }
   }
 };
 

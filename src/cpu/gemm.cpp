@@ -1,11 +1,11 @@
 #include "cpu/gemm.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "core/lanes.h"
 #include "core/scheduler.h"
-#include "cpu/padded_blocks.h"
 #include "cpu/parallel.h"
 #include "cpu/quantize.h"
 #include "cpu/tile_product.h"
@@ -13,8 +13,13 @@
 namespace octile::detail::cpu {
 namespace {
 
+struct ExactMath {
+  static float exp2(float value) { return std::exp2(value); }
+  static float reciprocal(float value) { return 1.0F / value; }
+};
+
 /// Sets `values` to one of a tile's rows, as it is to be stored but for any quantization.
-void finish_row(const Problem& problem, const Gating& gating, const Tile& tile,
+void finish_row(const Problem& problem, const ActivationParams& activation, const Tile& tile,
                 const TileProduct& product, int row, std::span<float> values) {
   const Output& output = problem.output;
   const float out_scale = output.load_scale();
@@ -25,27 +30,29 @@ void finish_row(const Problem& problem, const Gating& gating, const Tile& tile,
     return finish_sum(sum, output.column_scales.load_or(1.0F, tile.group, 0, col),
                       output.bias.load_or(0.0F, tile.group, 0, col), scale);
   };
-  for (int i = 0; i < tile.cols; ++i) {
-    if (problem.is_gated) {
-      const float gate = gating.limited_gate(finished(0, i, 1.0F));
-      const float sigmoid = 1.0F / (1.0F + std::exp(-gating.alpha * gate));
-      values[i] =
-          out_scale * gating.activate(gate, sigmoid, gating.limited_up(finished(1, i, 1.0F)));
-    } else {
-      values[i] = finished(0, i, out_scale);
+  with_epilogue(problem.epilogue, [&]<class Kind>(Kind /*kind*/) {
+    const bool is_plain = problem.epilogue == EpilogueKind::kPlain;
+    for (int i = 0; i < tile.cols; ++i) {
+      std::array<float, Kind::kParts> sums{};
+      for (int part = 0; part < Kind::kParts; ++part) {
+        sums[part] = finished(part, i, is_plain ? out_scale : 1.0F);
+      }
+      Kind::template apply<ExactMath, 1>(activation, sums.data());
+      values[i] = is_plain ? sums[0] : sums[0] * out_scale;
     }
-  }
+  });
 }
 
-void store(const Problem& problem, const Gating& gating, const Tile& tile,
+void store(const Problem& problem, const ActivationParams& activation, const Tile& tile,
            const TileProduct& product) {
   std::vector<float> values(tile.cols);
   for (int i = 0; i < tile.rows + tile.padding_rows && tile.cols > 0; ++i) {
     const int row = tile.first_row + i;
-    if (i < tile.rows) finish_row(problem, gating, tile, product, i, values);
+    if (i < tile.rows) finish_row(problem, activation, tile, product, i, values);
     if (i == tile.rows) std::ranges::fill(values, 0.0F);
-    if (gating.quantizes()) {
-      gating.store_scale(tile.group, row, tile.first_col, divide_by_scale(gating.rule, values));
+    if (activation.quantizes()) {
+      activation.store_scale(tile.group, row, tile.first_col,
+                             divide_by_scale(activation.rule, values));
     }
     for (int col = 0; col < tile.cols; ++col) {
       problem.output.store(tile.group, row, tile.first_col + col, values[col]);
@@ -53,8 +60,22 @@ void store(const Problem& problem, const Gating& gating, const Tile& tile,
   }
 }
 
+void zero_unused_rows(const Problem& problem, const Groups& groups,
+                      const ActivationParams& activation) {
+  const Output& output = problem.output;
+  for_each_gap<SingleLane>(groups, [&](int matrix, Span rows) {
+    for (int row = rows.begin; row < rows.end; ++row) {
+      for (int col = 0; col < problem.n; ++col) {
+        output.store(matrix, row, col, 0.0F);
+        if (activation.quantizes() && col % kBlock == 0)
+          activation.store_scale(matrix, row, col, 0.0F);
+      }
+    }
+  });
+}
+
 void run_cluster(std::span<const Problem> problems, const Groups& groups, const Plan& plan,
-                 const Gating& gating, int cluster) {
+                 const ActivationParams& activation, int cluster) {
   const ClusterShape& shape = plan.cluster;
   const int splits = shape.k_splits;
   std::vector<TileProduct> parts;  // allocated only if there is work
@@ -65,12 +86,12 @@ void run_cluster(std::span<const Problem> problems, const Groups& groups, const 
     Scheduler<SingleLane> scheduler(groups, plan.tiling(), {cluster, plan.clusters, rank});
     while (scheduler.advance()) {
       if (parts.empty())
-        parts.resize(splits > 1 ? 2 : 1, TileProduct(plan.shape(), gating.up_scale_row));
+        parts.resize(splits > 1 ? 2 : 1, TileProduct(plan.shape(), activation.up_scale_row));
       const Tile tile = scheduler.tile();
       const Problem& problem = problems[groups.grouping == Grouping::kList ? tile.group : 0];
       parts[split > 0 ? 1 : 0].compute(problem, tile);
       if (split > 0) parts[0].add(parts[1]);
-      if (split == splits - 1) store(problem, gating, tile, parts[0]);
+      if (split == splits - 1) store(problem, activation, tile, parts[0]);
     }
   }
 }
@@ -78,22 +99,23 @@ void run_cluster(std::span<const Problem> problems, const Groups& groups, const 
 }  // namespace
 
 void gemm(std::span<const Problem> problems, const Groups& groups, const Plan& plan,
-          const Gating& gating) {
+          const ActivationParams& activation) {
   double operations = 0;
   for (const Problem& problem : problems) {
     const double matrices = problem.output.values.group_stride != 0 ? groups.count : 1;
     operations += matrices * round_up(problem.m, 16) * problem.weight_rows() * (problem.k + kBlock);
   }
   parallel_for(plan.clusters, operations, [&](int64_t cluster) {
-    run_cluster(problems, groups, plan, gating, static_cast<int>(cluster));
+    run_cluster(problems, groups, plan, activation, static_cast<int>(cluster));
   });
+  if (groups.zero_unused) zero_unused_rows(problems[0], groups, activation);
 }
 
 void unflatten(const Unflattening& job) {
   const int k_blocks = job.groups.extent.k_blocks;
-  const std::vector<PaddedBlock> blocks = padded_blocks(job.groups, job.total_k, k_blocks);
+  PaddedBlockFinder<SingleLane> finder;
   for (int k_block = 0; k_block < k_blocks; ++k_block) {
-    const PaddedBlock& block = blocks[k_block];
+    const PaddedBlock block = finder.find(job.groups, job.total_k, k_block);
     for (int row = 0; row < job.rows; ++row) {
       for (int k = 0; k < kBlock; ++k) job.padded_block(row, k_block)[k] = job.byte(block, row, k);
     }

@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "core/epilogue/kinds.h"
 #include "core/flat_groups.h"
-#include "core/gating.h"
 #include "core/plan.h"
 #include "core/problem.h"
 
@@ -13,7 +13,7 @@ namespace octile::detail::cpu {
 
 /// `problems` has one problem for each group of a list, and otherwise just one.
 void gemm(std::span<const Problem> problems, const Groups& groups, const Plan& plan,
-          const Gating& gating = {});
+          const ActivationParams& activation = {});
 
 void unflatten(const Unflattening& job);
 

@@ -48,10 +48,13 @@ void route_block(const TokenRouting& job, int token, int block) {
 void route(const TokenRouting& job) {
   sort(job.sorting);
   const Choices& choices = job.sorting.choices;
+  const int used_rows = choices.experts > 0 ? job.sorting.offsets[choices.experts - 1] : 0;
   parallel_for(choices.tokens, kOperationsPerElement * choices.count() * job.hidden,
                [&](int64_t token) {
                  for (int block = 0; block < ceil_div(job.hidden, kBlock); ++block) {
                    route_block(job, static_cast<int>(token), block);
+                   if (job.zero_unused)
+                     job.zero_rows_of(static_cast<int>(token), used_rows, block, 0, 1);
                  }
                });
 }

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "core/lanes.h"
-#include "cpu/padded_blocks.h"
 #include "cpu/parallel.h"
 
 namespace octile::detail::cpu {
@@ -82,13 +81,17 @@ void quantize(const Quantization& job) {
   const BlockGrid grid = job.blocks();
   const double elements = 1.0 * job.matrices * job.transposed_cols * job.groups.extent.cols;
   const bool is_padded = job.groups.grouping == Grouping::kKOffsets;
-  std::vector<PaddedBlock> padded;
-  if (is_padded) padded = padded_blocks(job.groups, job.groups.extent.rows, grid.row_blocks);
+  const int end = is_padded ? last_end<SingleLane>(job.groups, job.groups.extent.rows) : 0;
+  // Threads take blocks in any order, so their rows are found beforehand.
+  std::vector<Span> sources(grid.count() / grid.col_blocks);
+  PaddedBlockFinder<SingleLane> finder;
+  for (size_t band = 0; band < sources.size(); ++band) {
+    sources[band] = job.source_rows(grid.locate(band * grid.col_blocks), finder);
+  }
   parallel_for(grid.count(), elements * kOperationsPerElement, [&](int64_t block) {
-    const BlockGrid::Position at = grid.locate(block);
-    const Span source = is_padded ? padded[at.row_block].contents
-                                  : job.row_block<SingleLane>(at.matrix, at.row_block);
-    quantize_block(job, at, source);
+    const Span source = sources[block / grid.col_blocks];
+    quantize_block(job, grid.locate(block), source);
+    if (job.groups.zero_unused) job.zero_unused(grid.locate(block), source, end, 0, 1);
   });
 }
 

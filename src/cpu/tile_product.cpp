@@ -81,7 +81,7 @@ OCTILE_VECTORIZED void multiply_panel(const Panel& panel, size_t depth) {
 }  // namespace
 
 TileProduct::TileProduct(const KernelShape& shape, int up_scale_row)
-    : halves_(shape.is_gated ? 2 : 1),
+    : halves_(shape.parts()),
       up_scale_row_(up_scale_row),
       padded_rows_(round_up<size_t>(shape.tile().rows, kPanelRows)),
       tokens_(padded_rows_ * kBlock),

@@ -68,14 +68,14 @@ Repacks::Repacks(Problem& problem, int groups, Scratch& scratch)
 
 int copy_ctas(const Gpu& gpu, const ExecutionOptions& options) {
   constexpr int kCtasPerSm = 8;
-  const int sms = gpu.hardware().sms;
+  const int sms = gpu.hardware(options.stream).sms;
   return options.num_sms > 0 && options.num_sms < sms ? options.num_sms : sms * kCtasPerSm;
 }
 
 void Repacks::launch(const Gpu& gpu, const ExecutionOptions& options) const {
-  const int most_ctas = copy_ctas(gpu, options);
   for (const auto& job : {tokens, weights}) {
     if (!job) continue;
+    const int most_ctas = copy_ctas(gpu, options);
     const int64_t tiles = int64_t{job->matrices} * ceil_div(job->rows, RepackParams::kTile) *
                           ceil_div(job->cols, RepackParams::kTile);
     gpu.launch(repack_entry(), {std::min<int64_t>(tiles, most_ctas), RepackParams::kThreads}, &*job,

@@ -1,5 +1,6 @@
 // The opt-in check of routing values.
 #include <algorithm>
+#include <utility>
 
 #include "core/portable.h"
 #include "host/checker.h"
@@ -33,6 +34,21 @@ void check_routing(const Routing& routing, int groups, int64_t rows) {
                  " that group starts at ", start);
     }
     least = value;
+  }
+}
+
+void check_wgrad_offsets(const TensorView& offsets, int64_t k) {
+  const detail::Checker check("check_routing");
+  check.rank("offsets", offsets, 1, 1, "[G]");
+  check_routing({.values = offsets}, check.group_count("offsets", offsets.size(0)), k);
+  int64_t padded = 0;
+  for (int64_t i = 0, begin = 0; i < offsets.size(0); ++i) {
+    const int end = static_cast<const int*>(offsets.data)[i * offsets.stride(0)];
+    padded += detail::round_up(end - std::exchange(begin, end), kScaleBlock);
+    if (padded > k) {
+      check.fail("offsets[", i, "] is ", end, ", so the padded groups reach to ", padded,
+                 " but K = ", k, "; pass these offsets to quantize_transposed too");
+    }
   }
 }
 

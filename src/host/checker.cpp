@@ -71,6 +71,7 @@ bool same_shape(const TensorView& a, const TensorView& b) {
 }
 
 void Checker::tensor(std::string_view name, const TensorView& tensor, DTypes dtypes) {
+  if (tensor.rank == kUnallocated.rank) throw ReachedUnallocated("a result has no memory");
   if (tensor.rank < 0 || tensor.rank > kMaxRank) {
     fail(name, " has ", tensor.rank, " dimensions; at most ", kMaxRank, " are supported");
   }
@@ -85,8 +86,22 @@ void Checker::tensor(std::string_view name, const TensorView& tensor, DTypes dty
          "; move them to one device");
   }
 
-  double rows = 1;
+  extents(name, tensor);
+  if (is_empty(tensor)) return;
   double reach = 0;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    reach += static_cast<double>(tensor.shape[axis] - 1) *
+             std::abs(static_cast<double>(tensor.strides[axis]));
+  }
+  if (reach > 0x1p48) fail(name, " has strides that reach past any memory");
+  if (tensor.data == nullptr) fail(name, " has shape ", ShapeOf{tensor}, " but no data");
+  if (reinterpret_cast<uintptr_t>(tensor.data) % element_bytes(tensor.dtype) != 0) {
+    fail(name, " is at ", tensor.data, ", which is not aligned for ", tensor.dtype);
+  }
+}
+
+void Checker::extents(std::string_view name, const TensorView& tensor) const {
+  double rows = 1;
   for (int axis = 0; axis < tensor.rank; ++axis) {
     const auto size = static_cast<double>(tensor.shape[axis]);
     if (axis < tensor.rank - 1) rows *= size;
@@ -94,13 +109,6 @@ void Checker::tensor(std::string_view name, const TensorView& tensor, DTypes dty
       fail(name, " has shape ", ShapeOf{tensor},
            "; its rows and its columns must each number 0 to ", kMaxExtent);
     }
-    reach += (size - 1) * std::abs(static_cast<double>(tensor.strides[axis]));
-  }
-  if (is_empty(tensor)) return;
-  if (reach > 0x1p48) fail(name, " has strides that reach past any memory");
-  if (tensor.data == nullptr) fail(name, " has shape ", ShapeOf{tensor}, " but no data");
-  if (reinterpret_cast<uintptr_t>(tensor.data) % element_bytes(tensor.dtype) != 0) {
-    fail(name, " is at ", tensor.data, ", which is not aligned for ", tensor.dtype);
   }
 }
 

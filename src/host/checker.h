@@ -36,23 +36,34 @@ inline const TensorView* address_of(const std::optional<TensorView>& tensor) {
   return tensor ? &*tensor : nullptr;
 }
 
+/// Stands for a result that could not be allocated. Every call checks its inputs and its limits
+/// before its results, so it can still say whether they are the cause.
+inline constexpr TensorView kUnallocated{.rank = -kMaxRank};
+/// Thrown on reaching one.
+struct ReachedUnallocated : InvalidArgument {
+  using InvalidArgument::InvalidArgument;
+};
+
 /// Checks one call's arguments. Nothing is formatted until a check fails.
 class Checker {
  public:
   /// `item` is the position in a list, if the arguments are one of its problems.
   explicit Checker(std::string_view call, int item = -1) : call_(call), item_(item) {}
 
-  template <class... Parts>
+  template <class Failure = InvalidArgument, class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
     std::ostringstream message;
     message << call_ << ": ";
     if (item_ >= 0) message << "problem " << item_ << ": ";
     (message << ... << parts);
-    throw InvalidArgument(message.str());
+    throw Failure(message.str());
   }
 
   /// Checks that the view is sound, has one of `dtypes`, and is on the same device as the others.
   void tensor(std::string_view name, const TensorView& tensor, DTypes dtypes);
+
+  /// Checks only that its sizes are within the limits.
+  void extents(std::string_view name, const TensorView& tensor) const;
 
   void rank(std::string_view name, const TensorView& tensor, int least, int most,
             std::string_view layout) const;

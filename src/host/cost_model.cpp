@@ -263,7 +263,7 @@ Analysis analyze(const Plan& plan, const PlanRequest& request) {
       shape.width % kSlabRows != 0, 32.0 / tile.cols,
       // The problem.
       request.has_unequal_rows(), request.grouping == Grouping::kUniform,
-      request.grouping == Grouping::kRuns, request.is_gated,
+      request.grouping == Grouping::kRuns, request.epilogue != EpilogueKind::kPlain,
       request.has_few_rows, request.sorts_groups(),
       request.output_bytes >= 4, traffic.weights / traffic.total(),
       traffic.output / traffic.total(), saturated(traffic.total(), 40),

@@ -17,18 +17,18 @@ PlanRequest product_request(const Product& product, const Hardware& hardware,
   const Groups& groups = product.groups;
   PlanRequest request = request_for(product.problem, hardware, options);
   request.grouping = groups.grouping;
-  request.groups = groups.count;
+  request.groups = std::max(groups.count, 1);
   request.has_few_rows =
       (groups.grouping == Grouping::kOffsets || groups.grouping == Grouping::kCounts) &&
       product.problem.m <= PlanRequest::kFewRows;
   const Scales& scales = product.problem.weight_scales;
-  if (scales.values.row_stride != 0 && product.gating.up_scale_row % Gating::kScaleRun != 0) {
+  if (scales.values.row_stride != 0 && product.activation.up_scale_row % kPartScaleRun != 0) {
     request.per_row_weight_scales = true;
   }
   if (groups.grouping == Grouping::kKOffsets) {
     request.k_blocks = ceil_div(request.k_blocks, groups.count);
   } else if (groups.grouping == Grouping::kOffsets || groups.grouping == Grouping::kRuns) {
-    request.groups = std::min(groups.count, request.rows);
+    request.groups = std::min(request.groups, request.rows);
     request.rows = ceil_div(request.rows, request.groups);
     // Aligned groups end in half an alignment of padding, on average.
     const bool is_aligned = request.rows >= groups.alignment && product.expected_rows == 0;
@@ -90,6 +90,7 @@ struct Preparations {
     if (!row_runs) return;
     constexpr int kRowsPerCta = RowRunsParams::kRowsPerThread * RowRunsParams::kThreads;
     int ctas = std::min(ceil_div(row_runs->ids.rows, kRowsPerCta), RowRunsParams::kMaxCtas);
+    ctas = std::min(ctas, gpu.hardware(options.stream).largest_cluster());
     if (options.num_sms > 0) ctas = std::min(ctas, options.num_sms);
     gpu.launch(row_runs_entry(), {ctas, RowRunsParams::kThreads, ctas}, &*row_runs, options);
   }
@@ -115,13 +116,13 @@ void run_on_cpu(Product product, const ExecutionOptions& options) {
     runs = cpu::find_row_runs(product.row_ids());
     product.groups.routing = runs.data();
   }
-  cpu::gemm({&product.problem, 1}, product.groups, plan, product.gating);
+  cpu::gemm({&product.problem, 1}, product.groups, plan, product.activation);
 }
 
 void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& options) {
   const Gpu gpu(product.device.index);
   GemmParams params{};
-  const PlanRequest request = product_request(product, gpu.hardware(), options);
+  const PlanRequest request = product_request(product, gpu.hardware(options.stream), options);
   const Choice choice = choose(request);
   params.plan = choice.plan;
   params.likely_rows = likely_rows(product, request);
@@ -133,7 +134,7 @@ void run_on_gpu(Product product, Scratch scratch, const ExecutionOptions& option
   params.binding.streams_output = request.streams_output();
   params.groups = product.groups;
   params.groups.is_sorted = request.sorts_groups();
-  params.gating = product.gating;
+  params.activation = product.activation;
   params.constant_weights =
       (options.constant_weights || product.has_settled_inputs) && !preparations.repacks.weights;
   params.constant_routing = product.has_settled_inputs;

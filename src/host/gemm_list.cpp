@@ -112,7 +112,7 @@ struct GemmList::State {
     using namespace detail;
     Scratch memory(Checker("gemm_list"), options.scratch, scratch_bytes(list));
     const Gpu gpu(list.device.index);
-    plan = choose_plan(list_request(list.problems, gpu.hardware(), options));
+    plan = choose_plan(list_request(list.problems, gpu.hardware(options.stream), options));
     scratch = ListScratch(list.problems, memory);
     groups.routing = scratch.extents;
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <string>
 
@@ -28,7 +29,7 @@ void check(CUresult status, const char* action) {
 
 template <class Function>
 Function* driver_function(const char* name) {
-  constexpr unsigned kApiVersion = 12000;
+  constexpr unsigned kApiVersion = 12040;
   void* address = nullptr;
   check(cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault),
         "load the driver");
@@ -41,6 +42,11 @@ struct Driver {
       driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   decltype(&cuCtxSetCurrent) set_context =
       driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  decltype(&cuStreamGetCtx) context_of =
+      driver_function<decltype(cuStreamGetCtx)>("cuStreamGetCtx");
+  decltype(&cuCtxGetId) context_id = driver_function<decltype(cuCtxGetId)>("cuCtxGetId");
+  decltype(&cuCtxGetDevResource) resources_of =
+      driver_function<decltype(cuCtxGetDevResource)>("cuCtxGetDevResource");
   decltype(&cuTensorMapEncodeTiled) encode_map =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
 };
@@ -114,56 +120,62 @@ class RelaxedCapture {
 
 void load_kernels() {
   for (int kernel = 0; kernel < kKernelCount; ++kernel) allow_all_shared_memory(gemm_entry(kernel));
-  for (const void* entry :
-       {quantize_entry(DType::kBFloat16), quantize_entry(DType::kFloat16),
-        quantize_entry(DType::kFloat32), dequantize_entry(), repack_entry(), unflatten_entry(),
-        row_runs_entry(), sort_choices_entry(), route_tokens_entry(),
-        combine_entry(DType::kBFloat16), combine_entry(DType::kFloat16),
-        combine_entry(DType::kFloat32), list_setup_entry<kShortListCapacity>(),
-        list_setup_entry<kLongListCapacity>()}) {
+  const auto load = [](std::initializer_list<const void*> entries) {
     cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, entry), "load a kernel");
+    for (const void* entry : entries)
+      check(cudaFuncGetAttributes(&attributes, entry), "load a kernel");
+  };
+  for (const DType input : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    load({quantize_entry(input, false), quantize_entry(input, true), combine_entry(input)});
   }
-}
-
-Hardware set_up(int device) {
-  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
-  const int minor = attribute(cudaDevAttrComputeCapabilityMinor, device);
-  require_hopper(device, major, minor);
-  load_kernels();
-
-  const int64_t memory_khz = attribute(cudaDevAttrMemoryClockRate, device);
-  const int bytes_per_clock = 2 * attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
-  Hardware hardware{
-      .sms = attribute(cudaDevAttrMultiProcessorCount, device),
-      .memory_gb_per_s = std::max(1, static_cast<int>(memory_khz * bytes_per_clock / 1'000'000)),
-      .device = device};
-  for (int size = 1; size <= kMaxClusterSize; ++size) {
-    const LaunchConfig config(
-        {size, kKernels[0].threads(), size, Hardware::shared_bytes_per_cta(1)}, {.pdl = false},
-        /*always_cluster=*/true);
-    check(cudaOccupancyMaxActiveClusters(&hardware.clusters[size], gemm_entry(0), config.get()),
-          "query the device");
-  }
-  return hardware;
+  load({dequantize_entry(), repack_entry(), unflatten_entry(), row_runs_entry(),
+        sort_choices_entry(), route_tokens_entry(), list_setup_entry<kShortListCapacity>(),
+        list_setup_entry<kLongListCapacity>()});
 }
 
 /// The device must be current.
-const Hardware& hardware_of(int device) {
-  struct Slot {
-    std::atomic<bool> ready;
-    Hardware hardware;
-  };
-  static std::array<Slot, 256> slots;
+void set_up_once(int device) {
+  static std::array<std::atomic<bool>, 256> is_ready;
   static std::mutex mutex;
+  if (is_ready.at(device).load(std::memory_order_acquire)) return;
+  const std::scoped_lock lock(mutex);
+  if (is_ready[device]) return;
+  require_hopper(device, attribute(cudaDevAttrComputeCapabilityMajor, device),
+                 attribute(cudaDevAttrComputeCapabilityMinor, device));
+  load_kernels();
+  is_ready[device] = true;
+}
 
-  Slot& slot = slots.at(device);
-  if (!slot.ready.load(std::memory_order_acquire)) {
-    const std::scoped_lock lock(mutex);
-    if (!slot.ready) slot.hardware = set_up(device);
-    slot.ready = true;
+/// `context` must be current, since occupancy is worked out for the current one.
+Hardware measure_hardware(int device, CUcontext context) {
+  const RelaxedCapture relaxed;
+  CUdevResource share{};
+  check(driver().resources_of(context, &share, CU_DEV_RESOURCE_TYPE_SM), "query the device");
+  const int sms = static_cast<int>(share.sm.smCount);
+  const int64_t memory_khz = attribute(cudaDevAttrMemoryClockRate, device);
+  const int bytes_per_clock = 2 * attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
+  Hardware hardware{
+      .sms = sms,
+      .memory_gb_per_s = std::max(1, static_cast<int>(memory_khz * bytes_per_clock / 1'000'000)),
+      .device = device,
+      .is_partial = sms < attribute(cudaDevAttrMultiProcessorCount, device)};
+
+  const auto whole_sms = [](int size) {
+    return LaunchConfig({size, kKernels[0].threads(), size, Hardware::shared_bytes_per_cta(1)},
+                        {.pdl = false}, /*always_cluster=*/true);
+  };
+  int largest = 0;
+  check(cudaOccupancyMaxPotentialClusterSize(&largest, gemm_entry(0),
+                                             whole_sms(kMaxClusterSize).get()),
+        "query the device");
+  hardware.clusters[1] = sms;
+  for (int size = 2; size <= std::min(largest, kMaxClusterSize); ++size) {
+    int clusters = 0;
+    check(cudaOccupancyMaxActiveClusters(&clusters, gemm_entry(0), whole_sms(size).get()),
+          "query the device");
+    hardware.clusters[size] = std::min(clusters, sms / size);
   }
-  return slot.hardware;
+  return hardware;
 }
 
 CUtensorMapDataType map_type(DType dtype) {
@@ -186,7 +198,7 @@ const void* gemm_entry(int kernel) {
   return shard_entry(kernel, std::make_integer_sequence<int, kGemmShards>{});
 }
 
-Gpu::Gpu(int index) {
+Gpu::Gpu(int index) : index_(index) {
   // A new thread has no context, and the runtime would report device 0 for it.
   check(driver().get_context(&context_.previous), "find the current context");
   int current = -1;
@@ -195,7 +207,21 @@ Gpu::Gpu(int index) {
     context_.restore = driver().set_context;
     check(cudaSetDevice(index), "select the tensors' device");
   }
-  hardware_ = &hardware_of(index);
+  set_up_once(index);
+}
+
+const Hardware& Gpu::hardware(Stream stream) const {
+  CUcontext context = nullptr;
+  check(driver().context_of(stream, &context), "find the stream's context");
+  unsigned long long id = 0;  // unlike the handle, it is never used again
+  check(driver().context_id(context, &id), "find the stream's context");
+
+  thread_local std::map<unsigned long long, Hardware> known;
+  if (const auto found = known.find(id); found != known.end()) return found->second;
+  ContextRestorer restorer{nullptr, driver().set_context};
+  check(driver().get_context(&restorer.previous), "find the current context");
+  check(driver().set_context(context), "select the stream's context");
+  return known[id] = measure_hardware(index_, context);
 }
 
 Gpu::ContextRestorer::~ContextRestorer() {
@@ -209,6 +235,12 @@ void Gpu::launch(const void* entry, const Grid& grid, const void* params,
   std::array<void*, 2> arguments{const_cast<void*>(params), &pdl};
   check(cudaLaunchKernelExC(LaunchConfig(grid, options).get(), entry, arguments.data()),
         "launch a kernel");
+}
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current
+void Gpu::copy_to_host(std::span<std::byte> to, const void* from, Stream stream) const {
+  check(cudaMemcpyAsync(to.data(), from, to.size(), cudaMemcpyDeviceToHost, stream), "copy values");
+  check(cudaStreamSynchronize(stream), "copy values");
 }
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current

@@ -4,6 +4,9 @@
 
 #include <cuda.h>
 
+#include <cstddef>
+#include <span>
+
 #include "core/map_geometry.h"
 #include "host/hardware.h"
 #include "octile/launch.h"
@@ -25,11 +28,15 @@ class Gpu {
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
 
-  [[nodiscard]] const Hardware& hardware() const { return *hardware_; }
+  /// The part of the GPU that `stream` runs on. In a green context that is not all of it.
+  [[nodiscard]] const Hardware& hardware(Stream stream) const;
 
   /// `params` points to the kernel's first argument. The second is `options.pdl`.
   void launch(const void* entry, const Grid& grid, const void* params,
               const LaunchOptions& options) const;
+
+  /// Waits for the stream. Only the binding's opt-in checks do that.
+  void copy_to_host(std::span<std::byte> to, const void* from, Stream stream) const;
 
   /// The entry of a cubin's only kernel. It stays loaded, since a graph may hold on to it.
   [[nodiscard]] const void* load_gemm(const void* cubin) const;
@@ -47,7 +54,7 @@ class Gpu {
   };
 
   ContextRestorer context_;
-  const Hardware* hardware_;
+  int index_;
 };
 
 /// Throws unless the compute capability is the one that the kernels are built for.

@@ -1,4 +1,4 @@
-// What the planner knows about a GPU.
+// What the planner knows about a GPU, or about the part of one that a stream has.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,14 @@ struct Hardware {
   /// GPC, so large ones leave SMs unused.
   std::array<int, kMaxClusterSize + 1> clusters{};
   int memory_gb_per_s = 0;
-  int device = -1;  // the GPU's ordinal, or -1 for the CPU back end
+  int device = -1;          // the GPU's ordinal, or -1 for the CPU back end
+  bool is_partial = false;  // whether the GPU has more SMs than these
+
+  [[nodiscard]] int largest_cluster() const {
+    int size = kMaxClusterSize;
+    while (clusters[size] == 0) --size;
+    return size;
+  }
 
   static constexpr int shared_bytes_per_cta(int ctas_per_sm) {
     return kSharedBytesPerSm / ctas_per_sm - kReservedSharedBytes;

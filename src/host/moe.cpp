@@ -26,7 +26,8 @@ void route(const TokenRouting& job, Device device, const LaunchOptions& options)
     ctas += ceil_div(choices.experts, TokenPieces::kThreads / kWarpSize);
   } else {
     const int64_t clusters = std::max(1, ceil_div(choices.experts, SortGrid::kExpertsPerCluster));
-    const int size = std::min(ceil_div(choices.count(), 2 * SortGrid::kThreads), kMaxClusterSize);
+    const int size = std::min(ceil_div(choices.count(), 2 * SortGrid::kThreads),
+                              gpu.hardware(options.stream).largest_cluster());
     gpu.launch(sort_choices_entry(), {clusters * size, SortGrid::kThreads, size}, &job.sorting,
                options);
   }
@@ -65,7 +66,9 @@ void connect(ExpertLayer& layer, Scratch& scratch) {
   layer.combination.rows = sorting.rows;
 
   // The routed tokens are dead before the second product writes, and take the same memory.
-  down.output.values = take_rows(scratch, rows, hidden, layer.combination.output.dtype);
+  const bool keeps_floats = layer.combination.output.dtype == DType::kFloat32;
+  down.output.values =
+      take_rows(scratch, rows, hidden, keeps_floats ? DType::kFloat32 : DType::kBFloat16);
   layer.combination.input = gate_up.tokens = down.output.values;
   layer.combination.input_rows = rows;
   gate_up.tokens.dtype = DType::kFloat8E4M3;
@@ -73,7 +76,7 @@ void connect(ExpertLayer& layer, Scratch& scratch) {
   layer.routing.output = {gate_up.tokens, gate_up.token_scales};
 
   down.tokens = gate_up.output.values = take_rows(scratch, rows, gate_up.n, DType::kFloat8E4M3);
-  down.token_scales.values = layer.gate_up.gating.out_scales =
+  down.token_scales.values = layer.gate_up.activation.out_scales =
       take_scales(scratch, rows, gate_up.n);
 }
 

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <unordered_map>
 
 #include "core/map_geometry.h"
+#include "host/bounded_cache.h"
 #include "host/correction.h"
 #include "host/cost_model.h"
+#include "host/fields.h"
 #include "host/tuning.h"
 #include "octile/error.h"
 
@@ -35,7 +36,7 @@ bool suits_scales(const KernelShape& shape, const PlanRequest& request) {
 
 bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
   return shape.is_list == (request.grouping == Grouping::kList) &&
-         shape.operands == request.operands && shape.is_gated == request.is_gated &&
+         shape.operands == request.operands && shape.epilogue == request.epilogue &&
          suits_scales(shape, request);
 }
 
@@ -246,10 +247,8 @@ int row_alignment(const Problem& problem) {
 struct RequestHash {
   size_t operator()(const PlanRequest& request) const {
     size_t hash = 0;
-    for (const int part :
-         {request.groups, request.rows, request.cols, request.k_blocks, request.num_sms}) {
-      hash = hash * 1000003 + part;
-    }
+    std::apply([&](auto... field) { ((hash = hash * 1000003 + static_cast<int>(field)), ...); },
+               request_fields(request));
     return hash;
   }
 };
@@ -259,6 +258,8 @@ struct RequestHash {
 PlanRequest request_for(const Problem& problem, const Hardware& hardware,
                         const ExecutionOptions& options) {
   const Output& output = problem.output;
+  // So that a part of a GPU neither takes nor replaces the plans that were tuned on all of it.
+  const bool fills_part = hardware.is_partial && options.num_sms == 0;
   return {.hardware = hardware,
           .rows = problem.m,
           .cols = problem.n,
@@ -267,8 +268,8 @@ PlanRequest request_for(const Problem& problem, const Hardware& hardware,
           .output_bytes = element_bytes(output.values.dtype) * (output.accumulate ? 2 : 1),
           .per_row_weight_scales = problem.weight_scales.differ_within_block(),
           .batch_invariant = options.batch_invariant,
-          .num_sms = options.num_sms,
-          .is_gated = problem.is_gated,
+          .num_sms = fills_part ? hardware.sms : options.num_sms,
+          .epilogue = problem.epilogue,
           .row_alignment = row_alignment(problem)};
 }
 
@@ -304,6 +305,7 @@ bool is_legal(const Plan& plan, const PlanRequest& request) {
                            within(plan.clusters, 1, 1 << 16) && plan.band >= 1 &&
                            plan.prefetch_blocks >= 0 && plan.handover_blocks >= 0;
   if (!well_formed || !kernel_serves(plan.shape(), request)) return false;
+  if (request.hardware.clusters[cluster.size()] == 0) return false;
   if (!divides_operands(cluster, plan.shape().tile())) return false;
   if (!within(plan.stages, least_stages(plan), kMaxStages)) return false;
   if (!can_buffer_output(plan, request)) return false;
@@ -323,21 +325,17 @@ Choice choose(const PlanRequest& request) {
     return probe.last_choice = {*probe.forced, probe.forced_kernel};
   }
 
-  constexpr size_t kCacheCapacity = 16384;
-  thread_local std::unordered_map<PlanRequest, Choice, RequestHash> cache;
+  // Room for a model's few shapes at every token count of a long prefill, in about 25 MB.
+  thread_local BoundedCache<PlanRequest, Choice, RequestHash> cache(1 << 17);
   thread_local int cache_epoch = 0;
   if (const int epoch = tuning_epoch.load(std::memory_order_relaxed); epoch != cache_epoch) {
     cache.clear();
     cache_epoch = epoch;
   }
-  auto found = cache.find(request);
-  if (found == cache.end()) {
-    if (cache.size() == kCacheCapacity) cache.clear();
+  return probe.last_choice = cache.get(request, [&] {
     const std::optional<Choice> tuned = tuned_choice(request);
-    const Choice choice = tuned ? *tuned : Choice{candidate_plans(request).front().plan};
-    found = cache.emplace(request, choice).first;
-  }
-  return probe.last_choice = found->second;
+    return tuned ? *tuned : Choice{candidate_plans(request).front().plan};
+  });
 }
 
 PlanProbe& plan_probe() {

@@ -24,7 +24,7 @@ struct PlanRequest {
   bool per_row_weight_scales = false;
   bool batch_invariant = false;
   int num_sms = 0;
-  bool is_gated = false;
+  EpilogueKind epilogue = EpilogueKind::kPlain;
   /// Whether routed groups are sure to be no more than `groups`, of at most kFewRows rows each.
   bool has_few_rows = false;
   /// The bytes, up to 128, that divide the weights' row stride. With fewer, rows straddle L2's
@@ -34,7 +34,7 @@ struct PlanRequest {
   static constexpr int kFewRows = kSlabRows;
 
   [[nodiscard]] Extent extent() const { return {rows, cols, k_blocks}; }
-  [[nodiscard]] int weight_rows() const { return is_gated ? 2 * cols : cols; }
+  [[nodiscard]] int weight_rows() const { return parts_of(epilogue) * cols; }
   [[nodiscard]] int64_t weight_bytes() const {
     return int64_t{groups} * weight_rows() * k_blocks * kStageRowBytes;
   }
@@ -54,7 +54,8 @@ struct PlanRequest {
   /// Whether the tokens lie along K. Only weight gradients have a scale for each weight row.
   [[nodiscard]] bool is_wgrad() const {
     return grouping == Grouping::kKOffsets ||
-           (grouping == Grouping::kUniform && per_row_weight_scales && !is_gated);
+           (grouping == Grouping::kUniform && per_row_weight_scales &&
+            epilogue == EpilogueKind::kPlain);
   }
   [[nodiscard]] bool limits_sms() const { return num_sms > 0 && num_sms < hardware.sms; }
   friend bool operator==(const PlanRequest&, const PlanRequest&) = default;

@@ -17,6 +17,9 @@ namespace {
 constexpr OperandNames kOut{"out", "out's scales"};
 constexpr OperandNames kTransposed{"transposed", "transposed's scales"};
 
+/// Each CTA reads all the offsets, so it takes a block for this many of them.
+constexpr int kGroupsPerBlock = 128;
+
 Quantization check_input(Checker& check, const TensorView& x, const QuantizeOptions& options) {
   check.tensor("x", x, kPlainTypes);
   check.rank("x", x, 1, kMaxRank, "[..., rows, K]");
@@ -61,10 +64,16 @@ Grid grid_for(const Checker& check, const BlockGrid& blocks) {
 
 void run(const Checker& check, const Quantization& original, const LaunchOptions& options) {
   const Quantization job = read_along_memory(original);
-  const Grid grid = grid_for(check, job.blocks());
+  Grid grid = grid_for(check, job.blocks());
   if (grid.ctas == 0) return;
   if (!check.device().is_cuda()) return cpu::quantize(job);
-  Gpu(check.device().index).launch(quantize_entry(job.input.dtype), grid, &job, options);
+  const Gpu gpu(check.device().index);
+  if (job.groups.count > kGroupsPerBlock) {
+    const int64_t blocks_per_cta = ceil_div(job.groups.count, kGroupsPerBlock);
+    const int64_t resident = int64_t{4} * gpu.hardware(options.stream).sms;
+    grid.ctas = std::min(grid.ctas, std::max(resident, grid.ctas / blocks_per_cta));
+  }
+  gpu.launch(quantize_entry(job.input.dtype, job.groups.is_routed()), grid, &job, options);
 }
 
 void run(const Checker& check, const Dequantization& job, const LaunchOptions& options) {
@@ -87,6 +96,7 @@ void quantize(const TensorView& x, const Operand& out, const QuantizeOptions& op
     check.routing("counts", *options.counts, x.size(0), "the rows in use in each group");
     check_apart(check, kOut, out, "counts", *options.counts);
     take_routing(job.groups, Grouping::kCounts, *options.counts);
+    job.groups.zero_unused = options.zero_unused;
     return run(check, job, options);
   }
   if (is_empty(x)) return;
@@ -103,7 +113,7 @@ void quantize(const TensorView& x, const Operand& out, const QuantizeOptions& op
 void quantize_with_transpose(const TensorView& x, const std::optional<Operand>& out,
                              const Operand& transposed, const QuantizeOptions& options) {
   using namespace detail;
-  Checker check("quantize_with_transpose");
+  Checker check(out ? "quantize_with_transpose" : "quantize_transposed");
   Quantization job = check_input(check, x, options);
   check.rank("x", x, 2, 3, "[rows, K] or [G, rows, K]");
   if (options.counts) check.fail("counts are not supported here; use quantize, or offsets");
@@ -116,7 +126,9 @@ void quantize_with_transpose(const TensorView& x, const std::optional<Operand>& 
     check.routing("offsets", offsets, offsets.size(0), "the end row of each group");
     job.groups.count = check.group_count("offsets", offsets.size(0));
     take_routing(job.groups, Grouping::kKOffsets, offsets);
+    job.groups.zero_unused = options.zero_unused;
     shape.shape[1] = grouped_capacity(x.size(0), offsets.size(0));
+    check.extents("transposed", shape);
   }
   job.transposed = check_output(check, kTransposed, transposed, shape, x);
   job.transposed_cols = static_cast<int>(shape.size(-1));

@@ -1,6 +1,7 @@
 #include "host/validate.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "host/weights.h"
 
@@ -10,6 +11,23 @@ namespace {
 constexpr DTypes kOutputTypes = {DType::kBFloat16, DType::kFloat16, DType::kFloat32,
                                  DType::kFloat8E4M3};
 
+/// The most tiles that can lie one above another in an output, and the fewest rows that they have.
+struct RowTiles {
+  double count;
+  int rows = kLeastTileRows;
+};
+
+/// For `matrices` outputs that share `rows` rows evenly.
+RowTiles even_row_tiles(int64_t matrices, int64_t rows) {
+  const auto count = static_cast<double>(matrices);
+  return {matrices > 0 ? count * most_tiles(static_cast<double>(rows) / count, 1) : 0};
+}
+
+int64_t all_rows(const TensorView& tensor) {
+  return std::reduce(tensor.shape.begin(), tensor.shape.begin() + tensor.rank - 1, int64_t{1},
+                     std::multiplies{});
+}
+
 /// What every product has in common. Each call first checks the ranks, which differ.
 class ProblemBuilder {
  public:
@@ -18,7 +36,6 @@ class ProblemBuilder {
       : check_(check), a_(a), b_(b), out_(out), options_(options) {
     check.tensor("a", a.data, data_types);
     check.tensor("b", b.data, {a.data.dtype});
-    check.tensor("out", out, kOutputTypes);
   }
 
   /// Comes before `build`.
@@ -29,12 +46,11 @@ class ProblemBuilder {
     }
     if (!options.gate) return;
     if (options.head_splits) check_.fail("got gate as well as head_splits; leave one out");
-    is_gated_ = true;
-    gating_ = check_gate(check_, *options.gate);
+    gate_ = &*options.gate;
   }
 
   /// `out_shape` is the output's shape in all but its last dimension.
-  Problem build(TensorView out_shape, bool is_grouped_over_k = false) {
+  Problem build(TensorView out_shape, RowTiles row_tiles, bool is_grouped_over_k = false) {
     const TensorView& a = a_.data;
     const TensorView& b = b_.data;
     if (b.size(-1) != a.size(-1)) {
@@ -46,11 +62,15 @@ class ProblemBuilder {
 
     Problem problem{.m = a.rank > 1 ? static_cast<int>(a.size(-2)) : 1,
                     .k = static_cast<int>(a.size(-1)),
-                    .is_gated = is_gated_,
                     .tokens = as_matrix(a),
                     .token_scales = token_scales_.scales()};
-    gating_.up_scale_row =
-        take_weights(check_, {"b", "b's scales"}, b_, problem, is_grouped_over_k);
+    if (gate_ != nullptr) {
+      activation_ = take_gated_weights(check_, {"b", "b's scales"}, b_, *gate_, problem);
+    } else {
+      take_weights(check_, {"b", "b's scales"}, b_, problem, is_grouped_over_k);
+    }
+    validate_tile_count(check_, row_tiles.count * most_tiles(1, problem.n), row_tiles.rows);
+    check_.tensor("out", out_, kOutputTypes);
     out_shape.shape[out_shape.rank - 1] = take_head_splits(problem);
     check_.shape("out", out_, out_shape);
     check_.writable("out", out_);
@@ -63,7 +83,7 @@ class ProblemBuilder {
   }
 
   [[nodiscard]] const ScalesView& token_scales() const { return token_scales_; }
-  [[nodiscard]] const Gating& gating() const { return gating_; }
+  [[nodiscard]] const ActivationParams& activation() const { return activation_; }
 
  private:
   /// Returns the output's width.
@@ -83,10 +103,10 @@ class ProblemBuilder {
   }
 
   void take_quantized_out(const QuantizedOutput& out) {
-    gating_.out_scales =
+    activation_.out_scales =
         check_per_row_output(check_, {"out", "out's scales"}, {out_, out.scales}, out_)
             .scales.values;
-    gating_.rule = check_scale_rule(check_, out.amax_floor, out.power_of_two);
+    activation_.rule = check_scale_rule(check_, out.amax_floor, out.power_of_two);
   }
 
   void take_out_scale(Output& output) {
@@ -108,8 +128,8 @@ class ProblemBuilder {
   const TensorView& out_;
   const OutputOptions& options_;
   ScalesView token_scales_;
-  bool is_gated_ = false;
-  Gating gating_;
+  const Gate* gate_ = nullptr;
+  ActivationParams activation_;
   const QuantizedOutput* quantized_out_ = nullptr;
 };
 
@@ -164,12 +184,14 @@ void check_batches_match(const Checker& check, const TensorView& a, const Tensor
 
 }  // namespace
 
-double most_tiles(double rows, double cols) { return std::ceil(rows / 16) * std::ceil(cols / 32); }
+double most_tiles(double rows, double cols) {
+  return std::ceil(rows / kLeastTileRows) * std::ceil(cols / 32);
+}
 
-void validate_tile_count(const Checker& check, double tiles) {
+void validate_tile_count(const Checker& check, double tiles, int tile_rows) {
   if (tiles > kMaxExtent) {
-    check.fail("the output could need ", tiles, " tiles of 16 x 32, and at most ", kMaxExtent,
-               " are supported; split the call");
+    check.fail("the output could need ", tiles, " tiles of ", tile_rows, " x 32, and at most ",
+               kMaxExtent, " are supported; split the call");
   }
 }
 
@@ -184,7 +206,7 @@ Product DenseProduct::operator[](int64_t index) const {
   Problem& problem = product.problem;
   if (axes) {
     axes->select(index, {&problem.output.values, &problem.tokens, &problem.token_scales.values,
-                         &product.gating.out_scales});
+                         &product.activation.out_scales});
   }
   return product;
 }
@@ -199,8 +221,11 @@ DenseProduct validate_gemm(const Operand& a, const Operand& b, const TensorView&
   check.rank("b", b.data, 2, 3, "[N, K] or [B, N, K]");
   if (b.data.rank == 3) check_batches_match(check, a.data, b.data);
 
-  DenseProduct dense{
-      {.problem = builder.build(a.data), .device = check.device(), .gating = builder.gating()}};
+  const RowTiles row_tiles =
+      even_row_tiles(b.data.rank == 3 ? b.data.size(0) : 1, all_rows(a.data));
+  DenseProduct dense{{.problem = builder.build(a.data, row_tiles),
+                      .device = check.device(),
+                      .activation = builder.activation()}};
   check_out_apart_from_inputs(check, a, b, out, options);
   Product& product = dense.first;
   if (is_empty(out)) {
@@ -231,22 +256,22 @@ Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing&
                 .alignment = routing.alignment,
                 .zero_padding = routing.zero_padding};
 
-  double row_tiles = 0;
+  RowTiles row_tiles{};
   if (routing.kind == Routing::Kind::kCounts) {
     check_batches_match(check, a.data, b.data);
     check.routing("counts", routing.values, groups.count, "the rows in use in each group");
     take_routing(groups, Grouping::kCounts, routing.values);
-    row_tiles = groups.count * most_tiles(static_cast<double>(a.data.size(1)), 1);
+    row_tiles = even_row_tiles(groups.count, all_rows(a.data));
   } else if (routing.kind == Routing::Kind::kOffsets) {
     check.rank("a", a.data, 2, 2, "[M, K] with offsets");
     check.routing("offsets", routing.values, groups.count, "the end row of each group");
     take_routing(groups, Grouping::kOffsets, routing.values);
-    row_tiles = groups.count + most_tiles(static_cast<double>(a.data.size(0)), 1);
+    row_tiles = {groups.count + most_tiles(static_cast<double>(a.data.size(0)), 1)};
   } else {
     check.rank("a", a.data, 2, 2, "[M, K] with indices");
     check.routing("indices", routing.values, a.data.size(0), "an expert id for each row");
     take_routing(groups, Grouping::kRuns, routing.values);
-    row_tiles = static_cast<double>(a.data.size(0));  // if no two neighbours have the same id
+    row_tiles = {static_cast<double>(a.data.size(0)), 1};  // if no two neighbours have the same id
   }
   constexpr int kMaxAlignment = 1 << 16;
   if (routing.alignment < 1 || routing.alignment > kMaxAlignment) {
@@ -255,23 +280,27 @@ Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing&
   if (routing.expected_rows < 0) {
     check.fail("expected_rows is ", routing.expected_rows, "; it must not be negative");
   }
-  if (routing.zero_padding && options.accumulate) {
-    check.fail("zero_padding would erase rows that accumulate keeps; leave one of them out");
+  if ((routing.zero_padding || routing.zero_unused) && options.accumulate) {
+    check.fail(routing.zero_padding ? "zero_padding" : "zero_unused",
+               " would erase rows that accumulate keeps; leave one of them out");
   }
   if (routing.zero_padding && options.quantized_out) {
     check.fail(
         "got zero_padding for a quantized output, whose padding has no scales; leave it out");
   }
 
-  const Problem problem = builder.build(a.data);
+  Problem problem = builder.build(a.data, row_tiles);
   check_out_apart_from_inputs(check, a, b, out, options, {"the routing", &routing.values});
-  validate_tile_count(check, row_tiles * most_tiles(1, problem.n));
+  groups.zero_unused = routing.zero_unused && !is_empty(out);
+  if (groups.count == 0) problem.k = 0;  // there are no weights to describe
   groups.extent = problem.extent();
-  return {problem, groups, check.device(), routing.expected_rows, std::nullopt, builder.gating()};
+  return {
+      problem, groups, check.device(), routing.expected_rows, std::nullopt, builder.activation()};
 }
 
 Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
-                               const TensorView& out, const GemmOptions& options) {
+                               const TensorView& out, const GemmOptions& options,
+                               bool offsets_are_lengths) {
   Checker check("grouped_wgrad");
   validate_execution(check, options);
   if (options.gate || options.quantized_out)
@@ -286,12 +315,18 @@ Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorV
   check.routing("offsets", offsets, offsets.size(0), "the end of each group");
   Groups groups{.count = check.group_count("offsets", offsets.size(0))};
   take_routing(groups, Grouping::kKOffsets, offsets);
+  groups.holds_lengths = offsets_are_lengths;
   groups.skips_empty_sums = options.accumulate && !options.bias;
 
-  const Problem problem = builder.build({.rank = 3, .shape = {groups.count, padded_a.data.size(0)}},
+  const int64_t m = padded_a.data.size(0);
+  const Problem problem = builder.build({.rank = 3, .shape = {groups.count, m}},
+                                        even_row_tiles(groups.count, groups.count * m),
                                         /*is_grouped_over_k=*/true);
   check_out_apart_from_inputs(check, a, b, out, options, {"offsets", &offsets});
-  validate_tile_count(check, groups.count * most_tiles(problem.m, problem.n));
+  if (problem.k % kBlock != 0 && !offsets_are_lengths) {
+    check.fail("a and b have K = ", problem.k, ", so their groups are not padded to multiples of ",
+               kBlock, "; make them with quantize_transposed(x, offsets=offsets)");
+  }
   groups.extent = problem.extent();
   Product product{problem, groups, check.device()};
   if (is_flat && !product.is_empty()) {
@@ -311,7 +346,7 @@ Problem validate_list_problem(Checker& check, const Operand& a, const Operand& b
   if (a.data.dtype != DType::kFloat8E4M3 && (a.scales || b.scales)) {
     check.fail("the data are ", a.data.dtype, " and have scales; only float8_e4m3fn data may");
   }
-  return builder.build(a.data);
+  return builder.build(a.data, even_row_tiles(1, a.data.size(0)));
 }
 
 }  // namespace octile::detail

@@ -1,7 +1,7 @@
 // Checks a product's arguments, and lowers them to a Problem.
 #pragma once
 
-#include "core/gating.h"
+#include "core/epilogue/kinds.h"
 #include "core/problem.h"
 #include "host/checker.h"
 #include "host/views.h"
@@ -17,7 +17,7 @@ struct Product {
   int expected_rows = 0;  // in a group; 0 if not known
   /// If set, the operands are flat groups with this much K in all, still to be padded.
   std::optional<int> flat_k;
-  Gating gating;
+  ActivationParams activation;
   /// The routing and the weights were complete before the stream's previous kernel let this start.
   bool has_settled_inputs = false;
 
@@ -27,7 +27,7 @@ struct Product {
             groups.count};
   }
   [[nodiscard]] bool is_empty() const {
-    return problem.m == 0 || problem.n == 0 || groups.count == 0;
+    return problem.m == 0 || problem.n == 0 || (groups.count == 0 && !groups.zero_unused);
   }
 };
 
@@ -45,7 +45,8 @@ DenseProduct validate_gemm(const Operand& a, const Operand& b, const TensorView&
 Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing& routing,
                               const TensorView& out, const GemmOptions& options);
 Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
-                               const TensorView& out, const GemmOptions& options);
+                               const TensorView& out, const GemmOptions& options,
+                               bool offsets_are_lengths = false);
 
 /// One problem of a list. The caller checks for overlaps, which may be between problems.
 Problem validate_list_problem(Checker& check, const Operand& a, const Operand& b,
@@ -53,8 +54,10 @@ Problem validate_list_problem(Checker& check, const Operand& a, const Operand& b
 
 void validate_execution(const Checker& check, const ExecutionOptions& options);
 
+inline constexpr int kLeastTileRows = 16;
+
 /// Refuses a product with more tiles than the scheduler can count.
-void validate_tile_count(const Checker& check, double tiles);
+void validate_tile_count(const Checker& check, double tiles, int tile_rows = kLeastTileRows);
 double most_tiles(double rows, double cols);
 
 /// Calls `visit(name, view)` for each tensor that a product reads.

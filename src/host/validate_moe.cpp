@@ -82,14 +82,15 @@ int* check_contiguous_ints(Checker& check, std::string_view name, const TensorVi
 /// One of the layer's two products, over a row for each choice.
 Product check_experts(Checker& check, OperandNames names, const Operand& weights,
                       std::string_view bias_name, const std::optional<TensorView>& bias,
-                      const Choices& choices, const Gating* gating) {
-  Product product{.problem = {.m = choices.count(),
-                              .k = static_cast<int>(weights.data.size(2)),
-                              .is_gated = gating != nullptr},
+                      const Choices& choices, const Gate* gate) {
+  Product product{.problem = {.m = choices.count(), .k = static_cast<int>(weights.data.size(2))},
                   .device = check.device()};
   Problem& problem = product.problem;
-  if (gating != nullptr) product.gating = *gating;
-  product.gating.up_scale_row = take_weights(check, names, weights, problem);
+  if (gate != nullptr) {
+    product.activation = take_gated_weights(check, names, weights, *gate, problem);
+  } else {
+    take_weights(check, names, weights, problem);
+  }
   if (bias) problem.output.bias = check_bias(check, bias_name, *bias, names.data, weights.data);
   problem.tokens.dtype = DType::kFloat8E4M3;
   product.groups = {Grouping::kOffsets, choices.experts, problem.extent()};
@@ -104,10 +105,10 @@ Product check_experts(Checker& check, OperandNames names, const Operand& weights
 TokenRouting validate_route(const Operand& x, const TensorView& topk_ids, const RoutedTokens& out,
                             const RouteOptions& options) {
   Checker check("moe_route");
-  int* const offsets = check_contiguous_ints(check, "offsets", out.offsets, 1, "[experts]");
-  const int experts = check.group_count("offsets", out.offsets.size(0));
-  TokenRouting job = check_tokens_and_choices(check, x, topk_ids, experts, options);
-  job.sorting.offsets = offsets;
+  TokenRouting job = check_tokens_and_choices(check, x, topk_ids, /*experts=*/0, options);
+  job.zero_unused = options.zero_unused;
+  job.sorting.offsets = check_contiguous_ints(check, "offsets", out.offsets, 1, "[experts]");
+  job.sorting.choices.experts = check.group_count("offsets", out.offsets.size(0));
   job.sorting.rows = check_contiguous_ints(check, "rows", out.rows, 2, "[tokens, top_k]");
   check.shape("rows", out.rows, topk_ids);
   job.output = check_per_row_output(check, {"tokens", "tokens' scales"}, out.tokens,
@@ -157,10 +158,9 @@ ExpertLayer validate_moe(const Operand& x, const Operand& w_gate_up, const Opera
                first.size(1) == routing.hidden ? " (is it transposed?)" : "");
   }
   const Choices& choices = routing.sorting.choices;
-  Gating gating = check_gate(check, options.gate);
-  gating.rule = routing.rule;
-  const Product gate_up = check_experts(check, {"w_gate_up", "w_gate_up's scales"}, w_gate_up,
-                                        "gate_up_bias", options.gate_up_bias, choices, &gating);
+  Product gate_up = check_experts(check, {"w_gate_up", "w_gate_up's scales"}, w_gate_up,
+                                  "gate_up_bias", options.gate_up_bias, choices, &options.gate);
+  gate_up.activation.rule = routing.rule;
   check.shape("w_down", second, {.rank = 3, .shape = {experts, routing.hidden, gate_up.problem.n}});
   const Product down = check_experts(check, {"w_down", "w_down's scales"}, w_down, "down_bias",
                                      options.down_bias, choices, nullptr);

@@ -16,7 +16,8 @@ struct Config {
   static constexpr bool kReadsColumnScales = kSwapped || kShape.layout == Layout::kPerRow;
   static constexpr bool kSideBySide = kShape.side_by_side;
   static constexpr bool kIsList = kShape.is_list;
-  static constexpr bool kIsGated = kShape.is_gated;
+  static constexpr EpilogueKind kEpilogue = kShape.epilogue;
+  static constexpr int kParts = kShape.parts();
   static constexpr bool kCanSplitK = kShape.can_split_k();
   static constexpr bool kFeederCanStore = kShape.feeder_can_store();
   template <DType kOutput>

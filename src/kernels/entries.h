@@ -17,9 +17,9 @@ inline constexpr int kGemmShards = OCTILE_SHARDS;
 template <int kShard>
 const void* gemm_shard_entry(int position);
 
-/// A CTA for each 128x128 block of the input. It takes Quantization.
-const void* quantize_entry(DType input);
-/// Likewise, with Dequantization.
+/// A CTA for each 128x128 block of the input. It takes Quantization. With groups, fewer will do.
+const void* quantize_entry(DType input, bool has_groups);
+/// A CTA for each 128x128 block. It takes Dequantization.
 const void* dequantize_entry();
 inline constexpr int kQuantizeThreads = 256;
 

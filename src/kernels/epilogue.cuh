@@ -5,9 +5,9 @@
 // floats, and is then stored by the warp itself, a row's worth of lanes at a time.
 #pragma once
 
-#include "kernels/gate.cuh"
 #include "kernels/output_boxes.cuh"
 #include "kernels/output_slot.cuh"
+#include "kernels/quantize_rows.cuh"
 
 namespace octile::detail {
 
@@ -35,8 +35,8 @@ class Epilogue {
   OCTILE_DEVICE void store(const Tile& tile, typename Config::Sums& sums) const {
     const Binding& binding = Config::binding(params_, tile);
     const Output& output = binding.output;
-    if constexpr (Config::kIsGated) {
-      finish_gated(output, tile, sums);
+    if constexpr (Config::kEpilogue != EpilogueKind::kPlain) {
+      finish_activated(output, tile, sums);
     } else {
       if constexpr (Config::template kCanStoreByTma<DType::kBFloat16>) {
         if (binding.is_plain_bf16) return store_by_tma<DType::kBFloat16>(binding, tile, sums);
@@ -89,7 +89,7 @@ class Epilogue {
     const Patch area = patch(tile, 0);
 #pragma unroll
     for (int first = 0; first < kCols; first += kWarpSize) {
-      const int half = Config::kIsGated && first >= kWidth ? params_.groups.extent.cols : 0;
+      const int half = Config::kParts > 1 && first >= kWidth ? params_.groups.extent.cols : 0;
       const int col = half + area.first_col + lesser(first % kWidth + lane, area.cols - 1);
       const float scales = output.column_scales.load_or(1.0F, tile.group, 0, col);
       const float biases = output.bias.load_or(0.0F, tile.group, 0, col);
@@ -106,21 +106,23 @@ class Epilogue {
     }
   }
 
-  OCTILE_DEVICE void finish_gated(const Output& output, const Tile& tile,
-                                  typename Config::Sums& sums) const {
-    const Gating& gating = params_.gating;
+  OCTILE_DEVICE void finish_activated(const Output& output, const Tile& tile,
+                                      typename Config::Sums& sums) const {
+    const ActivationParams& activation = params_.activation;
     if (output.has_column_terms()) finish(output, tile, 1.0F, sums);
-    activate(gating, sums[0]);
+    with_epilogue(Config::kEpilogue, [&]<class Kind>(Kind /*kind*/) {
+      Kind::template apply<QuickMath, kWidth / 2>(activation, sums[0]);
+    });
     if (output.changes_sums()) scale(output.load_scale(), sums);
-    if (!gating.quantizes()) return;
-    const float2 scales = quantize_rows(gating.rule, tile.cols, sums[0]);
+    if (!activation.quantizes()) return;
+    const float2 scales = quantize_rows(activation.rule, tile.cols, sums[0]);
     // Of the four lanes that hold a pair of rows, two store a scale each.
     const Patch area = patch(tile, 0);
     const int part = lane_index() % 4;
     const int row = lane_index() / 4 + part * 8;
     if (row < area.rows) {
-      gating.store_scale(tile.group, area.first_row + row, tile.first_col,
-                         part == 0 ? scales.x : scales.y);
+      activation.store_scale(tile.group, area.first_row + row, tile.first_col,
+                             part == 0 ? scales.x : scales.y);
     }
   }
 

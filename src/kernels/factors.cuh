@@ -53,22 +53,26 @@ class BlockFactors : public RowScales<Config> {
   template <int kSlabs>
   OCTILE_DEVICE void read_ahead(const Stage& stage) {
     RowScales<Config>::template read_ahead<kSlabs>(stage);
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) runs_[run] = stage.right_scales[first_run_ + run];
+    read_runs(stage, 0, Config::kParts > 1 ? 1 : kRuns);
   }
 
-  OCTILE_DEVICE void prepare(const Stage& /*stage*/, int slab, int first_col) {
+  OCTILE_DEVICE void prepare(const Stage& stage, int slab, int first_col) {
+    // The first part of the weights starts on a block, so all its columns share a scale. That
+    // leaves the registers for the next part's scales.
+    is_one_run_ = Config::kParts > 1 && first_col == 0;
+    if (is_one_run_) read_runs(stage, kRunsPerWgmma, kRuns);
 #pragma unroll
     for (int run = 0; run < kRunsPerWgmma; ++run) {
-      factors_[2 * run] = this->rows(slab).x * runs_[first_col / kRunCols + run];
-      factors_[2 * run + 1] = this->rows(slab).y * runs_[first_col / kRunCols + run];
+      if (is_one_run_ && run > 0) continue;
+      factors_[run][0] = this->rows(slab).x * runs_[first_col / kRunCols + run];
+      factors_[run][1] = this->rows(slab).y * runs_[first_col / kRunCols + run];
+      pin(factors_[run]);
     }
-    pin(factors_);
   }
 
   /// For `dots[i]`.
   [[nodiscard]] OCTILE_DEVICE float factor(int i) const {
-    return factors_[2 * (i / 4 * 8 / kRunCols) + i / 2 % 2];
+    return is_one_run_ ? factors_[0][i / 2 % 2] : factors_[i / 4 * 8 / kRunCols][i / 2 % 2];
   }
 
  private:
@@ -76,9 +80,17 @@ class BlockFactors : public RowScales<Config> {
   static constexpr int kRuns = Config::kWidth / kRunCols;
   static constexpr int kRunsPerWgmma = Config::kMmaWidth / kRunCols;
 
+  OCTILE_DEVICE void read_runs(const Stage& stage, int begin, int end) {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (begin <= run && run < end) runs_[run] = stage.right_scales[first_run_ + run];
+    }
+  }
+
   int first_run_;
+  bool is_one_run_ = false;  // in this step; a constant once the steps are unrolled
   float runs_[kRuns];
-  float factors_[2 * kRunsPerWgmma];
+  float factors_[kRunsPerWgmma][2];  // for the thread's two rows
 };
 
 /// When every column has its own scale. A thread needs four for each 16 columns. As many as

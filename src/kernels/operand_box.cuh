@@ -69,19 +69,17 @@ class WeightBoxes {
                     ? CachePolicy::kEvictFirst
                     : CachePolicy::kNormal) {}
 
-  [[nodiscard]] OCTILE_DEVICE int bytes() const {
-    return (Config::kIsGated ? 2 : 1) * first_.bytes();
-  }
+  [[nodiscard]] OCTILE_DEVICE int bytes() const { return Config::kParts * first_.bytes(); }
   [[nodiscard]] OCTILE_DEVICE const CUtensorMap& map() const { return first_.map(); }
 
   OCTILE_DEVICE void load(uint8_t (*stage_rows)[kStageRowBytes], int k, Barrier& full) const {
     first_.load(stage_rows, k, full, policy_);
-    if (Config::kIsGated) up().load(stage_rows + Config::kOutWidth, k, full, policy_);
+    if (Config::kParts > 1) up().load(stage_rows + Config::kOutWidth, k, full, policy_);
   }
 
   OCTILE_DEVICE void prefetch(int k) const {
     first_.prefetch(k, policy_);
-    if (Config::kIsGated) up().prefetch(k, policy_);
+    if (Config::kParts > 1) up().prefetch(k, policy_);
   }
 
  private:

@@ -99,7 +99,7 @@ struct GemmParams {
   // These may be read before the previous kernel has finished.
   bool constant_weights;
   bool constant_routing;
-  Gating gating;
+  ActivationParams activation;
 };
 
 }  // namespace octile::detail

@@ -78,18 +78,15 @@ OCTILE_DEVICE void load_patch(RawOctet<kType> (&patch)[kOctet], const Matrix& in
   }
 }
 
+/// `source` is the block's rows in the input.
 template <DType kType>
-__global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kFloat32 ? 2 : 4)
-    quantize_kernel(const __grid_constant__ Quantization job, bool pdl) {
+OCTILE_DEVICE void quantize_block(const Quantization& job, BlockGrid::Position block, Span source) {
   __shared__ alignas(16) Lines row_lines;
   __shared__ alignas(16) Lines col_lines;
   __shared__ uint32_t warp_amax[kWarps];
 
-  const auto [matrix, row_block, col_block] = job.blocks().locate(blockIdx.x);
-  wait_for_previous_kernel();
-  let_next_kernel_start(pdl);
-
-  const auto [first_row, end_row] = job.row_block<WarpLanes>(matrix, row_block);
+  const auto [matrix, row_block, col_block] = block;
+  const auto [first_row, end_row] = source;
   const int rows = end_row - first_row;
   if (rows == 0) return;
   const int first_col = col_block * kBlock;
@@ -98,8 +95,9 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kFloat32 ? 2
   // A warp is 4 patches high and 8 wide, so that it fills whole sectors in both orientations.
   const int thread = static_cast<int>(threadIdx.x);
   const int warp = thread / kWarpSize;
-  const int row = (warp / 2 * 4 + lane_index() / 8) * kOctet;
-  const int col = (warp % 2 * 8 + lane_index() % 8) * kOctet;
+  const int lane = lane_index();
+  const int row = (warp / 2 * 4 + lane / 8) * kOctet;
+  const int col = (warp % 2 * 8 + lane % 8) * kOctet;
   RawOctet<kType> patch[kOctet];
   load_patch(patch, job.input, job.input.offset(matrix, first_row + row, first_col + col),
              rows - row, cols - col);
@@ -117,7 +115,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kFloat32 ? 2
     }
   }
   const uint32_t amax = __reduce_max_sync(kAllLanes, col_amax.amax_bits());
-  if (lane_index() == 0) warp_amax[warp] = amax;
+  if (lane == 0) warp_amax[warp] = amax;
   __syncthreads();
 
   const int padded_rows = lesser(job.transposed_cols - row_block * kBlock, int{kBlock});
@@ -138,13 +136,51 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kFloat32 ? 2
   }
 }
 
+template <DType kType>
+constexpr int kCtasPerSm = kType == DType::kFloat32 ? 2 : 4;
+
+template <DType kType>
+__global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType>)
+    quantize_kernel(const __grid_constant__ Quantization job, bool pdl) {
+  const BlockGrid::Position block = job.blocks().locate(blockIdx.x);
+  wait_for_previous_kernel();
+  let_next_kernel_start(pdl);
+  quantize_block<kType>(job, block, job.rows_before(job.groups.extent.rows, block.row_block));
+}
+
+/// Finding a block's rows takes a pass over the offsets, which a CTA shares among its blocks.
+template <DType kType>
+__global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType>)
+    quantize_groups_kernel(const __grid_constant__ Quantization job, bool pdl) {
+  const Groups& groups = job.groups;
+  wait_for_previous_kernel();
+  let_next_kernel_start(pdl);
+  const bool needs_end =
+      groups.zero_unused && groups.grouping == Grouping::kKOffsets && job.direct.wanted();
+  const int end = needs_end ? last_end<WarpLanes>(groups, groups.extent.rows) : 0;
+  PaddedBlockFinder<WarpLanes> finder;
+#pragma unroll 1
+  for (unsigned index = blockIdx.x; index < job.blocks().count(); index += gridDim.x) {
+    const BlockGrid::Position block = job.blocks().locate(index);
+    const Span source = job.source_rows(block, finder);
+    if (groups.zero_unused)
+      job.zero_unused(block, source, end, static_cast<int>(threadIdx.x), kQuantizeThreads);
+    quantize_block<kType>(job, block, source);
+  }
+}
+
+template <DType kType>
+const void* entry(bool has_groups) {
+  return reinterpret_cast<const void*>(has_groups ? quantize_groups_kernel<kType>
+                                                  : quantize_kernel<kType>);
+}
+
 }  // namespace
 
-const void* quantize_entry(DType input) {
-  return reinterpret_cast<const void*>(input == DType::kBFloat16 ? quantize_kernel<DType::kBFloat16>
-                                       : input == DType::kFloat16
-                                           ? quantize_kernel<DType::kFloat16>
-                                           : quantize_kernel<DType::kFloat32>);
+const void* quantize_entry(DType input, bool has_groups) {
+  return input == DType::kBFloat16  ? entry<DType::kBFloat16>(has_groups)
+         : input == DType::kFloat16 ? entry<DType::kFloat16>(has_groups)
+                                    : entry<DType::kFloat32>(has_groups);
 }
 
 }  // namespace octile::detail

@@ -39,24 +39,25 @@ class RawOctet {
   /// Keeps, in each place, the larger of this magnitude and the other's.
   OCTILE_DEVICE void raise_to(const RawOctet& other) {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words_[i] = larger(words_[i], other.words_[i] & kMagnitude);
+    for (int i = 0; i < kWords; ++i) words_[i] = larger(words_[i], other.words_[i]);
   }
 
   [[nodiscard]] OCTILE_DEVICE uint32_t amax_bits() const {
     RawOctet all;
 #pragma unroll
-    for (const uint32_t word : words_) all.words_[0] = larger(all.words_[0], word & kMagnitude);
+    for (const uint32_t word : words_) all.words_[0] = larger(all.words_[0], word);
     return greater(magnitude_bits(all[0]), magnitude_bits(all[kPerWord - 1]));
   }
 
  private:
   static constexpr int kPerWord = 4 / element_bytes(kType);
   static constexpr int kWords = kOctet / kPerWord;
-  static constexpr uint32_t kMagnitude = kPerWord == 1 ? 0x7FFFFFFF : 0x7FFF7FFF;
   using Element = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
 
-  OCTILE_DEVICE static uint32_t larger(uint32_t a, uint32_t b) {
-    return kPerWord == 1 ? greater(a, b) : __vmaxu2(a, b);
+  /// Of `magnitudes` and the magnitudes of `values`. A NaN is the largest.
+  OCTILE_DEVICE static uint32_t larger(uint32_t magnitudes, uint32_t values) {
+    if (kPerWord == 2) return __vmaxu2(magnitudes, values & 0x7FFF7FFF);
+    return __float_as_uint(max_or_nan(__uint_as_float(magnitudes), fabsf(__uint_as_float(values))));
   }
 
   alignas(16) uint32_t words_[kWords] = {};

@@ -93,6 +93,17 @@ OCTILE_DEVICE void store_scales(const TokenRouting& job, const int* rows, int fi
   }
 }
 
+OCTILE_DEVICE void zero_unused(const RouteParams& params, int token, int col) {
+  const Sorting& sorting = params.job.sorting;
+  const int experts = sorting.choices.experts;
+  const int used_rows = params.sorts  ? rows_before(sorting.choices, experts, 0)
+                        : experts > 0 ? sorting.offsets[experts - 1]
+                                      : 0;
+  if (col / kBlock * kBlock >= params.job.hidden) return;
+  params.job.zero_rows_of(token, used_rows, col / kBlock, lane_index() % kLanesPerBlock,
+                          kLanesPerBlock);
+}
+
 __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
     route_tokens_kernel(const __grid_constant__ RouteParams params, bool pdl) {
   __shared__ int rows[kMaxTopK];
@@ -119,6 +130,7 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
   __syncthreads();
   if (count > 0) store_data(job, rows, col, pack_e4m3(values));
   store_scales(job, rows, col / TokenPieces::kCols * kBlocksPerPiece, scales);
+  if (job.zero_unused) zero_unused(params, token, col);
 }
 
 }  // namespace

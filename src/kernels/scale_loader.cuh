@@ -128,7 +128,7 @@ class TileScales {
         blocks_(uniform(skipped_ + tile.k_blocks)),
         left_(gather<Left, Config::kSwapped>(tile)),
         right_(gather<Right, !Config::kSwapped>(tile)),
-        up_(gather<Right, true>(tile, params.gating.up_scale_row)) {}
+        up_(gather<Right, true>(tile, params.activation.up_scale_row)) {}
 
   /// Fills in a stage for each of the tile's K blocks.
   OCTILE_DEVICE void fill(StageCursor<Stage>& stage) {
@@ -149,7 +149,7 @@ class TileScales {
   }
 
  private:
-  static constexpr int kRightParts = Config::kIsGated ? 2 : 1;
+  static constexpr int kRightParts = Config::kParts;
   static constexpr int kPartScales = Stage::kRightScales / kRightParts;
   static constexpr int kPasses =
       ceil_div(Stage::kLeftRows, kScaleLanes) + kRightParts * ceil_div(kPartScales, kScaleLanes);
@@ -178,7 +178,7 @@ class TileScales {
   OCTILE_DEVICE void load(Round& round, int blocks) {
     left_.template load<kAccess>(round.left, blocks);
     right_.template load<kAccess>(round.right, blocks);
-    if constexpr (Config::kIsGated) up_.template load<kAccess>(round.up, blocks);
+    if constexpr (Config::kParts > 1) up_.template load<kAccess>(round.up, blocks);
   }
 
   template <ScaleAccess kAccess>
@@ -196,7 +196,7 @@ class TileScales {
         stage.wait_until_empty();
         left_.template store<kAccess, true>(round.left, i, stage->left_scales);
         right_.template store<kAccess, false>(round.right, i, stage->right_scales);
-        if constexpr (Config::kIsGated)
+        if constexpr (Config::kParts > 1)
           up_.template store<kAccess, false>(round.up, i, stage->right_scales + kPartScales);
         if (Config::kIsOuter) fence_shared_for_async_reads();
         __syncwarp();

@@ -8,12 +8,13 @@ namespace {
 OCTILE_DEVICE void unflatten(const Unflattening& job) {
   constexpr int kWarps = UnflattenParams::kThreads / kWarpSize;
   constexpr int kBytesPerLane = kBlock / kWarpSize;
-  const BlockGrid grid{1, ceil_div(job.rows, kBlock), job.groups.extent.k_blocks};
+  const BlockGrid grid{1, job.groups.extent.k_blocks, ceil_div(job.rows, kBlock)};
   const int warp = warp_index();
   const int k = lane_index() * kBytesPerLane;
+  PaddedBlockFinder<WarpLanes> finder;
   for (int64_t index = blockIdx.x; index < grid.count(); index += gridDim.x) {
-    const auto [matrix, row_block, k_block] = grid.locate(index);
-    const PaddedBlock block = find_padded_block<WarpLanes>(job.groups, job.total_k, k_block);
+    const auto [matrix, k_block, row_block] = grid.locate(index);
+    const PaddedBlock block = finder.find(job.groups, job.total_k, k_block);
     const int end_row = lesser(job.rows, (row_block + 1) * kBlock);
 #pragma unroll 4
     for (int row = row_block * kBlock + warp; row < end_row; row += kWarps) {

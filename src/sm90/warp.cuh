@@ -41,15 +41,17 @@ OCTILE_DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
-// One instruction each. CUDA's intrinsics add several, to serve subnormal numbers.
-OCTILE_DEVICE float quick_exp2(float value) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-OCTILE_DEVICE float quick_reciprocal(float value) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
+/// One instruction each. CUDA's intrinsics add several, to serve subnormal numbers.
+struct QuickMath {
+  OCTILE_DEVICE static float exp2(float value) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+  }
+  OCTILE_DEVICE static float reciprocal(float value) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+  }
+};
 
 /// True on one lane, the same one every time.
 OCTILE_DEVICE bool elect_one() {
