@@ -117,7 +117,8 @@ if(OCTILE_PYTHON)
                   COMMAND_ERROR_IS_FATAL ANY)
   # It links to nothing of tvm-ffi's: importing that package makes its symbols global.
   add_library(octile_python MODULE src/python/binding.cpp src/python/plans.cpp
-                                   src/python/tuning.cpp)
+                                   src/python/tuning.cpp src/ffi/arguments.cpp src/ffi/gemm.cpp
+ src/ffi/gemm_list.cpp src/ffi/moe.cpp src/ffi/operation.cpp src/ffi/options.cpp src/ffi/quantize.cpp)
   target_include_directories(octile_python SYSTEM PRIVATE ${tvm_ffi_headers})
   target_link_libraries(octile_python PRIVATE octile octile_internal)
   target_link_options(octile_python PRIVATE LINKER:--exclude-libs,ALL)

@@ -3,11 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
-from octile._operands import Quantized
-from octile._ops.gate import Gate
+from octile._operands import Gate, Quantized, RoutedTokens
 from octile._ops.gemm import gemm, grouped_gemm, grouped_wgrad
 from octile._ops.gemm_list import GemmList, gemm_list
-from octile._ops.moe import RoutedTokens, moe, moe_combine, moe_route
+from octile._ops.moe import moe, moe_combine, moe_route
 from octile._ops.quantize import dequantize, quantize, quantize_transposed, quantize_with_transpose
 from octile._runtime.native import build_info as _build_info
 

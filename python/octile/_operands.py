@@ -1,12 +1,11 @@
-"""What the operations take and return, and the memory that they need."""
+"""What the operations take and return."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
-from octile._runtime.frameworks import DType, Tensor, empty, is_tensor
+from octile._frameworks import Tensor
 
 BLOCK = 128
-DEFAULT_AMAX_FLOOR = 1e-4
 
 
 class Quantized(NamedTuple):
@@ -16,41 +15,57 @@ class Quantized(NamedTuple):
     scales: Tensor
 
 
+class Gate(NamedTuple):
+    """An activation of a product's two halves, `g` and `u`. `Gate()` is SwiGLU.
+
+    Attributes:
+        limit: First caps `g` above, and `u` on both sides.
+        activation: "silu" is `g * sigmoid(alpha * g) * (u + beta)`. "gelu_tanh" is
+            `gelu(g) * (u + beta)`, with GELU in its tanh form. "relu2" is `max(g, 0) ** 2`: there
+            is no `u`, so the weights have N rows and not 2N.
+        quantized_apart: Whether gate and up each have 128x128 blocks of their own, rather than
+            those of one matrix. It is needed where `N % 128 > 64`, since the scales then have the
+            same shape either way.
+    """
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float | None = None
+    activation: Literal["silu", "gelu_tanh", "relu2"] = "silu"
+    quantized_apart: bool | None = None
+
+
+class RoutedTokens(NamedTuple):
+    """Tokens sorted by expert, with a row for each of their choices."""
+
+    tokens: Quantized
+    """`[T * top_k, H]`. Dropped choices leave rows unused, after the last expert's."""
+    offsets: Tensor
+    """int32 `[E]`: each expert's end row, for `grouped_gemm`."""
+    rows: Tensor
+    """int32 `[T, top_k]`: each choice's row, or -1 if it was dropped, for `moe_combine`."""
+
+
+Pair = tuple[Tensor, Tensor]
 Operand = Tensor | tuple[Tensor, Tensor | None]
 """A `(data, scales)` pair. A tensor alone has no scales."""
+Block = tuple[int, int]
+"""The rows and the columns that one scale covers."""
+HeadSplits = tuple[int, int, int]
+OutScale = float | Tensor | None
+OutScales = float | Tensor | Sequence[float | Tensor | None] | None
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Out = typing_extensions.TypeVar("Out", bound=Tensor | Quantized, default=Tensor)
+else:
+    Out = TypeVar("Out")
 
 
 def ceil_div(value: int, divisor: int) -> int:
     return (value + divisor - 1) // divisor
 
 
-def require_tensor(call: str, name: str, value: object) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    if not is_tensor(value):
-        raise TypeError(f"{call}: {name} is a {type(value).__name__}; it must be a tensor")
-    return cast(Tensor, value)
-
-
-def split(call: str, name: str, operand: Operand | None) -> tuple[Tensor, Tensor | None]:
-    if isinstance(operand, (tuple, list)):
-        if len(operand) == 2 and (isinstance(operand[0], Tensor) or is_tensor(operand[0])):
-            return operand
-    elif operand is not None and is_tensor(operand):
-        return operand, None
-    raise TypeError(
-        f"{call}: {name} is a {type(operand).__name__}; it must be a (data, scales) pair of tensors"
-    )
-
-
-def new_output(
-    call: str, like: Tensor, shape: Sequence[int], dtype: DType | None, accumulate: bool
-) -> Tensor:
-    if accumulate:
-        raise ValueError(f"{call}: accumulate is set but there is no out to add to; pass out")
-    return empty(like, shape, "output", dtype)
-
-
-def check_out_dtype(call: str, out: Tensor, dtype: DType) -> None:
-    if require_tensor(call, "out", out).dtype != dtype:
-        raise ValueError(f"{call}: out has dtype {out.dtype} but out_dtype is {dtype}; drop one")
+def data_of(operand: Operand) -> Tensor:
+    return operand[0] if isinstance(operand, (tuple, list)) else operand

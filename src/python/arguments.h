@@ -12,7 +12,7 @@
 
 namespace octile::detail {
 
-struct WrongType : InvalidArgument {
+struct WrongPositional : InvalidArgument {
   using InvalidArgument::InvalidArgument;
 };
 
@@ -42,13 +42,13 @@ inline std::optional<DType> to_dtype(DLDataType type) {
 }
 
 /// Reads a call's arguments in order.
-class Arguments {
+class Positional {
  public:
-  Arguments(const char* call, const TVMFFIAny* values, int count)
+  Positional(const char* call, const TVMFFIAny* values, int count)
       : call_(call), values_(values, count) {}
 
   /// For errors, where users know the call by another name.
-  Arguments& renamed(const char* call) {
+  Positional& renamed(const char* call) {
     call_ = call;
     return *this;
   }
@@ -216,7 +216,7 @@ class Arguments {
   }
 
   [[nodiscard]] const TVMFFIAny& peek() const {
-    if (done()) throw WrongType(std::string(call_) + ": too few arguments");
+    if (done()) throw WrongPositional(std::string(call_) + ": too few arguments");
     return values_.front();
   }
 
@@ -227,7 +227,7 @@ class Arguments {
   }
 
   [[noreturn]] void wrong_type(const char* name, const char* expected) const {
-    throw WrongType(std::string(call_) + ": " + name + " must be " + expected);
+    throw WrongPositional(std::string(call_) + ": " + name + " must be " + expected);
   }
 
   const char* call_;

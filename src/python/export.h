@@ -1,4 +1,4 @@
-// Makes `call_name(Arguments&)` a function of the module, with its results and errors.
+// Makes `call_name(Positional&)` a function of the module, with its results and errors.
 #pragma once
 
 #include <new>
@@ -36,7 +36,7 @@ int translate_errors(TVMFFIAny* out, Body body) noexcept {
   try {
     *out = body();
     return 0;
-  } catch (const WrongType& error) {
+  } catch (const WrongPositional& error) {
     TVMFFIErrorSetRaisedFromCStr("TypeError", error.what());
   } catch (const InvalidArgument& error) {
     TVMFFIErrorSetRaisedFromCStr("ValueError", error.what());
@@ -51,7 +51,7 @@ int translate_errors(TVMFFIAny* out, Body body) noexcept {
 #define OCTILE_EXPORT(name)                                                                     \
   extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void* /*self*/, const TVMFFIAny* values,   \
                                                      int32_t count, TVMFFIAny* out) {           \
-    octile::detail::Arguments args(#name, values, count);                                       \
+    octile::detail::Positional args(#name, values, count);                                       \
     return octile::detail::translate_errors(out,                                                \
                                             [&] { return octile::detail::call_##name(args); }); \
   }

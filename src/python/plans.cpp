@@ -1,4 +1,5 @@
-// The functions behind python/octile/_runtime/planner.py. "Last" means this thread's latest product.
+// The functions behind python/octile/_runtime/planner.py. "Last" means this thread's latest
+// product.
 #include <string>
 #include <tuple>
 
@@ -10,14 +11,14 @@
 namespace octile::detail {
 namespace {
 
-TVMFFIAny call_kernels(Arguments& /*args*/) {
+TVMFFIAny call_kernels(Positional& /*args*/) {
   static constexpr const char* kLayouts[] = {"per_block", "per_row", "swapped", "outer"};
   std::string text;
   for (const KernelShape& shape : kKernels) {
     const char* layout =
         shape.side_by_side ? "side_by_side" : kLayouts[static_cast<int>(shape.layout)];
     text += record(layout, shape.tile().rows, shape.tile().cols, shape.is_list, shape.operands,
-                   shape.is_gated);
+                   shape.epilogue != EpilogueKind::kPlain);
   }
   return result(text);
 }
@@ -26,7 +27,7 @@ std::string integer_record(const auto& fields) {
   return std::apply([](auto... field) { return record(static_cast<int>(field)...); }, fields);
 }
 
-void read_integers(Arguments& args, const auto& fields) {
+void read_integers(Positional& args, const auto& fields) {
   std::apply([&]<class... Field>(
                  Field&... field) { ((field = static_cast<Field>(args.integer("field"))), ...); },
              fields);
@@ -39,20 +40,20 @@ auto all_fields(auto& request) {
                         std::tie(request.hardware.memory_gb_per_s));
 }
 
-TVMFFIAny call_last_request(Arguments& /*args*/) {
+TVMFFIAny call_last_request(Positional& /*args*/) {
   return result(integer_record(all_fields(plan_probe().last_request)));
 }
 
-TVMFFIAny call_assume_request(Arguments& args) {
+TVMFFIAny call_assume_request(Positional& args) {
   read_integers(args, all_fields(plan_probe().last_request));
   return {};
 }
 
-TVMFFIAny call_last_plan(Arguments& /*args*/) {
+TVMFFIAny call_last_plan(Positional& /*args*/) {
   return result(integer_record(plan_fields(plan_probe().last_choice.plan)));
 }
 
-TVMFFIAny call_candidate_plans(Arguments& /*args*/) {
+TVMFFIAny call_candidate_plans(Positional& /*args*/) {
   std::string text;
   for (const Candidate& candidate : candidate_plans(plan_probe().last_request)) {
     text += integer_record(plan_fields(candidate.plan));
@@ -60,7 +61,7 @@ TVMFFIAny call_candidate_plans(Arguments& /*args*/) {
   return result(text);
 }
 
-TVMFFIAny call_analyze_plan(Arguments& args) {
+TVMFFIAny call_analyze_plan(Positional& args) {
   Plan plan;
   read_integers(args, plan_fields(plan));
   const PlanRequest& request = plan_probe().last_request;
@@ -70,7 +71,7 @@ TVMFFIAny call_analyze_plan(Arguments& args) {
                            analysis.traits));
 }
 
-TVMFFIAny call_force_plan(Arguments& args) {
+TVMFFIAny call_force_plan(Positional& args) {
   plan_probe().forced.reset();
   if (args.done()) return {};
   Plan plan;

@@ -12,13 +12,13 @@ namespace octile::detail {
 namespace {
 
 /// It comes as bytes in a tensor on the cpu, or as None.
-std::string_view cubin_argument(Arguments& args) {
+std::string_view cubin_argument(Positional& args) {
   const std::optional<TensorView> bytes = args.optional_tensor("cubin");
   if (!bytes) return {};
   return {static_cast<const char*>(bytes->data), static_cast<size_t>(bytes->size(0))};
 }
 
-TVMFFIAny call_tuning_table(Arguments& args) {
+TVMFFIAny call_tuning_table(Positional& args) {
   const StoredTable stored = read_table(args.integer("device"));
   const std::vector<TunedPlan>& entries = stored.table.entries();
   const auto specialized =
@@ -26,25 +26,25 @@ TVMFFIAny call_tuning_table(Arguments& args) {
   return result(record(stored.path.string(), entries.size(), specialized, stored.fault));
 }
 
-TVMFFIAny call_save_last_plan(Arguments& args) {
+TVMFFIAny call_save_last_plan(Positional& args) {
   save_tuned(plan_probe().last_request, plan_probe().last_choice.plan, cubin_argument(args));
   return {};
 }
 
-TVMFFIAny call_use_tuning(Arguments& args) { return result(use_tuning(args.flag("enabled"))); }
+TVMFFIAny call_use_tuning(Positional& args) { return result(use_tuning(args.flag("enabled"))); }
 
-TVMFFIAny call_kernel_headers(Arguments& /*args*/) { return result(std::string(kernel_headers())); }
+TVMFFIAny call_kernel_headers(Positional& /*args*/) { return result(std::string(kernel_headers())); }
 
-TVMFFIAny call_last_program(Arguments& /*args*/) {
+TVMFFIAny call_last_program(Positional& /*args*/) {
   return result(specialized_program(plan_probe().last_request, plan_probe().last_choice.plan));
 }
 
-TVMFFIAny call_last_was_specialized(Arguments& /*args*/) {
+TVMFFIAny call_last_was_specialized(Positional& /*args*/) {
   return result(plan_probe().last_choice.specialized != nullptr);
 }
 
 /// Loads it on the last product's GPU.
-TVMFFIAny call_force_kernel(Arguments& args) {
+TVMFFIAny call_force_kernel(Positional& args) {
   PlanProbe& probe = plan_probe();
   const std::string_view cubin = cubin_argument(args);
   probe.forced_kernel =

@@ -1,54 +1,20 @@
 """A whole layer of experts, and the two steps around its products."""
 
-from typing import NamedTuple
-
-from octile import _limits
-from octile._dispatch import dispatch
-from octile._operands import (
-    DEFAULT_AMAX_FLOOR,
-    Operand,
-    Quantized,
-    check_out_dtype,
-    require_tensor,
-    split,
-)
-from octile._ops.gate import Gate, gate_arguments, quantized_output
-from octile._runtime.frameworks import DType, Tensor, empty
+from octile._frameworks import DType, Tensor, empty
+from octile._operands import BLOCK, Gate, Operand, RoutedTokens, data_of
+from octile._ops.quantize import new_quantized
+from octile._runtime.operation import operation
 
 _SWIGLU = Gate()
 
 
-class RoutedTokens(NamedTuple):
-    """Tokens sorted by expert, with a row for each of their choices."""
-
-    tokens: Quantized
-    """`[T * top_k, H]`. The rows after the last expert's are not written."""
-    offsets: Tensor
-    """int32 `[E]`: each expert's end row, for `grouped_gemm`."""
-    rows: Tensor
-    """int32 `[T, top_k]`: each choice's row, or -1 if it was dropped, for `moe_combine`."""
-
-
-def _matrix_shape(call: str, name: str, tensor: Tensor, layout: str) -> tuple[int, int]:
-    shape = require_tensor(call, name, tensor).shape
-    if len(shape) != 2:
-        raise ValueError(f"{call}: {name} has shape {list(shape)}; it must be {layout}")
-    return shape[0], shape[1]
-
-
-def _output(
-    call: str, like: Tensor, shape: tuple[int, ...], out: Tensor | None, dtype: DType | None
-) -> Tensor:
+def _new_sums(like: Tensor, shape: tuple[int, ...], dtype: DType | None) -> Tensor:
     """By default of `like`'s type, unless that is FP8."""
-    if out is None:
-        return empty(
-            like, shape, "output", like.dtype if dtype is None and like.itemsize > 1 else dtype
-        )
-    if dtype is not None:
-        check_out_dtype(call, out, dtype)
-    return out
+    keeps_type = dtype is None and like.itemsize > 1
+    return empty(like, shape, "output", like.dtype if keeps_type else dtype)
 
 
+@operation
 def moe(
     x: Operand,
     w_gate_up: Operand,
@@ -62,7 +28,7 @@ def moe(
     down_bias: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: DType | None = None,
-    amax_floor: float = DEFAULT_AMAX_FLOOR,
+    amax_floor: float = 0.0,
     power_of_two: bool = False,
     num_sms: int | None = None,
     batch_invariant: bool = False,
@@ -83,66 +49,43 @@ def moe(
         down_bias: `[E, H]`.
         out: Where the result goes. It may be `x`.
         out_dtype: By default `x`'s, or bfloat16 for quantized tokens. Each expert's output is
-            rounded to it, and so is their sum.
+            first rounded to bfloat16, unless this is float32.
         amax_floor: As in `quantize`, for the tokens and the activations. So is `power_of_two`.
 
     The other arguments are as in `gemm`.
     """
-    data, scales = split("moe", "x", x)
-    try:
-        out = _output("moe", data, data.shape, out, out_dtype)
-    except _limits.ALLOCATION_ERRORS:
-        _limits.check_extents("moe", x=data.shape)
-        choices = require_tensor("moe", "topk_ids", topk_ids).shape
-        _limits.check_choices("moe", "topk_ids", choices, data.shape[-1] if data.ndim else 0)
-        raise
-    dispatch(
-        "moe", data, scales, *split("moe", "w_gate_up", w_gate_up), *split("moe", "w_down", w_down),
-        topk_ids, topk_weights, out, *gate_arguments("moe", gate), gate_up_bias, down_bias,
-        expert_map, amax_floor, power_of_two, num_sms, batch_invariant, constant_weights, pdl,
-    )  # fmt: skip
-    return out
+    tokens = data_of(x)
+    return _new_sums(tokens, tokens.shape, out_dtype)
 
 
+@operation
 def moe_route(
     x: Operand,
     topk_ids: Tensor,
     num_experts: int,
     *,
     expert_map: Tensor | None = None,
-    amax_floor: float = DEFAULT_AMAX_FLOOR,
+    amax_floor: float = 0.0,
     power_of_two: bool = False,
+    out: RoutedTokens | None = None,
     pdl: bool = True,
 ) -> RoutedTokens:
     """Quantizes each token once, and copies it to a row of every expert that it chose.
 
     An expert's rows are in the order of `topk_ids`. `num_experts` counts those on this device. The
-    other arguments are as in `moe`.
+    rows after the last expert's are zeros, or are left alone in a given `out`. The other arguments
+    are as in `moe`.
     """
-    call = "moe_route"
-    data, scales = split(call, "x", x)
-    _, hidden = _matrix_shape(call, "x", data, "[tokens, hidden]")
-    tokens, top_k = _matrix_shape(call, "topk_ids", topk_ids, "[tokens, top_k]")
-    if num_experts < 0:
-        raise ValueError(f"{call}: num_experts is {num_experts}; it must not be negative")
-    try:
-        routed = RoutedTokens(
-            quantized_output(call, data, (tokens * top_k, hidden), None, None),
-            empty(data, (num_experts,), "routing"),
-            empty(data, (tokens, top_k), "routing"),
-        )
-    except _limits.ALLOCATION_ERRORS:
-        _limits.check_groups(call, "offsets", num_experts)
-        _limits.check_extents(call, x=data.shape)
-        _limits.check_choices(call, "topk_ids", topk_ids.shape, hidden)
-        raise
-    dispatch(
-        call, data, scales, topk_ids, *routed.tokens, routed.offsets, routed.rows, expert_map,
-        amax_floor, power_of_two, pdl,
-    )  # fmt: skip
-    return routed
+    data = data_of(x)
+    tokens, top_k = topk_ids.shape
+    return RoutedTokens(
+        new_quantized(data, (tokens * top_k, data.shape[1]), (1, BLOCK)),
+        empty(data, (num_experts,), "routing"),
+        empty(data, (tokens, top_k), "routing"),
+    )
 
 
+@operation
 def moe_combine(
     y: Tensor,
     rows: Tensor,
@@ -157,14 +100,4 @@ def moe_combine(
     The sum is in FP32, in that order, and is rounded once, by default to `y`'s type. `rows` is
     contiguous int32 `[T, top_k]`, and a choice whose row is outside `y` `[R, H]` is left out.
     """
-    call = "moe_combine"
-    _, hidden = _matrix_shape(call, "y", y, "[rows, hidden]")
-    tokens, _ = _matrix_shape(call, "rows", rows, "[tokens, top_k]")
-    try:
-        out = _output(call, y, (tokens, hidden), out, out_dtype)
-    except _limits.ALLOCATION_ERRORS:
-        _limits.check_extents(call, y=y.shape)
-        _limits.check_choices(call, "rows", rows.shape, hidden)
-        raise
-    dispatch(call, y, rows, topk_weights, out, pdl)
-    return out
+    return _new_sums(y, (rows.shape[0], y.shape[1]), out_dtype)

@@ -2,10 +2,11 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from octile._runtime.frameworks import array_module
+from octile._frameworks import array_module
 from octile._runtime.native import tvm_ffi
 
 _DLPACK_BFLOAT = 4
@@ -35,13 +36,28 @@ _open_capsule = ctypes.PYFUNCTYPE(
 )(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
+def is_read_only(value: object) -> bool:
+    return not getattr(getattr(value, "flags", None), "writeable", True)
+
+
+def _writable_alias(array: Any) -> Any:
+    """NumPy will not export a read-only array, lest it be written. An input never is."""
+    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    owner = types.SimpleNamespace(__array_interface__=interface, array=array)
+    return array_module(array).asarray(owner)  # type: ignore[union-attr]
+
+
 def _export(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_export(item) for item in value]
     module = array_module(value)
     if module is None:
         return value
     code = _DLPACK_CODES.get(value.dtype.type.__name__)
     if code is not None:
         value = value.view(f"u{value.itemsize}")
+    if is_read_only(value):
+        value = _writable_alias(value)
     # The work goes to CuPy's own stream, so there is nothing to wait for.
     capsule = value.__dlpack__(stream=_NO_SYNCHRONIZATION if module.__name__ == "cupy" else None)
     if code is not None:
@@ -59,7 +75,17 @@ def _current_stream(array: Any) -> Any:
     return tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", index), stream.ptr)
 
 
-def call_with_arrays(function: Callable[..., Any], like: object, *arguments: object) -> Any:
-    """Calls the library on the current stream of `like`'s device."""
-    with _current_stream(like):
+def leaves(values: Iterable[Any]) -> Iterator[Any]:
+    """Each of `values`, or its items if it is a list."""
+    for value in values:
+        yield from value if isinstance(value, list) else (value,)
+
+
+def first_array(values: Iterable[Any]) -> Any:
+    return next((value for value in leaves(values) if array_module(value) is not None), None)
+
+
+def call_with_arrays(function: Callable[..., Any], *arguments: object) -> Any:
+    """Calls the library on the current stream of the arrays' device."""
+    with _current_stream(first_array(arguments)):
         return function(*map(_export, arguments))

@@ -1,147 +1,141 @@
-"""The operations as `torch.ops.octile.*`, which is how tracers and compilers see them.
+"""An operation as two torch ops, through which tracers, modes and tensor subclasses see it.
 
-Like the library, an op writes to outputs that it is given, and takes its arguments in the same
-order. So the public functions allocate in one way for both, and a fake kernel has nothing to do.
+`torch.ops.octile.gemm` returns new results, and `torch.ops.octile.gemm_out` writes to given ones.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKeySet
 
-from octile._calls import FUNCTIONS, prepare_list, run_with_scratch
-
-_OPERANDS = "Tensor a, Tensor? a_scales, Tensor b, Tensor? b_scales"
-_ROUTING = "int kind, Tensor routing, SymInt alignment, bool zero_padding, SymInt? expected_rows"
-_OUTPUT = (
-    "Tensor(a!) out, Tensor? bias, float? out_scale, Tensor? out_scale_tensor, bool accumulate, "
-    "SymInt[]? head_splits"
-)
-_EXECUTION = "SymInt? num_sms, bool batch_invariant, bool constant_weights, bool pdl"
-_GATE = "float alpha, float beta, float limit"
-_SCALE_RULE = "float amax_floor, bool power_of_two"
-_GATING = f"{_GATE}, Tensor(b!)? out_scales, {_SCALE_RULE}"
-_QUANTIZED = "Tensor x, Tensor(a!) data, Tensor(b!) scales"
-_QUANTIZING = f"{_SCALE_RULE}, Tensor? counts, Tensor? offsets, bool pdl"
-
-# The arguments that come before each product's output.
-_PRODUCT_INPUTS = {
-    "gemm": _OPERANDS,
-    "grouped_gemm": f"{_OPERANDS}, {_ROUTING}",
-    "gated_gemm": f"{_OPERANDS}, {_GATING}",
-    "gated_grouped_gemm": f"{_OPERANDS}, {_ROUTING}, {_GATING}",
-    "grouped_wgrad": f"{_OPERANDS}, Tensor offsets",
-}
-_INPUT_COUNTS = {name: len(inputs.split(",")) for name, inputs in _PRODUCT_INPUTS.items()}
-_QUANTIZERS = {
-    "quantize": f"{_QUANTIZED}, {_QUANTIZING}",
-    "quantize_transposed": f"{_QUANTIZED}, {_QUANTIZING}",
-    "quantize_with_transpose": (
-        f"{_QUANTIZED}, Tensor(c!) direct_data, Tensor(d!) direct_scales, {_QUANTIZING}"
-    ),
-}
-_MOE = (
-    "Tensor x, Tensor? x_scales, Tensor w_gate_up, Tensor? gate_up_scales, Tensor w_down, "
-    f"Tensor? down_scales, Tensor topk_ids, Tensor topk_weights, Tensor(a!) out, {_GATE}, "
-    f"Tensor? gate_up_bias, Tensor? down_bias, Tensor? expert_map, {_SCALE_RULE}, {_EXECUTION}"
-)
-_ROUTE = (
-    "Tensor x, Tensor? x_scales, Tensor topk_ids, Tensor(a!) data, Tensor(b!) scales, "
-    f"Tensor(c!) offsets, Tensor(d!) rows, Tensor? expert_map, {_SCALE_RULE}, bool pdl"
-)
-_COMBINE = "Tensor y, Tensor rows, Tensor topk_weights, Tensor(a!) out, bool pdl"
-_LIST = (
-    "Tensor[] a, Tensor?[] a_scales, Tensor[] b, Tensor?[] b_scales, Tensor(a!)[] out, "
-    "Tensor?[] bias, float[] out_scale, Tensor?[] out_scale_tensor, bool accumulate, "
-    f"{_EXECUTION}"
-)
-
-
-def _retyped(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [_retyped(item, old, new) for item in value]
-    return value.view(new) if isinstance(value, Tensor) and value.dtype == old else value
-
-
-def _call(name: str, arguments: Sequence[object]) -> None:
-    # Inductor fails on a mutating op with e8m0 inputs, so such scales travel as uint8.
-    getattr(torch.ops.octile, name)(*_retyped(arguments, torch.float8_e8m0fnu, torch.uint8))
-
-
-def _scales(scales: Any) -> Any:
-    return _retyped(scales, torch.uint8, torch.float8_e8m0fnu)
-
-
-def _with_e8m0(arguments: Sequence[Any], operands: int) -> tuple[Any, ...]:
-    """`arguments` start with this many pairs of data and scales."""
-    return tuple(
-        _scales(value) if index % 2 and index < 2 * operands else value
-        for index, value in enumerate(arguments)
-    )
-
-
-def call_op(name: str, arguments: tuple[Any, ...]) -> None:
-    """Takes the library's arguments, and respells the two that a schema cannot express."""
-    if name in _INPUT_COUNTS:
-        count = _INPUT_COUNTS[name]
-        out, bias, scale, accumulate, *heads = arguments[count:-4]
-        scales = (None, scale) if isinstance(scale, Tensor) else (scale, None)
-        output = (out, bias, *scales, accumulate, heads if len(heads) == 3 else None)
-        arguments = (*arguments[:count], *output, *arguments[-4:])
-    _call(name, arguments)
-
-
-def _product_kernel(name: str) -> Callable[..., None]:
-    def kernel(*arguments: Any) -> None:
-        *start, number, tensor, accumulate, heads = _with_e8m0(arguments[:-4], 2)
-        output = (number if tensor is None else tensor, accumulate, *(heads or [None]))
-        run_with_scratch(FUNCTIONS[name], (*start, *output, *arguments[-4:]))
-
-    return kernel
-
-
-def call_list_op(problems: Sequence[Sequence[Any]], options: Sequence[object]) -> None:
-    """Takes the arguments of `prepare_list`."""
-    *columns, scales = ([problem[field] for problem in problems] for field in range(7))
-    numbers = [1.0 if scale is None or isinstance(scale, Tensor) else scale for scale in scales]
-    tensors = [scale if isinstance(scale, Tensor) else None for scale in scales]
-    _call("gemm_list", (*columns, numbers, tensors, *options))
-
-
-def _list_kernel(*arguments: Any) -> None:
-    problems = [
-        (*tensors, number if tensor is None else tensor)
-        for *tensors, number, tensor in zip(*_with_e8m0(arguments[:8], 2), strict=True)
-    ]
-    prepare_list(problems, arguments[8:]).run()
-
-
-def _plain_kernel(name: str, operands: int) -> Callable[..., None]:
-    return lambda *arguments: run_with_scratch(FUNCTIONS[name], _with_e8m0(arguments, operands))
-
+from octile._operands import Quantized
+from octile._runtime.arrays import leaves
+from octile._runtime.declaration import Declaration
+from octile._runtime.gradients import needs_gradient, results_without_gradient
+from octile._runtime.kinds import Fields
+from octile._runtime.visibility import is_plain, mark_written
 
 _library = torch.library.Library("octile", "FRAGMENT")
 
 
-def _register(name: str, parameters: str, kernel: Callable[..., None]) -> None:
-    _library.define(f"{name}({parameters}) -> ()", tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    # As in eager calls, results carry no gradient.
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"octile::{name}", lambda *arguments: None, lib=_library)
+def _tensors(fields: Fields) -> list[Tensor]:
+    return [value for value in leaves(fields) if isinstance(value, Tensor)]
 
 
-for _name, _inputs in _PRODUCT_INPUTS.items():
-    _register(_name, f"{_inputs}, {_OUTPUT}, {_EXECUTION}", _product_kernel(_name))
-for _name, _parameters in _QUANTIZERS.items():
-    _register(_name, _parameters, FUNCTIONS[_name])
-_register("gemm_list", _LIST, _list_kernel)
-_register(
-    "dequantize",
-    "Tensor data, Tensor? scales, Tensor(a!) out, bool pdl",
-    _plain_kernel("dequantize", 1),
-)
-_register("moe", _MOE, _plain_kernel("moe", 3))
-_register("moe_route", _ROUTE, _plain_kernel("moe_route", 1))
-_register("moe_combine", _COMBINE, FUNCTIONS["moe_combine"])
+def _map_tensors(change: Callable[[Tensor], Tensor], fields: Any) -> Any:
+    if isinstance(fields, (tuple, list)):
+        return type(fields)(_map_tensors(change, field) for field in fields)
+    return change(fields) if isinstance(fields, Tensor) else fields
+
+
+def _without_negative_bits(fields: Fields) -> Fields:
+    if not any(tensor.is_neg() for tensor in _tensors(fields)):
+        return fields
+    return _map_tensors(Tensor.resolve_neg, fields)  # type: ignore[no-any-return]
+
+
+def _parameters(fields: dict[str, str]) -> list[str]:
+    return [f"{schema} {name.replace('.', '_')}" for name, schema in fields.items()]
+
+
+def _define(name: str, parameters: list[str], returns: str, **kernels: Callable[..., Any]) -> Any:
+    schema = f"{name}({', '.join(parameters)}) -> {returns}"
+    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"octile::{name}", kernels.pop("fake"), lib=_library)
+    _library.impl(name, kernels.pop("real"), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    # torch's own handling of the negative bit takes neither lists nor several outputs.
+    _library.impl(name, torch.library.fallthrough_kernel, "Negative")  # type: ignore[no-untyped-call]
+    for key, kernel in kernels.items():
+        _library.impl(name, kernel, key, with_keyset=True)  # type: ignore[no-untyped-call]
+    return getattr(torch.ops.octile, name).default
+
+
+class TorchOps:
+    """`write` and `compute` are the operation's, for tensors that torch has finished with."""
+
+    def __init__(
+        self,
+        declaration: Declaration,
+        write: Callable[[Fields], None],
+        compute: Callable[[object, Fields, bool], Fields],
+    ) -> None:
+        self._name, self._results = declaration.name, declaration.results
+        self._write, self._compute = write, compute
+        self._outputs = len(declaration.result_fields)
+        self._has_list = declaration.result_fields.get("out") == "Tensor[]"
+        written = {
+            name: schema.replace("Tensor", f"Tensor(a{index}!)")
+            for index, (name, schema) in enumerate(declaration.result_fields.items())
+        }
+        inputs = _parameters(declaration.input_fields)
+        self._writing_op = _define(
+            f"{self._name}_out",
+            _parameters(written) + inputs,
+            "()",
+            real=self._write_real,
+            fake=lambda *fields: None,
+            Autograd=self._write_under_autograd,
+            ADInplaceOrView=self._write_with_new_version,
+        )
+        if declaration.allocates:
+            self._computing_op = _define(
+                self._name,
+                ["ScalarType? out_dtype", "bool quantizes", *inputs],
+                "Tensor[]",
+                real=lambda *fields: self._results_of(_without_negative_bits(fields), False),
+                fake=lambda *fields: self._results_of(fields, True),
+                Autograd=self._compute_under_autograd,
+            )
+
+    def write(self, fields: Fields) -> None:
+        self._writing_op(*fields)
+
+    def compute(self, out_dtype: object, inputs: Fields) -> Any:
+        quantizes = out_dtype is Quantized
+        results = self._computing_op(None if quantizes else out_dtype, quantizes, *inputs)
+        return results if self._has_list else self._results.pack(*results)
+
+    def _results_of(self, fields: Fields, is_fake: bool) -> list[Tensor]:
+        out_dtype = Quantized if fields[1] else fields[0]
+        return _tensors(self._compute(out_dtype, fields[2:], is_fake))
+
+    def _compute_under_autograd(self, keys: DispatchKeySet, *fields: Any) -> list[Tensor]:
+        tensors = _tensors(fields)
+        if is_plain(tensors):  # as in compiled code
+            return self._results_of(fields, False)
+
+        def run() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return self._computing_op.redispatch(keys & torch._C._after_autograd_keyset, *fields)
+
+        if needs_gradient(self._name, tensors):
+            return results_without_gradient(self._name, run, tensors)
+        return run()  # type: ignore[no-any-return]
+
+    def _write_real(self, *fields: Any) -> None:
+        resolved = _without_negative_bits(fields)
+        self._write(resolved)
+        outputs = (_tensors(each[: self._outputs]) for each in (fields, resolved))
+        for out, written in zip(*outputs, strict=True):
+            if written is not out:
+                out.copy_(written)
+
+    def _write_under_autograd(self, keys: DispatchKeySet, *fields: Any) -> None:
+        outputs, inputs = _tensors(fields[: self._outputs]), _tensors(fields[self._outputs :])
+        if is_plain(outputs + inputs):
+            self._write(fields)
+            mark_written(outputs)
+            return
+        if needs_gradient(self._name, outputs + inputs):
+            # This comes first, since autograd may refuse: `out` could be a parameter.
+            for out in filter(Tensor.is_floating_point, outputs):
+                results_without_gradient(self._name, lambda out=out: [out], [out, *inputs])  # type: ignore[misc]
+        with torch._C._AutoDispatchBelowAutograd():
+            self._writing_op.redispatch(keys & torch._C._after_autograd_keyset, *fields)
+
+    def _write_with_new_version(self, keys: DispatchKeySet, *fields: Any) -> None:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            self._writing_op.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *fields)
+        mark_written(fields[: self._outputs])

@@ -104,7 +104,7 @@ class Stack(NamedTuple):
         """Checks a whole stack that is about to be loaded."""
         _check_shape(call, key, weight, self.shape)
         check_stored(call, key, weight, scales)
-        row_blocks, column_blocks = scales_shape(call, (self.rows, self.columns), WEIGHT_BLOCK)
+        row_blocks, column_blocks = scales_shape((self.rows, self.columns), WEIGHT_BLOCK)
         scale_rows = len(STACKS[self.name]) * (self.rows if self._repeats_scales else row_blocks)
         expected = [self.experts, scale_rows, column_blocks]
         if scales is None:

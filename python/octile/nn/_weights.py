@@ -20,7 +20,7 @@ SCALES = "weight_scale_inv"
 
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     if weight.is_meta:
-        shape = scales_shape("quantize", weight.shape, WEIGHT_BLOCK)
+        shape = scales_shape(weight.shape, WEIGHT_BLOCK)
         scales = weight.new_empty(shape, dtype=torch.float32)
         return weight.new_empty(weight.shape, dtype=E4M3), scales
     return octile.quantize(weight.detach(), WEIGHT_BLOCK)
@@ -78,7 +78,7 @@ def check_stored(call: str, key: str, weight: Tensor, scales: Tensor | None) -> 
 
 
 def check_block_scales(call: str, key: str, weight: Tensor, scales: Tensor | None) -> None:
-    expected = scales_shape(call, weight.shape, WEIGHT_BLOCK)
+    expected = scales_shape(weight.shape, WEIGHT_BLOCK)
     if scales is not None and list(scales.shape) != expected:
         raise ValueError(
             f"{call}: {key} has dtype {weight.dtype} and scales of shape {list(scales.shape)}; "

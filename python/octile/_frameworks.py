@@ -1,7 +1,6 @@
 """The tensors that operations take: torch's, where it is installed, and CuPy's and NumPy's."""
 
 import importlib.util
-import math
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -55,16 +54,6 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, Tensor) or array_module(value) is not None
 
 
-def element_count(tensor: Tensor) -> int:
-    return math.prod(tensor.shape)
-
-
-def on_host(tensor: Any) -> Any:
-    if isinstance(tensor, Tensor):
-        return tensor.cpu()
-    return tensor.get() if hasattr(tensor, "get") else tensor
-
-
 def _empty_array(like: Any, shape: Sequence[int], dtype: object) -> Any:
     module: Any = array_module(like)
     if module.__name__ == "numpy":
@@ -78,5 +67,11 @@ def empty(
 ) -> Tensor:
     """Allocates in `like`'s framework, on its device. `contents` gives the default type."""
     if isinstance(like, Tensor):
-        return like.new_empty(shape, dtype=dtype or _TORCH_DTYPES[contents])
+        # By keyword, `size` is parsed a microsecond sooner.
+        return like.new_empty(size=shape, dtype=dtype or _TORCH_DTYPES[contents])
     return _empty_array(like, shape, _ARRAY_DTYPES[contents] if dtype is None else dtype)
+
+
+def lesser(a: int, b: int) -> int:
+    """`min`, which on torch.compile's symbolic sizes would tie a graph to one of the two."""
+    return torch.sym_min(a, b) if HAS_TORCH else min(a, b)  # type: ignore[no-untyped-call]

@@ -1,0 +1,113 @@
+// The operations of python/octile/_ops/gemm.py.
+#include "host/gemm.h"
+
+#include <vector>
+
+#include "ffi/options.h"
+#include "host/gpu.h"
+
+namespace octile::detail {
+namespace {
+
+/// Comes last.
+GemmOptions read_gemm_options(Arguments& args) {
+  GemmOptions options;
+  read_output_options(args, options);
+  if (args.has("gate.activation")) options.gate = read_gate(args);
+  QuantizedOutput quantized;
+  read_scale_rule(args, quantized);
+  if (args.has("out.scales")) {
+    quantized.scales = args.result("out.scales");
+    options.quantized_out = quantized;
+  }
+  finish_execution(args, options);
+  return options;
+}
+
+Routing read_routing(Arguments& args) {
+  const std::array<Name, 3> names{"offsets", "indices", "counts"};  // as in Routing::Kind
+  Routing routing;
+  int given = 0;
+  for (size_t kind = 0; kind < names.size(); ++kind) {
+    if (!args.has(names[kind])) continue;
+    routing = {static_cast<Routing::Kind>(kind), args.tensor(names[kind])};
+    ++given;
+  }
+  if (given != 1)
+    args.checker().fail("got ", given, " of offsets, indices and counts; pass just one");
+  routing.alignment =
+      args.get_or("alignment", routing.kind == Routing::Kind::kOffsets ? 1 : kBlock);
+  args.read("zero_padding", routing.zero_padding);
+  routing.expected_rows = args.get_or("expected_rows", 0);
+  // A new output with gaps between its heads starts as zeros.
+  routing.zero_unused = args.results() == Results::kNew && !args.has("head_splits.left");
+  return routing;
+}
+
+/// Routing values that the CPU can read. Copying them from a GPU waits for the stream.
+class ValuesOnHost {
+ public:
+  ValuesOnHost(const TensorView& values, Stream stream) : view_(values) {
+    view_.device = Device::cpu();
+    if (!values.device.is_cuda() || is_empty(values)) return;
+    const int64_t last = (values.size(0) - 1) * values.stride(0);
+    const int64_t lowest = std::min<int64_t>(last, 0);
+    copy_.resize(std::abs(last) + 1);
+    Gpu(values.device.index)
+        .copy_to_host(std::as_writable_bytes(std::span(copy_)),
+                      static_cast<const int*>(values.data) + lowest, stream);
+    view_.data = copy_.data() - lowest;
+  }
+
+  [[nodiscard]] const TensorView& view() const { return view_; }
+
+ private:
+  TensorView view_;
+  std::vector<int> copy_;
+};
+
+}  // namespace
+
+OCTILE_OPERATION(gemm) {
+  const Operand a = args.operand("a");
+  const Operand b = args.operand("b");
+  const TensorView out = args.result("out");
+  const GemmOptions options = read_gemm_options(args);
+  return run_with_scratch(args, validate_gemm(a, b, out, options), options);
+}
+
+OCTILE_OPERATION(grouped_gemm) {
+  const Operand a = args.operand("a");
+  const Operand b = args.operand("b");
+  Routing routing = read_routing(args);
+  const bool checks_values = args.get<bool>("check_routing");
+  const TensorView out = args.result("out");
+  const GemmOptions options = read_gemm_options(args);
+  const Product product = validate_grouped_gemm(a, b, routing, out, options);
+  if (checks_values) {
+    const ValuesOnHost values(routing.values, options.stream);
+    routing.values = values.view();
+    check_routing(routing, product.groups.count, product.problem.m);
+  }
+  return run_with_scratch(args, product, options);
+}
+
+OCTILE_OPERATION(grouped_wgrad) {
+  const Operand a = args.operand("a");
+  const Operand b = args.operand("b");
+  const bool has_lengths = args.has("lengths");
+  const TensorView offsets = has_lengths ? args.tensor("lengths") : args.tensor("offsets");
+  const bool checks_values = args.get<bool>("check_routing");
+  const TensorView out = args.result("out");
+  const GemmOptions options = read_gemm_options(args);
+  const Product product = validate_grouped_wgrad(a, b, offsets, out, options, has_lengths);
+  if (checks_values) {
+    const ValuesOnHost values(offsets, options.stream);
+    check_routing({.values = values.view()}, product.groups.count,
+                  product.flat_k.value_or(product.problem.k));
+    check_wgrad_offsets(values.view(), product.problem.k);
+  }
+  return run_with_scratch(args, product, options);
+}
+
+}  // namespace octile::detail
