@@ -71,6 +71,7 @@ add_library(
   src/host/specialize.cpp
   src/host/tensor.cpp
   src/host/tuning.cpp
+  src/host/tuning_folder.cpp
   src/host/tuning_table.cpp
   src/host/validate.cpp
   src/host/validate_list.cpp
@@ -116,8 +117,8 @@ if(OCTILE_PYTHON)
                   OUTPUT_VARIABLE tvm_ffi_headers OUTPUT_STRIP_TRAILING_WHITESPACE
                   COMMAND_ERROR_IS_FATAL ANY)
   # It links to nothing of tvm-ffi's: importing that package makes its symbols global.
-  add_library(octile_python MODULE src/python/binding.cpp src/python/plans.cpp
-                                   src/python/tuning.cpp)
+  add_library(octile_python MODULE src/python/binding.cpp src/python/info.cpp
+                                   src/python/plans.cpp src/python/tuning.cpp)
   target_include_directories(octile_python SYSTEM PRIVATE ${tvm_ffi_headers})
   target_link_libraries(octile_python PRIVATE octile octile_internal)
   target_link_options(octile_python PRIVATE LINKER:--exclude-libs,ALL)

@@ -7,7 +7,7 @@ foreach(source IN LISTS SOURCES)
   if(source MATCHES "^(src/(core|kernels|sm90)/.*\\.(h|cuh)|include/octile/dtype\\.h)$")
     string(REGEX REPLACE "^(src|include)/" "" name ${source})
     file(READ "${ROOT}/${source}" text)
-    string(APPEND headers "\"${name}\\f\" R\"header(${text})header\" \"\\f\"\n")
+    string(APPEND headers "{\"${name}\", R\"header(${text})header\"},\n")
   endif()
 endforeach()
 string(SHA256 id "${digests}")
@@ -17,7 +17,8 @@ file(WRITE "${OUTPUT}" "#include \"host/sources.h\"
 
 std::string_view octile::detail::build_id() { return \"${id}\"; }
 
-std::string_view octile::detail::kernel_headers() {
-  return ${headers};
+std::span<const octile::detail::SourceFile> octile::detail::kernel_headers() {
+  static constexpr SourceFile kHeaders[] = {${headers}};
+  return kHeaders;
 }
 ")

@@ -7,22 +7,25 @@
 
 namespace octile::detail {
 
+/// For a message: what a terminal would not show as text becomes \xNN.
+std::string printable(const std::filesystem::path& path);
+
 /// The error's text is written to follow the file's name.
 std::string read_file(const std::filesystem::path& path);
 
-/// The right to write in a folder, which it creates. Readers need none.
-class FolderLock {
- public:
-  explicit FolderLock(std::filesystem::path folder);
-  FolderLock(const FolderLock&) = delete;
-  FolderLock& operator=(const FolderLock&) = delete;
-  ~FolderLock();
+/// A reader sees the whole of either the old file or the new one, even after a crash.
+void replace_file(const std::filesystem::path& path, std::string_view contents);
 
-  /// A reader sees the whole of either the old file or the new one.
-  void replace(const std::filesystem::path& name, std::string_view contents) const;
+/// Waits for others that hold a lock on `path`. It creates that file and its folder where they are
+/// missing, and never writes to the file.
+class FileLock {
+ public:
+  explicit FileLock(const std::filesystem::path& path);
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+  ~FileLock();
 
  private:
-  std::filesystem::path folder_;
   int descriptor_;
 };
 

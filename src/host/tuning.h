@@ -1,25 +1,15 @@
-// The tuning folder, which holds a table for each device and build and the specialized kernels
-// that they name, and this process's use of it.
+// This process's use of the tuning folder.
 #pragma once
 
 #include <atomic>
-#include <filesystem>
 #include <optional>
+#include <string_view>
 
-#include "host/tuning_table.h"
+#include "host/planner.h"
 
 namespace octile::detail {
 
-struct StoredTable {
-  std::filesystem::path path;  // empty if there is no tuning folder
-  TuningTable table;           // empty if the file is absent or has a fault
-  std::string fault;           // a file that is passed over, and why
-};
-
-/// `device` is a GPU's ordinal, or -1 for the CPU.
-StoredTable read_table(int device);
-
-/// Merges an entry into its device's table, whatever other processes are doing to it.
+/// Adds an entry to its device's table, and has every thread use it.
 /// `cubin` is empty, or a kernel that is specialized for the entry.
 void save_tuned(const PlanRequest& request, const Plan& plan, std::string_view cubin);
 

@@ -1,6 +1,7 @@
 #include "host/tuning_table.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <sstream>
 
@@ -11,6 +12,7 @@ namespace octile::detail {
 namespace {
 
 constexpr std::string_view kFormatLine = "octile tuning table, format 1\n";
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 constexpr std::string_view kNoCubin = "-";
 constexpr int kChecksumDigits = 16;
 
@@ -20,6 +22,15 @@ std::string checksum_line(std::string_view body) { return "checksum " + checksum
 void expect(std::string_view& text, std::string_view prefix, const char* otherwise) {
   if (!text.starts_with(prefix)) throw Error(otherwise);
   text.remove_prefix(prefix.size());
+}
+
+/// Removes the line "`label` NAME" from the front of `text`. The name is safe to print.
+std::string take_name(std::string_view& text, std::string_view label) {
+  expect(text, label, "is damaged");
+  const auto is_letter = [](unsigned char c) { return c == '_' || (c < 128 && std::isalnum(c)); };
+  std::string name(text.begin(), std::ranges::find_if_not(text, is_letter));
+  expect(text, name + '\n', "is damaged");
+  return name;
 }
 
 /// The same digits whatever the program's locale.
@@ -97,26 +108,27 @@ std::string checksum(std::string_view bytes) {
   return digits;
 }
 
-TuningTable TuningTable::parse(std::string_view text, const TableOwner& owner) {
-  std::string_view body = text.substr(0, text.rfind("checksum "));
+OwnedTable OwnedTable::parse(std::string text) {
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  std::erase(text, '\r');
+  std::string_view body = std::string_view(text).substr(0, text.rfind("checksum "));
   const bool is_whole = text.substr(body.size()) == checksum_line(body);
   expect(body, kFormatLine, "is not a tuning table of format 1");
   if (!is_whole) throw Error("is damaged");
-  expect(body, "build " + owner.build + '\n', "was made by another build of Octile");
-  expect(body, "device " + owner.device + '\n', "was made on another device");
+  TableOwner owner{take_name(body, "build "), take_name(body, "device ")};
 
-  TuningTable table;
+  std::vector<TunedPlan> entries;
   while (!body.empty()) {
-    table.entries_.push_back(entry_of(body.substr(0, body.find('\n'))));
-    expect(body, line_of(table.entries_.back()), "is damaged");
+    entries.push_back(entry_of(body.substr(0, body.find('\n'))));
+    expect(body, line_of(entries.back()), "is damaged");
   }
-  return table;
+  return {std::move(owner), TuningTable(std::move(entries))};
 }
 
-std::string TuningTable::text(const TableOwner& owner) const {
+std::string OwnedTable::text() const {
   std::string body(kFormatLine);
   body += "build " + owner.build + "\ndevice " + owner.device + '\n';
-  for (const TunedPlan& entry : entries_) body += line_of(entry);
+  for (const TunedPlan& entry : table.entries()) body += line_of(entry);
   return body + checksum_line(body);
 }
 

@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "host/planner.h"
@@ -19,17 +20,18 @@ struct TunedPlan {
   std::string cubin;
 };
 
-/// Whose measurements a table holds. Its numbers mean nothing to another build.
+/// Whose measurements a table holds. Its plans mean nothing to another build, but its requests do.
 struct TableOwner {
   std::string build;
   std::string device;
+
+  friend bool operator==(const TableOwner&, const TableOwner&) = default;
 };
 
 class TuningTable {
  public:
-  /// Throws Error, with the reason, unless `text` is a whole table of `owner`'s.
-  static TuningTable parse(std::string_view text, const TableOwner& owner);
-  [[nodiscard]] std::string text(const TableOwner& owner) const;
+  TuningTable() = default;
+  explicit TuningTable(std::vector<TunedPlan> entries) : entries_(std::move(entries)) {}
 
   /// Replaces any entry for the same request.
   void add(const TunedPlan& entry);
@@ -39,6 +41,17 @@ class TuningTable {
 
  private:
   std::vector<TunedPlan> entries_;
+};
+
+/// What a file holds.
+struct OwnedTable {
+  TableOwner owner;
+  TuningTable table;
+
+  /// Throws Error, with the reason, unless `text` is a whole table. It may have been saved on
+  /// Windows, with a byte-order mark or with CRLF.
+  static OwnedTable parse(std::string text);
+  [[nodiscard]] std::string text() const;
 };
 
 }  // namespace octile::detail

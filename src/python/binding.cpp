@@ -199,19 +199,6 @@ TVMFFIAny call_dequantize(Arguments& args) {
   return {};
 }
 
-TVMFFIAny call_build_info(Arguments& /*args*/) {
-  const BuildInfo info = build_info();
-  return result(record(info.version, info.cuda_version, info.gemm_kernels, info.watchdog));
-}
-
-TVMFFIAny call_gpus(Arguments& /*args*/) {
-  std::string text;
-  for (const GpuInfo& gpu : gpus()) {
-    text += record(gpu.name, gpu.compute_major, gpu.compute_minor, gpu.sm_count, gpu.supported);
-  }
-  return result(text);
-}
-
 }  // namespace
 }  // namespace octile::detail
 
@@ -230,5 +217,3 @@ OCTILE_EXPORT(gemm_list)
 OCTILE_EXPORT(quantize)
 OCTILE_EXPORT(quantize_with_transpose)
 OCTILE_EXPORT(dequantize)
-OCTILE_EXPORT(build_info)
-OCTILE_EXPORT(gpus)

@@ -1,35 +1,32 @@
-// The functions behind python/octile/_runtime/planner.py. "Last" means this thread's latest product.
-#include <string>
-#include <tuple>
+// The functions behind python/octile/_runtime/planner.py. "Last" means this thread's latest
+// product.
+#include <sstream>
 
+#include "host/checker.h"
 #include "host/cost_model.h"
 #include "host/fields.h"
 #include "host/planner.h"
-#include "python/export.h"
+#include "python/containers.h"
 
 namespace octile::detail {
 namespace {
 
-TVMFFIAny call_kernels(Arguments& /*args*/) {
+ffi::Array<Record> describe_kernels() {
   static constexpr const char* kLayouts[] = {"per_block", "per_row", "swapped", "outer"};
-  std::string text;
+  ffi::Array<Record> records;
   for (const KernelShape& shape : kKernels) {
     const char* layout =
         shape.side_by_side ? "side_by_side" : kLayouts[static_cast<int>(shape.layout)];
-    text += record(layout, shape.tile().rows, shape.tile().cols, shape.is_list, shape.operands,
-                   shape.is_gated);
+    std::ostringstream operands;
+    operands << shape.operands;
+    records.push_back({{"layout", layout},
+                       {"tile_rows", shape.tile().rows},
+                       {"tile_cols", shape.tile().cols},
+                       {"is_list", shape.is_list},
+                       {"operands", operands.str()},
+                       {"is_gated", shape.is_gated}});
   }
-  return result(text);
-}
-
-std::string integer_record(const auto& fields) {
-  return std::apply([](auto... field) { return record(static_cast<int>(field)...); }, fields);
-}
-
-void read_integers(Arguments& args, const auto& fields) {
-  std::apply([&]<class... Field>(
-                 Field&... field) { ((field = static_cast<Field>(args.integer("field"))), ...); },
-             fields);
+  return records;
 }
 
 auto all_fields(auto& request) {
@@ -39,53 +36,52 @@ auto all_fields(auto& request) {
                         std::tie(request.hardware.memory_gb_per_s));
 }
 
-TVMFFIAny call_last_request(Arguments& /*args*/) {
-  return result(integer_record(all_fields(plan_probe().last_request)));
+Plan plan_from(const Integers& fields) {
+  Plan plan;
+  assign_integers(plan_fields(plan), fields);
+  return plan;
 }
 
-TVMFFIAny call_assume_request(Arguments& args) {
-  read_integers(args, all_fields(plan_probe().last_request));
-  return {};
+Integers last_request() { return as_integers(all_fields(plan_probe().last_request)); }
+
+void assume_request(const Integers& fields) {
+  assign_integers(all_fields(plan_probe().last_request), fields);
 }
 
-TVMFFIAny call_last_plan(Arguments& /*args*/) {
-  return result(integer_record(plan_fields(plan_probe().last_choice.plan)));
-}
+Integers last_plan() { return as_integers(plan_fields(plan_probe().last_choice.plan)); }
 
-TVMFFIAny call_candidate_plans(Arguments& /*args*/) {
-  std::string text;
+ffi::Array<Integers> last_candidates() {
+  ffi::Array<Integers> plans;
   for (const Candidate& candidate : candidate_plans(plan_probe().last_request)) {
-    text += integer_record(plan_fields(candidate.plan));
+    plans.push_back(as_integers(plan_fields(candidate.plan)));
   }
-  return result(text);
+  return plans;
 }
 
-TVMFFIAny call_analyze_plan(Arguments& args) {
-  Plan plan;
-  read_integers(args, plan_fields(plan));
+Record analyze_plan(const Integers& fields) {
+  const Plan plan = plan_from(fields);
   const PlanRequest& request = plan_probe().last_request;
-  if (!is_legal(plan, request)) throw InvalidArgument("the plan is not legal for this problem");
+  if (!is_legal(plan, request)) {
+    TVM_FFI_THROW(ValueError) << "the plan is not legal for this problem";
+  }
   const Analysis analysis = analyze(plan, request);
-  return result(std::apply([&](auto... traits) { return record(analysis.rough_us, traits...); },
-                           analysis.traits));
+  return {{"rough_us", analysis.rough_us},
+          {"traits", ffi::Array<float>(analysis.traits.begin(), analysis.traits.end())}};
 }
 
-TVMFFIAny call_force_plan(Arguments& args) {
+void force_plan(const ffi::Optional<Integers>& fields) {
   plan_probe().forced.reset();
-  if (args.done()) return {};
-  Plan plan;
-  read_integers(args, plan_fields(plan));
-  plan_probe().forced = plan;
-  return {};
+  if (fields.has_value()) plan_probe().forced = plan_from(fields.value());
 }
 
 }  // namespace
-}  // namespace octile::detail
 
-OCTILE_EXPORT(kernels)
-OCTILE_EXPORT(last_request)
-OCTILE_EXPORT(assume_request)
-OCTILE_EXPORT(last_plan)
-OCTILE_EXPORT(candidate_plans)
-OCTILE_EXPORT(analyze_plan)
-OCTILE_EXPORT(force_plan)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernels, describe_kernels)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(last_request, last_request)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(assume_request, assume_request)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(last_plan, last_plan)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(candidate_plans, last_candidates)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(analyze_plan, analyze_plan)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(force_plan, force_plan)
+
+}  // namespace octile::detail

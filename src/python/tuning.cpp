@@ -1,64 +1,73 @@
 // The functions behind python/octile/_runtime/tuning.py. "Last" means this thread's latest product.
 #include "host/tuning.h"
 
-#include <algorithm>
-
+#include "host/fields.h"
 #include "host/gpu.h"
 #include "host/sources.h"
 #include "host/specialize.h"
-#include "python/export.h"
+#include "host/tuning_folder.h"
+#include "python/containers.h"
 
 namespace octile::detail {
 namespace {
 
-/// It comes as bytes in a tensor on the cpu, or as None.
-std::string_view cubin_argument(Arguments& args) {
-  const std::optional<TensorView> bytes = args.optional_tensor("cubin");
-  if (!bytes) return {};
-  return {static_cast<const char*>(bytes->data), static_cast<size_t>(bytes->size(0))};
+/// Paths go as bytes, since they need not be UTF-8.
+Record describe(const StoredTable& stored) {
+  ffi::Array<Record> entries;
+  for (const TunedPlan& entry : stored.table.entries()) {
+    entries.push_back({{"request", as_integers(request_fields(entry.request))},
+                       {"is_specialized", !entry.cubin.empty()}});
+  }
+  return {{"path", ffi::Bytes(stored.path.string())},
+          {"build", stored.owner.build},
+          {"device", stored.owner.device},
+          {"entries", entries},
+          {"fault", stored.fault}};
 }
 
-TVMFFIAny call_tuning_table(Arguments& args) {
-  const StoredTable stored = read_table(args.integer("device"));
-  const std::vector<TunedPlan>& entries = stored.table.entries();
-  const auto specialized =
-      std::ranges::count_if(entries, [](const TunedPlan& entry) { return !entry.cubin.empty(); });
-  return result(record(stored.path.string(), entries.size(), specialized, stored.fault));
+Record describe_table(int device) { return describe(read_table(device)); }
+
+ffi::Array<Record> describe_all_tables() {
+  ffi::Array<Record> records;
+  for (const StoredTable& stored : read_all_tables()) records.push_back(describe(stored));
+  return records;
 }
 
-TVMFFIAny call_save_last_plan(Arguments& args) {
-  save_tuned(plan_probe().last_request, plan_probe().last_choice.plan, cubin_argument(args));
-  return {};
+void save_last_plan(const ffi::Bytes& cubin) {
+  save_tuned(plan_probe().last_request, plan_probe().last_choice.plan,
+             {cubin.data(), cubin.size()});
 }
 
-TVMFFIAny call_use_tuning(Arguments& args) { return result(use_tuning(args.flag("enabled"))); }
-
-TVMFFIAny call_kernel_headers(Arguments& /*args*/) { return result(std::string(kernel_headers())); }
-
-TVMFFIAny call_last_program(Arguments& /*args*/) {
-  return result(specialized_program(plan_probe().last_request, plan_probe().last_choice.plan));
+ffi::Map<ffi::String, ffi::Bytes> describe_kernel_headers() {
+  ffi::Map<ffi::String, ffi::Bytes> headers;
+  for (const auto& [name, text] : kernel_headers()) {
+    headers.Set(std::string(name), ffi::Bytes(text.data(), text.size()));
+  }
+  return headers;
 }
 
-TVMFFIAny call_last_was_specialized(Arguments& /*args*/) {
-  return result(plan_probe().last_choice.specialized != nullptr);
+std::string last_program() {
+  return specialized_program(plan_probe().last_request, plan_probe().last_choice.plan);
 }
 
-/// Loads it on the last product's GPU.
-TVMFFIAny call_force_kernel(Arguments& args) {
+bool last_was_specialized() { return plan_probe().last_choice.specialized != nullptr; }
+
+/// Loads it on the last product's GPU. No bytes mean no kernel.
+void force_kernel(const ffi::Bytes& cubin) {
   PlanProbe& probe = plan_probe();
-  const std::string_view cubin = cubin_argument(args);
   probe.forced_kernel =
-      cubin.empty() ? nullptr : Gpu(probe.last_request.hardware.device).load_gemm(cubin.data());
-  return {};
+      cubin.size() == 0 ? nullptr : Gpu(probe.last_request.hardware.device).load_gemm(cubin.data());
 }
 
 }  // namespace
-}  // namespace octile::detail
 
-OCTILE_EXPORT(tuning_table)
-OCTILE_EXPORT(save_last_plan)
-OCTILE_EXPORT(use_tuning)
-OCTILE_EXPORT(kernel_headers)
-OCTILE_EXPORT(last_program)
-OCTILE_EXPORT(last_was_specialized)
-OCTILE_EXPORT(force_kernel)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(tuning_table, describe_table)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(all_tuning_tables, describe_all_tables)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(save_last_plan, save_last_plan)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(use_tuning, use_tuning)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_headers, describe_kernel_headers)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(last_program, last_program)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(last_was_specialized, last_was_specialized)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(force_kernel, force_kernel)
+
+}  // namespace octile::detail

@@ -37,9 +37,11 @@ int serving_rows(const TuningTable& table, const PlanRequest& request) {
   return entry != nullptr ? entry->request.rows : 0;
 }
 
-std::string refusal(const std::string& text, const TableOwner& reader = owner()) {
+std::string text_of(const TuningTable& table) { return OwnedTable{owner(), table}.text(); }
+
+std::string refusal(const std::string& text) {
   try {
-    TuningTable::parse(text, reader);
+    OwnedTable::parse(text);
     return "";
   } catch (const Error& error) {
     return error.what();
@@ -76,22 +78,35 @@ TEST(TuningTable, ALaterEntryReplacesAnEarlierOne) {
   TuningTable table = sample_table();
   const TunedPlan later = entry_for(dense(16), 64);
   table.add(later);
-  const TuningTable read = TuningTable::parse(table.text(owner()), owner());
+  const TuningTable read = OwnedTable::parse(text_of(table)).table;
   EXPECT_EQ(read.entries().size(), 3);
   EXPECT_EQ(read.find(dense(16))->plan, later.plan);
 }
 
+TEST(TuningTable, SaysWhoseItIs) {
+  const TableOwner other{"fedcba9876543210", "NVIDIA_H200_132SM"};
+  EXPECT_EQ(OwnedTable::parse(OwnedTable{other, sample_table()}.text()).owner, other);
+  EXPECT_EQ(refusal(OwnedTable{{other.build, "\x1b[2J"}, sample_table()}.text()), "is damaged");
+}
+
+TEST(TuningTable, ReadsTheSameOnceWindowsHasSavedIt) {
+  const std::string text = text_of(sample_table());
+  std::string crlf;
+  for (const char letter : text) crlf += letter == '\n' ? "\r\n" : std::string{letter};
+  for (const std::string& saved : {crlf, "\xEF\xBB\xBF" + text, "\xEF\xBB\xBF" + crlf}) {
+    EXPECT_EQ(OwnedTable::parse(saved).text(), text);
+  }
+}
+
 TEST(TuningTable, SaysWhyItRefusesAText) {
-  const std::string text = sample_table().text(owner());
-  EXPECT_EQ(refusal(text, {"fedcba9876543210", "cpu"}), "was made by another build of Octile");
-  EXPECT_EQ(refusal(text, {owner().build, "H200"}), "was made on another device");
+  const std::string text = text_of(sample_table());
   EXPECT_EQ(refusal(text + text), "is damaged");
   EXPECT_EQ(refusal("m,n,k\n"), "is not a tuning table of format 1");
   for (size_t size = 0; size < text.size(); ++size) EXPECT_NE(refusal(text.substr(0, size)), "");
 }
 
 TEST(TuningTable, FuzzedTextIsRefusedOrGivesOnlyLegalPlans) {
-  const std::string text = sample_table().text(owner());
+  const std::string text = text_of(sample_table());
   const std::string body = text.substr(0, text.rfind("checksum"));
   const std::array<std::string, 12> pieces{"",  "0",  "1",  "7",          "-",          " ",
                                            ":", "\n", "99", "2147483647", "9999999999", {'\0'}};
@@ -110,10 +125,10 @@ TEST(TuningTable, FuzzedTextIsRefusedOrGivesOnlyLegalPlans) {
     // With a fresh checksum, the damage reaches the entries.
     fuzzed += "checksum " + checksum(fuzzed) + '\n';
     if (!refusal(fuzzed).empty()) continue;
-    const TuningTable table = TuningTable::parse(fuzzed, owner());
-    ASSERT_EQ(table.text(owner()), fuzzed);
+    const OwnedTable read = OwnedTable::parse(fuzzed);
+    ASSERT_EQ(read.text(), fuzzed);
     for (const int rows : {12, 16, 512}) {
-      const TunedPlan* entry = table.find(dense(rows));
+      const TunedPlan* entry = read.table.find(dense(rows));
       ASSERT_TRUE(entry == nullptr || is_legal(entry->plan, dense(rows))) << fuzzed;
       plans_found += entry != nullptr ? 1 : 0;
     }

@@ -1,8 +1,9 @@
-"""Loads the compiled library. src/python/binding.cpp defines each function's arguments."""
+"""Loads the compiled library. src/python defines each function's arguments."""
 
 import importlib
 import importlib.resources
 import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
@@ -23,9 +24,11 @@ tvm_ffi = _import_tvm_ffi()
 library = tvm_ffi.load_module(str(importlib.resources.files("octile") / "liboctile_python.so"))
 
 
-def records(text: str) -> list[list[str]]:
-    """Splits a description from the library into its records' fields."""
-    return [line.split("\t")[:-1] for line in str(text).splitlines()]
+def fields_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A record from the library, with Python's own strings in place of tvm-ffi's subclass."""
+    return {
+        str(name): str(value) if isinstance(value, str) else value for name, value in record.items()
+    }
 
 
 class BuildInfo(NamedTuple):
@@ -42,13 +45,27 @@ class Gpu(NamedTuple):
     supported: bool
 
 
+class Limits(NamedTuple):
+    """As in include/octile/tensor.h and moe.h."""
+
+    max_rank: int
+    max_extent: int
+    max_groups: int
+    max_top_k: int
+
+
 def build_info() -> BuildInfo:
-    [[version, cuda_version, kernels, watchdog]] = records(library.build_info())
-    return BuildInfo(version, cuda_version, int(kernels), watchdog == "1")
+    return BuildInfo(**fields_of(library.build_info()))
 
 
 def gpus() -> list[Gpu]:
-    return [
-        Gpu(name, f"{major}.{minor}", int(sms), supported == "1")
-        for name, major, minor, sms, supported in records(library.gpus())
-    ]
+    return [Gpu(**fields_of(record)) for record in library.gpus()]
+
+
+def limits() -> Limits:
+    return Limits(**fields_of(library.limits()))
+
+
+def most_tiles(rows: int, columns: int) -> int:
+    """How many tiles an output could need. A call may have `max_extent` of them."""
+    return int(library.most_tiles(rows, columns))

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from octile._runtime.native import library, records
+from octile._runtime.native import fields_of, library
 
 ONE_SLOT, WHOLE_TILE, IN_STAGES, FOR_FEEDER = range(4)
 
@@ -47,48 +47,40 @@ class Plan(NamedTuple):
 
 @functools.cache
 def kernels() -> list[Kernel]:
-    return [
-        Kernel(layout, int(rows), int(cols), is_list == "1", operands, is_gated == "1")
-        for layout, rows, cols, is_list, operands, is_gated in records(library.kernels())
-    ]
-
-
-def _plans(text: str) -> list[Plan]:
-    return [Plan(*map(int, fields)) for fields in records(text)]
+    return [Kernel(**fields_of(record)) for record in library.kernels()]
 
 
 def last_request() -> list[int]:
     """All that the planner knew about the latest product and its GPU."""
-    [fields] = records(library.last_request())
-    return [int(field) for field in fields]
+    return list(library.last_request())
 
 
 def assume_request(request: list[int]) -> None:
     """Makes `candidates` answer as if that had been the latest product."""
-    library.assume_request(*request)
+    library.assume_request(request)
 
 
 def last_plan() -> Plan:
     """The plan of the latest product."""
-    return _plans(library.last_plan())[0]
+    return Plan(*library.last_plan())
 
 
 def candidates() -> list[Plan]:
     """The plans among which the planner chose for the latest product, favourite first."""
-    return _plans(library.candidate_plans())
+    return [Plan(*fields) for fields in library.candidate_plans()]
 
 
 def analyze(plan: Plan) -> tuple[float, list[float]]:
     """The cost model's rough time for the latest product, and the traits that correct it."""
-    [[rough_us, *traits]] = records(library.analyze_plan(*plan))
-    return float(rough_us), [float(trait) for trait in traits]
+    analysis = library.analyze_plan(plan)
+    return analysis["rough_us"], list(analysis["traits"])
 
 
 @contextlib.contextmanager
 def forced(plan: Plan) -> Iterator[None]:
     """Makes products use `plan`, or raise if it is not legal. In `moe`, only the second does."""
-    library.force_plan(*plan)
+    library.force_plan(plan)
     try:
         yield
     finally:
-        library.force_plan()
+        library.force_plan(None)

@@ -1,16 +1,18 @@
 """Compiles a program against the library's own headers with NVRTC, which only this file loads."""
 
-import ctypes
+import importlib
 import importlib.util
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from octile._runtime.native import library
+from octile._runtime import tuning
+from octile._runtime.text import first_line
 
-_LIBRARY = "libnvrtc.so.13"
+_MAJOR_VERSION = 13
 _NEEDED_HEADERS = ("cuda.h", "cuda_fp8.h", "crt/host_defines.h", "cccl/cuda/ptx")
 # src/kernels/specialized.cuh supplies what the kernel needs of these.
 _EMPTY_HEADERS = ("array", "cmath", "cstdint", "cstring", "utility", "stdint.h", "stdlib.h")
@@ -29,6 +31,26 @@ class CompileError(RuntimeError):
     pass
 
 
+def _missing(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"tune: specializing needs NVRTC {_MAJOR_VERSION} and CUDA's headers, but {reason}; with a "
+        "torch that is built for CUDA 13, run `pip install 'cuda-toolkit[cccl,crt,cudart]==13.0.*'`"
+        " or set CUDA_HOME to a toolkit"
+    )
+
+
+def _load_nvrtc() -> tuple[Any, int]:
+    """The bindings, which come with torch's builds for CUDA, and the library's minor version."""
+    try:
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise _missing(f"NVRTC could not be loaded ({first_line(error)})") from None
+    if major != _MAJOR_VERSION:
+        raise _missing(f"cuda.bindings loaded NVRTC {major}.{minor}")
+    return nvrtc, minor
+
+
 def _roots() -> Iterator[Path]:
     """Where a toolkit, or NVIDIA's wheels, may be."""
     yield from (Path(root) for name in ("CUDA_HOME", "CUDA_PATH") if (root := os.environ.get(name)))
@@ -39,66 +61,55 @@ def _roots() -> Iterator[Path]:
     yield Path("/usr/local/cuda")
 
 
-def _find() -> tuple[Path, Path]:
-    """The library and the headers, from one place so that their versions agree."""
-    for root in _roots():
-        if all((root / "include" / header).is_file() for header in _NEEDED_HEADERS):
-            for path in root.glob(f"lib*/{_LIBRARY}"):
-                return path, root / "include"
-    raise RuntimeError(
-        "tune: specializing needs NVRTC 13 and CUDA's headers, which were not found; set CUDA_HOME "
-        "to a CUDA 13 toolkit, or run `pip install 'cuda-toolkit[cccl,crt,cudart,nvrtc]==13.0.*'`"
-    )
-
-
-def _strings(texts: Iterable[str]) -> "ctypes.Array[ctypes.c_char_p]":
-    encoded = [os.fsencode(text) for text in texts]
-    return (ctypes.c_char_p * len(encoded))(*encoded)
+def _find_headers(minor_version: int) -> Path:
+    """Those that were released with this NVRTC, if there is a choice."""
+    folders = [root / "include" for root in _roots()]
+    folders = [each for each in folders if all((each / name).is_file() for name in _NEEDED_HEADERS)]
+    if not folders:
+        raise _missing("the headers were not found")
+    version = f"#define CUDA_VERSION {_MAJOR_VERSION}{minor_version:02}0".encode()
+    return max(folders, key=lambda folder: version in (folder / "cuda.h").read_bytes())
 
 
 class Compiler:
     """Threads may share one, and compile side by side."""
 
     def __init__(self) -> None:
-        path, include = _find()
-        # NVRTC opens this by name, which fails in a folder that the loader does not search.
-        self._builtins = [
-            ctypes.CDLL(str(file)) for file in path.parent.glob("libnvrtc-builtins.so.13.*")
-        ]
-        self._nvrtc = ctypes.CDLL(str(path))
-        self._options = (*_OPTIONS, f"-I{include}", f"-I{include / 'cccl'}")
-        parts = str(library.kernel_headers()).split("\f")[:-1]
-        self._headers = dict.fromkeys(_EMPTY_HEADERS, "")
-        self._headers.update(zip(parts[::2], parts[1::2], strict=True))
+        self._nvrtc, minor_version = _load_nvrtc()
+        include = _find_headers(minor_version)
+        options = (*_OPTIONS, f"-I{include}", f"-I{include / 'cccl'}")
+        self._options = [os.fsencode(option) for option in options]
+        headers = dict.fromkeys(_EMPTY_HEADERS, b"") | tuning.kernel_headers()
+        self._header_names = [name.encode() for name in headers]
+        self._header_texts = list(headers.values())
 
     def compile(self, source: str) -> bytes:
         """Returns a cubin. Like the build, it refuses spills and serialized wgmmas."""
-        program, headers = ctypes.c_void_p(), self._headers
-        self._call(
-            "CreateProgram", ctypes.byref(program), source.encode(), b"specialized.cu",
-            len(headers), _strings(headers.values()), _strings(headers),
+        [program] = self._call(
+            "CreateProgram", source.encode(), b"specialized.cu", len(self._header_names),
+            self._header_texts, self._header_names,
         )  # fmt: skip
         try:
-            options = _strings(self._options)
-            failed = self._nvrtc.nvrtcCompileProgram(program, len(options), options)
+            [status] = self._nvrtc.nvrtcCompileProgram(program, len(self._options), self._options)
             log = self._output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            if failed:
-                raise CompileError(f"NVRTC failed with status {failed}:\n{log}")
+            if status != self._nvrtc.nvrtcResult.NVRTC_SUCCESS:
+                raise CompileError(f"NVRTC failed with {status.name}:\n{log}")
             if remark := re.search(r"\bC75\d\d\b", log):
                 raise CompileError(f"ptxas made remark {remark[0]}")
             if _NO_SPILLS not in log:
                 raise CompileError("it spills registers")
             return self._output(program, "CUBIN")
         finally:
-            self._call("DestroyProgram", ctypes.byref(program))
+            self._call("DestroyProgram", program)
 
-    def _call(self, name: str, *arguments: object) -> None:
-        if status := getattr(self._nvrtc, f"nvrtc{name}")(*arguments):
-            raise CompileError(f"nvrtc{name} failed with status {status}")
+    def _call(self, name: str, *arguments: object) -> list[Any]:
+        status, *results = getattr(self._nvrtc, f"nvrtc{name}")(*arguments)
+        if status != self._nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise CompileError(f"nvrtc{name} failed with {status.name}")
+        return list(results)
 
-    def _output(self, program: ctypes.c_void_p, name: str) -> bytes:
-        size = ctypes.c_size_t()
-        self._call(f"Get{name}Size", program, ctypes.byref(size))
-        output = ctypes.create_string_buffer(size.value)
+    def _output(self, program: object, name: str) -> bytes:
+        [size] = self._call(f"Get{name}Size", program)
+        output = bytearray(size)
         self._call(f"Get{name}", program, output)
-        return output.raw
+        return bytes(output)

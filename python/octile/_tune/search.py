@@ -57,7 +57,7 @@ class Product:
         run = functools.partial(self.run, plan)
         return timing.Batch(run, len(work.weights), work.floor_us() * shortening, work.out.is_cuda)
 
-    def save(self, plan: Plan, cubin: bytes | None = None) -> None:
+    def save(self, plan: Plan, cubin: bytes = b"") -> None:
         self.run(plan)
         tuning.save_last_plan(cubin)
 

@@ -11,7 +11,7 @@ from cases import experts, operands, products, quantizers
 from cases.case import Case
 from cases.memory import Memory
 from cases.operands import PLAIN_DTYPES, to_e4m3
-from cases.plans import candidate_lines, parse
+from cases.plans import candidate_fields
 from octile._runtime import planner
 from oracle import E4M3, product
 
@@ -37,8 +37,8 @@ def _product_for(draw, kernel, k, block_rows):
 
 def _under_each_kind_of_plan(case, kernel, memory):
     """By whether the plan multicasts, and whether it splits K."""
-    lines = candidate_lines(case.bound_to(memory))
-    plans = [plan for plan in map(parse, lines) if plan.kernel == kernel]
+    fields = candidate_fields(case.bound_to(memory))
+    plans = [plan for plan in map(planner.Plan._make, fields) if plan.kernel == kernel]
     random.Random(kernel).shuffle(plans)
     plans.sort(key=lambda plan: plan.output_buffer == planner.FOR_FEEDER)  # has the most barriers
     kinds = {(plan.cluster_rows * plan.cluster_cols > 1, plan.k_splits > 1): plan for plan in plans}

@@ -18,14 +18,10 @@ def _runs_under(plan, call):
     return True
 
 
-def candidate_lines(call):
-    """The planner's candidates, without a launch. Parsing them all would outlast a random case."""
+def candidate_fields(call):
+    """The planner's candidates, without a launch. Converting all would outlast a random case."""
     has_nothing_to_plan = _runs_under(_NEVER_LEGAL, call)
-    return [] if has_nothing_to_plan else str(library.candidate_plans()).splitlines()
-
-
-def parse(line):
-    return planner.Plan(*map(int, line.split()))
+    return [] if has_nothing_to_plan else library.candidate_plans()
 
 
 def _varied(draw, plan):
@@ -47,11 +43,12 @@ def _varied(draw, plan):
 
 def run_under_drawn_plan(case, call):
     """Leaves the plan in `case.plan`."""
-    draw, lines = case.plan_draw, candidate_lines(call)
-    if not lines:
+    draw, fields = case.plan_draw, candidate_fields(call)
+    if not fields:
         return
     # Where K can be split, that crowds out the other plans, so each sort gets half the draws.
-    sample, splits = [parse(draw.pick(*lines)) for _ in range(8)], draw.chance(0.5)
+    sample = [planner.Plan(*fields[draw.pick(*range(len(fields)))]) for _ in range(8)]
+    splits = draw.chance(0.5)
     candidate = max(sample, key=lambda plan: (plan.k_splits > 1) == splits)
     for case.plan in (_varied(draw, candidate), _varied(draw, candidate), candidate):
         if _runs_under(case.plan, call):
