@@ -57,11 +57,31 @@ def shapes_of(tmp_path):
         SAMPLE.replace("7168", '"7,168.00"').replace("qkv", '"q, k\nand v"'),
         "Our shapes,,\n\n" + SAMPLE.replace("\n", ",,\n,,,\n") + "# the end",
         "\n".join(",".join(reversed(line.split(","))) for line in SAMPLE.splitlines()),
+        SAMPLE.replace("layer", "#"),
+        SAMPLE.replace("qkv", "#1").replace("down", "# down"),
+        "# n, m, k\n# op, k, n, m\n" + SAMPLE.replace("down", "# slow, it seems\ndown"),
+        SAMPLE.replace("qkv", '"qkv" ').replace("down", '12" down'),
+        SAMPLE.replace("7168", "7\u2019168").encode("cp1252"),
+        SAMPLE.replace("7168", "7\xa0168"),
+        SAMPLE.replace("down", "слой").encode("cp1251"),
+        SAMPLE.encode("utf-16-le"),
+        SAMPLE.split("down")[0]
+        + "k,n,m,op,groups\n2048,7168,128\n"
+        + SAMPLE.split("\n")[0]
+        + SAMPLE.split("2048")[1],
     ],
-    ids=range(10),
+    ids=range(19),
 )
 def test_a_csv_reads_the_same_however_it_was_saved(read, contents):
     assert read(contents) == SAMPLE_SHAPES
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("note", ["", "é", "€", "Größe", "\u201cµs\u201d"])
+def test_a_short_csv_is_decoded_exactly(read, encoding, note):
+    assert read(f"#,m,n,k\n{note},1,2,3".encode(encoding)) == ["1x2x3"]
+    with pytest.raises(ValueError, match=f"k is '{note}'"):
+        read(f"m,n,k\n1,2,{note}".encode(encoding))
 
 
 @pytest.mark.parametrize(
@@ -80,11 +100,25 @@ def test_a_csv_reads_the_same_however_it_was_saved(read, contents):
         ("op,m,n,k\nmasked,1,2,3", "groups is ''"),
         ("op,groups,m,n,k\nsparse,1,1,2,3", "'sparse' is not one of"),
         (b"PK\x03\x04", "is a workbook"),
+        ("", "no header"),
+        ("m,n,k\n1,2,3\n#4,5,6", "line 3: m is '#4'"),
+        ("m,n,k\n1,2,3\n#N/A,#N/A,#N/A", "line 3: m is '#N/A'"),
+        ("4,5,6\nm,n,k\n1,2,3", "line 1: 4x5x6 stands above the header"),
+        ('m,n,k,note\n1,2,3,"slow\n4,5,6,fast\n', "line 2: a quote is not closed"),
+        ('m;n;k;note\n1;2;3;"slow\n4;5;6;"fast"\n7;8;9', "line 2: a quote is not closed"),
+        ('name,m,n,k\n"up,1,2,3\n"down,4,5,6\n', "line 2: a quote is not closed"),
+        ('m,n,k\n1,2,3\n4,5,"6', "line 3: a quote is not closed"),
+        ('"Our shapes\nm,n,k\n1,2,3', "line 1: a quote is not closed"),
+        pytest.param('m,n,k\n"' + "1,2,3\n" * 30000, "line 2: .* a quote left open", id="long"),
     ],
 )
 def test_a_bad_csv_is_explained(read, contents, complaint):
     with pytest.raises(ValueError, match=complaint):
         read(contents)
+
+
+def test_only_a_header_reorders_the_columns(read):
+    assert read("k,n,m\n# as, m, n, k\n3,2,1\n#,m,k,n\n1,4,6,5") == ["1x2x3", "4x5x6"]
 
 
 def test_a_fuzzed_csv_gives_shapes_or_a_complaint_that_names_it(read):

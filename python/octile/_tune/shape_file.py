@@ -1,12 +1,10 @@
-"""Reads shapes from a CSV file, however a spreadsheet saved it."""
+"""Reads shapes from the columns of a CSV file."""
 
-import codecs
-import csv
-import io
 import re
 from pathlib import Path
 
 from octile._measure.shape import UNGROUPED, Shape, parse_shape
+from octile._tune.csv_rows import Row, is_number, read_rows
 
 _SIZES = ("m", "n", "k")
 _COLUMNS = ("op", "groups", *_SIZES)
@@ -16,41 +14,17 @@ _WHOLE_NUMBER = re.compile(
     r"((?!(?P=mark))[.,]0+)?"
 )
 
-_Rows = list[tuple[int, list[str]]]  # each with its line's number
+
+def _is_header(cells: list[str]) -> bool:
+    return set(_SIZES) <= {cell.lower() for cell in cells}
 
 
-def _text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise ValueError(f"{path} is a workbook; save it as CSV")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    # Of a Windows code page, only the space between thousands matters. The rest is in notes.
-    return data.decode("utf-8-sig", errors="surrogateescape").replace("\udca0", " ")
-
-
-def _rows(text: str, delimiter: str) -> _Rows:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
-
-
-def _header_and_rows(path: Path) -> tuple[list[str], _Rows]:
-    """The delimiter is the one that yields a header. What stands above the header is a title."""
-    text = _text(path)
-    for delimiter in ",;\t|":
-        try:
-            rows = _rows(text, delimiter)
-        except csv.Error:
-            continue
-        for position, (_, cells) in enumerate(rows):
-            names = [cell.lower() for cell in cells]
-            if set(_SIZES) <= set(names):
-                return names, rows[position + 1 :]
-    raise ValueError(f"{path} has no header that names the columns m, n and k; add one")
+def _is_comment(cells: list[str]) -> bool:
+    """Not every row that starts with "#": "#1" is a name, and "#N/A" a spreadsheet's error."""
+    if cells[0] == "#" and _is_header(cells):
+        return False
+    has_values = any(map(is_number, cells)) or any(cell.startswith("#") for cell in cells[1:])
+    return cells[0].startswith("#") and not has_values
 
 
 def _size(name: str, cell: str) -> int:
@@ -75,18 +49,42 @@ def _shape(names: list[str], cells: list[str]) -> Shape:
     return parse_shape(f"{op}:{'x'.join(map(str, sizes))}")
 
 
-def read_shapes(path: Path) -> list[Shape]:
-    names, rows = _header_and_rows(path)
+def _column_names(path: Path, header: Row) -> list[str]:
+    names = [cell.lower() for cell in header.cells]
     if repeated := [name for name in _COLUMNS if names.count(name) > 1]:
         raise ValueError(f"{path} has two columns named {repeated[0]}; rename one")
-    shapes = []
-    for line, cells in rows:
-        if [cell.lower() for cell in cells] == names:
-            continue  # where files were joined
+    return names
+
+
+def _check_titles(path: Path, titles: list[Row], names: list[str]) -> None:
+    for row in titles:
         try:
-            shapes.append(_shape(names, cells))
-        except ValueError as error:
-            raise ValueError(f"{path}, line {line}: {error}") from None
+            shape = _shape(names, row.cells)
+        except ValueError:
+            continue
+        raise ValueError(
+            f"{path}, line {row.number}: {shape} stands above the header; move the header up"
+        )
+
+
+def read_shapes(path: Path) -> list[Shape]:
+    rows = read_rows(path, _is_header)
+    if not rows:
+        raise ValueError(f"{path} has no header that names the columns m, n and k; add one")
+    start = next(position for position, row in enumerate(rows) if _is_header(row.cells))
+    header, names = rows[start], _column_names(path, rows[start])
+    _check_titles(path, rows[:start], names)
+    shapes: list[Shape] = []
+    for row in rows[start + 1 :]:
+        # Joined files have several headers. A comment that names the columns gives way to one.
+        is_tentative = _is_comment(header.cells) and not shapes
+        if _is_header(row.cells) and (is_tentative or not _is_comment(row.cells)):
+            header, names = row, _column_names(path, row)
+        elif not _is_comment(row.cells):
+            try:
+                shapes.append(_shape(names, row.cells))
+            except ValueError as error:
+                raise ValueError(f"{path}, line {row.number}: {error}") from None
     if not shapes:
         raise ValueError(f"{path} has no shapes below its header")
     return shapes
