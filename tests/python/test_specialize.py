@@ -15,7 +15,7 @@ from octile._measure.shape import parse_shape
 from octile._runtime import planner, tuning
 from octile._tune import nvrtc, specialize
 from octile._tune.search import Product
-from octile._tune.tuner import Tuner
+from octile._tune.tuner import Job, Tuner
 from oracle import product
 from support import assert_same, per_block, per_row
 
@@ -79,12 +79,12 @@ def test_only_kernels_that_compile_and_win_are_kept(tuning_dir, monkeypatch, cap
     times = iter([(10, 10), (10, 5)])
     monkeypatch.setattr(specialize, "rematch", lambda general, specialized: next(times))
     monkeypatch.setattr(tuning, "forced_kernel", contextlib.nullcontext)
-    shapes = [parse_shape(f"4x{n}x128") for n in (64, 128, 256)]
-    tuner = Tuner(torch.device("cpu"), {}, seconds=0, shows_progress=True)
-    results = tuner.run(shapes, SimpleNamespace(compile=compile_unless_narrow))
-    assert [result.specialized for result in results] == [False, False, True]
+    jobs = [Job(parse_shape(f"4x{n}x128"), specialize=n != 32) for n in (32, 64, 128, 256)]
+    tuner = Tuner(torch.device("cpu"), seconds=0, shows_progress=True)
+    results = tuner.run(jobs, SimpleNamespace(compile=compile_unless_narrow))
+    assert [result.specialized for result in results] == [False, False, False, True]
     assert "4x64x128: not kept, since it spills registers" in capsys.readouterr().err
-    assert tuning.table(None).contents() == "3 plans (1 specialized)"
+    assert tuning.table(None).contents() == "4 plans (1 specialized)"
     [cubin] = tuning_dir.glob("*.cubin")
     assert "kExtent = {4, 256," in cubin.read_text()
 
@@ -93,6 +93,19 @@ def test_a_missing_compiler_is_explained(monkeypatch, tmp_path):
     monkeypatch.setattr(nvrtc, "_roots", lambda: [tmp_path])
     with pytest.raises(RuntimeError, match=r"needs NVRTC 13 .* `pip install"):
         nvrtc.Compiler()
+
+
+def test_missing_or_older_bindings_are_explained(monkeypatch):
+    older = SimpleNamespace(nvrtcVersion=lambda: (0, 12, 8))
+    for module, reason in ((None, "could not be loaded"), (older, r"loaded NVRTC 12\.8")):
+        monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", module)
+        with pytest.raises(RuntimeError, match=f"needs NVRTC 13 .* {reason}"):
+            nvrtc.Compiler()
+
+
+def test_a_mistake_in_a_program_is_quoted(compiler):
+    with pytest.raises(nvrtc.CompileError, match=r"(?s)NVRTC_ERROR_COMPILATION.*no_such_name"):
+        compiler.compile("int x = no_such_name;")
 
 
 def test_the_cpu_has_nothing_to_specialize(tuning_dir):

@@ -9,8 +9,6 @@ import octile
 from octile._measure import check, workloads
 from octile._measure.shape import Shape
 
-_TOP_K = 8
-
 
 class ExpertLayer:
     """The shape is (experts, tokens, intermediate, hidden). Tokens choose experts at random."""
@@ -21,7 +19,7 @@ class ExpertLayer:
         _, experts, tokens, width, hidden = shape
         self.x = torch.randn((tokens, hidden), device=device, dtype=torch.bfloat16)
         scores = torch.rand((tokens, experts), device=device)
-        self.weights, ids = scores.topk(min(_TOP_K, experts))
+        self.weights, ids = scores.topk(min(workloads.LAYER_TOP_K, experts))
         self.ids = ids.int()
         self.out = torch.empty_like(self.x)
         sizes = ids.flatten().bincount(minlength=experts).tolist()

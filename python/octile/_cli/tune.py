@@ -12,10 +12,12 @@ from octile._cli.common import (
     positive,
     shape_argument,
 )
+from octile._measure.shape import PRODUCTS
 from octile._runtime import tuning
-from octile._tune.api import DEFAULT_SECONDS, DEFAULT_TOKENS, TUNABLE_OPS, tune
+from octile._runtime.text import first_line
+from octile._tune.api import DEFAULT_SECONDS, DEFAULT_TOKENS, tune
 
-_SUITES = [name for name, suite in SUITES.items() if suite.shapes[0].op in TUNABLE_OPS]
+_SUITES = [name for name, suite in SUITES.items() if suite.shapes[0].op in PRODUCTS]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=shape_argument,
         metavar="SHAPE",
-        help="MxNxK, wgrad:MxNxK, or OP:GxMxNxK where OP is batched, masked, contiguous, k_grouped "
-        "or list",
+        help="MxNxK, wgrad:MxNxK, or OP:GxMxNxK where OP is batched, masked, contiguous, gated, "
+        "k_grouped or list",
     )
     parser.add_argument("--file", metavar="CSV", help="shapes in columns m, n, k, op and groups")
     parser.add_argument("--model", help="a config.json, its folder, or a Hugging Face model")
+    parser.add_argument(
+        "--again",
+        action="store_true",
+        help="the shapes in every build's table for this device, each with the options it had",
+    )
     parser.add_argument(
         "--tokens",
         nargs="+",
@@ -71,6 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
             map(str, shapes),
             file=arguments.file,
             model=arguments.model,
+            again=arguments.again,
             tokens=arguments.tokens or DEFAULT_TOKENS,
             tensor_parallel=arguments.tensor_parallel or 1,
             batch_invariant=arguments.batch_invariant,
@@ -80,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
             device=device,
         )
     except (ValueError, RuntimeError) as error:
-        raise CommandError(str(error).removeprefix("tune: ")) from None
+        raise CommandError(first_line(error).removeprefix("tune: ")) from None
     speedups = [result.default_us / result.tuned_us for result in results]
     faster, mean = sum(speedup > 1 for speedup in speedups), statistics.geometric_mean(speedups)
     print(f"{faster} of {len(results)} got faster, for a geometric mean of {mean:.3f}x over all.")

@@ -15,6 +15,7 @@ from octile._operands import BLOCK, Quantized, ceil_div
 
 # More than three times an H100's L2, so that no call finds its weights there.
 _ROTATED_BYTES = 160e6
+LAYER_TOP_K = 8  # the experts that each token of a whole layer chooses
 
 
 def floor_us(moved_bytes: int, products: int) -> float:
@@ -63,9 +64,13 @@ def _random(device: torch.device, *sizes: int, block_rows: int = 1) -> Quantized
     return octile.quantize(values, (block_rows, BLOCK))
 
 
+def extra_copies(read_bytes: float) -> int:
+    """Of weights on a GPU."""
+    return min(int(_ROTATED_BYTES // read_bytes), 255)
+
+
 def _copies(weights: Quantized, share_read: float = 1) -> list[Quantized]:
-    read_bytes = weights.data.numel() * share_read
-    count = min(int(_ROTATED_BYTES // read_bytes), 255) if weights.data.is_cuda else 0
+    count = extra_copies(weights.data.numel() * share_read) if weights.data.is_cuda else 0
     return [weights] + [Quantized(*(part.clone() for part in weights)) for _ in range(count)]
 
 
@@ -125,10 +130,14 @@ def _batched(shape: Shape, device: torch.device) -> Workload:
     return work
 
 
+def masked_capacity(mean: int) -> int:
+    return ceil_div(2 * mean, BLOCK) * BLOCK
+
+
 def masked(shape: Shape, device: torch.device, sizes: list[int] | None = None) -> Workload:
     _, groups, m, n, k = shape
     sizes = sizes or group_sizes(groups, m)
-    a = _random(device, groups, ceil_div(2 * m, BLOCK) * BLOCK, k)
+    a = _random(device, groups, masked_capacity(m), k)
     out = a.data.new_empty((*a.data.shape[:2], n), dtype=torch.bfloat16)
     work = _experts(shape, a, out, sizes, [(g, slice(size)) for g, size in enumerate(sizes)])
     counts = work.routing = _int32(sizes, device)

@@ -7,19 +7,18 @@ from pathlib import Path
 
 import torch
 
+from octile._measure.feasibility import require_feasible
 from octile._measure.shape import Shape, parse_shape
-from octile._measure.workloads import BUILDERS
 from octile._runtime import tuning
+from octile._runtime.text import printable
+from octile._tune.again import stored_jobs
 from octile._tune.model_config import model_shapes
 from octile._tune.nvrtc import Compiler
 from octile._tune.shape_file import read_shapes
-from octile._tune.tuner import Tuned, Tuner
+from octile._tune.tuner import Job, Tuned, Tuner
 
 DEFAULT_TOKENS = tuple(2**power for power in range(11))
 DEFAULT_SECONDS = 0.2
-# Those that are one product, so that one forced plan runs them.
-TUNABLE_OPS = tuple(BUILDERS)
-_MOST_SIZE = 2**30
 
 
 def _require_positive(name: str, value: object) -> None:
@@ -33,14 +32,11 @@ def _given_shape(shape: str | Sequence[int]) -> Shape:
     return parse_shape(shape if isinstance(shape, str) else "x".join(map(str, shape)))
 
 
-def _check_shapes(shapes: list[Shape]) -> None:
-    if not shapes:
-        raise ValueError("there is nothing to tune; give shapes, a file or a model")
-    for shape in shapes:
-        if shape.op not in TUNABLE_OPS:
-            raise ValueError(f"{shape} is several products; tune each of them")
-        if not all(0 < size <= _MOST_SIZE for size in shape[1:]):
-            raise ValueError(f"{shape} is out of range; each size must be from 1 to 2^30")
+def _distinct(jobs: list[Job]) -> list[Job]:
+    """A job is specialized if any of its repeats is."""
+    specialized = {job._replace(specialize=False) for job in jobs if job.specialize}
+    plain = dict.fromkeys(job._replace(specialize=False) for job in jobs)
+    return [job._replace(specialize=job in specialized) for job in plain]
 
 
 def _device(wanted: str | torch.device | None) -> torch.device:
@@ -69,6 +65,7 @@ def tune(
     *,
     file: str | os.PathLike[str] | None = None,
     model: str | os.PathLike[str] | None = None,
+    again: bool = False,
     tokens: Sequence[int] = DEFAULT_TOKENS,
     tensor_parallel: int = 1,
     batch_invariant: bool = False,
@@ -80,13 +77,15 @@ def tune(
 ) -> list[Tuned]:
     """Times each shape's plans, and saves the fastest for this process and later ones.
 
-    Returns a result for each product, with `shape`, `plan`, `default_us`, `tuned_us` and
-    `specialized`.
+    Returns a result for each product, with `shape`, `plan`, `default_us`, `tuned_us`,
+    `specialized`, `batch_invariant` and `num_sms`.
 
     Args:
         shapes: Each is `(M, N, K)`, or text such as "16x4096x7168" or "masked:32x20x4096x7168".
         file: A CSV file of more shapes, with the columns m, n and k, and perhaps op and groups.
         model: A config.json, its folder, or a Hugging Face model, whose layers to tune as well.
+        again: Also tune the shapes of every build's table for this device, as after an upgrade.
+            Each keeps its own `batch_invariant` and `num_sms`, and is specialized if it was.
         tokens: The batch sizes to tune the model for.
         tensor_parallel: How many GPUs share each of the model's layers.
         batch_invariant: Tune for calls with this option, rather than for those without.
@@ -108,17 +107,27 @@ def tune(
             _given_shape(shape) for shape in ([shapes] if isinstance(shapes, str) else shapes)
         ]
         if file is not None:
-            chosen += read_shapes(Path(file).expanduser())
+            chosen += read_shapes(Path(os.path.expanduser(file)))
         if model is not None:
             chosen += model_shapes(os.fspath(model), tokens, tensor_parallel)
-        chosen = list(dict.fromkeys(chosen))
-        _check_shapes(chosen)
+        if not chosen and not again:
+            raise ValueError("there is nothing to tune; give shapes, a file or a model")
+        if not chosen and (batch_invariant or num_sms):
+            raise ValueError(
+                "shapes that are tuned again keep their own batch_invariant and num_sms; "
+                "leave those out, or give the shapes that they are for"
+            )
         place = _device(device)
         if specialize and place.type != "cuda":
             raise ValueError("the cpu has no kernels to specialize; use a GPU, or leave that out")
+        jobs = stored_jobs(place.index) if again else []
+        jobs += [Job(shape, bool(batch_invariant), num_sms) for shape in chosen]
+        jobs = _distinct([job._replace(specialize=job.specialize or specialize) for job in jobs])
+        for job in jobs:
+            require_feasible(job.shape, place)
         _require_writable_folder(place)
     except ValueError as error:
-        raise ValueError(f"tune: {error}") from None
+        raise ValueError(f"tune: {printable(error)}") from None
 
-    options = {"batch_invariant": batch_invariant, "num_sms": num_sms}
-    return Tuner(place, options, seconds, progress).run(chosen, Compiler() if specialize else None)
+    compiles = place.type == "cuda" and any(job.specialize for job in jobs)
+    return Tuner(place, seconds, progress).run(jobs, Compiler() if compiles else None)

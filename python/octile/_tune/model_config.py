@@ -1,12 +1,14 @@
 """The products that a transformer makes, from its Hugging Face config.json."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from octile._measure.shape import Shape
+from octile._runtime.text import first_line
 
 _Layer = tuple[int, int]  # N and K
 
@@ -19,21 +21,21 @@ def _download(model: str) -> Path:
 
         return Path(hf_hub_download(model, "config.json"))
     except Exception as error:  # the hub's errors share no narrower base
-        reason = str(error).strip().partition("\n")[0]
         raise ValueError(
-            f"{model} is no file or folder, and could not be got from Hugging Face: {reason}"
+            f"{model} is no file or folder, and could not be got from Hugging Face: "
+            f"{first_line(error)}"
         ) from None
 
 
 def _load(model: str) -> dict[str, Any]:
-    path = Path(model).expanduser()
-    if path.is_dir():
+    path = Path(os.path.expanduser(model))
+    if os.path.isdir(path):
         path /= "config.json"
-    elif not path.exists():
+    elif not os.path.exists(path):
         path = _download(model)
     try:
         config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} cannot be read as JSON: {error}") from None
     if isinstance(config, dict):
         config = config.get("text_config", config)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -22,6 +22,15 @@ _CALLS = {"octile": "", "octile_offsets": " by offsets"}
 _MOST_COMPILERS = 16
 
 
+class Job(NamedTuple):
+    """A shape to tune, for calls with these options."""
+
+    shape: Shape
+    batch_invariant: bool = False
+    num_sms: int | None = None
+    specialize: bool = False
+
+
 @dataclass(frozen=True)
 class Tuned:
     """What was saved for a shape. The times are equal where the planner's own plan was kept."""
@@ -31,12 +40,19 @@ class Tuned:
     default_us: float
     tuned_us: float
     specialized: bool = False
+    batch_invariant: bool = False
+    num_sms: int | None = None
+
+    def title(self) -> str:
+        options = ["batch_invariant"] * self.batch_invariant
+        options += [f"num_sms={self.num_sms}"] * (self.num_sms is not None)
+        return ", ".join([self.shape, *options])
 
     def __str__(self) -> str:
         gain = f" -> {self.tuned_us:.2f} us, {self.default_us / self.tuned_us:.2f}x"
         verdict = gain if self.tuned_us < self.default_us else " us, the default"
         plan = f"{self.plan}, specialized" if self.specialized else self.plan
-        return f"{self.shape}: {self.default_us:.2f}{verdict} ({plan})"
+        return f"{self.title()}: {self.default_us:.2f}{verdict} ({plan})"
 
 
 class _Winner(NamedTuple):
@@ -68,31 +84,30 @@ def _compiling_threads() -> Iterator[ThreadPoolExecutor]:
 @dataclass
 class Tuner:
     device: torch.device
-    options: dict[str, Any]
     seconds: float
     shows_progress: bool
 
-    def run(self, shapes: list[Shape], compiler: Compiler | None) -> list[Tuned]:
+    def run(self, jobs: list[Job], compiler: Compiler | None) -> list[Tuned]:
         """Kernels compile while later shapes are searched. Each result is saved as it comes."""
-        winners: dict[Shape, list[_Winner]] = {}
-        cubins: dict[str, Future[bytes]] = {}  # by program
+        winners: dict[Job, list[_Winner]] = {}
+        cubins: dict[_Winner, Future[bytes]] = {}
         with _working_on(self.device), _compiling_threads() as pool:
-            for number, shape in enumerate(shapes, 1):
-                with self._workload(shape) as work:
-                    winners[shape] = list(self._search(work))
-                for winner in winners[shape]:
-                    self._show(f"[{number}/{len(shapes)}] {winner.result}")
+            for number, job in enumerate(jobs, 1):
+                with self._workload(job) as work:
+                    winners[job] = list(self._search(job, work))
+                for winner in winners[job]:
+                    self._show(f"[{number}/{len(jobs)}] {winner.result}")
                     # A list's sizes are in device memory, and differ between its problems.
-                    if compiler is not None and shape.op != "list":
-                        cubins[winner.program] = pool.submit(compiler.compile, winner.program)
+                    if compiler is not None and job.specialize and job.shape.op != "list":
+                        cubins[winner] = pool.submit(compiler.compile, winner.program)
 
             results = []
-            for number, shape in enumerate(shapes, 1):
-                for winner in winners[shape]:
+            for number, job in enumerate(jobs, 1):
+                for winner in winners[job]:
                     result = winner.result
-                    if cubin := cubins.get(winner.program):
-                        result, text = self._specialize(shape, winner, cubin)
-                        self._show(f"[specializing {number}/{len(shapes)}] {text}")
+                    if cubin := cubins.get(winner):
+                        result, text = self._specialize(job, winner, cubin)
+                        self._show(f"[specializing {number}/{len(jobs)}] {text}")
                     results.append(result)
         return results
 
@@ -101,30 +116,33 @@ class Tuner:
             print(line, file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
-    def _workload(self, shape: Shape) -> Iterator[workloads.Workload]:
-        work = workloads.build(shape, self.device)
-        work.options.update(self.options)
+    def _workload(self, job: Job) -> Iterator[workloads.Workload]:
+        work = workloads.build(job.shape, self.device)
+        work.options.update(batch_invariant=job.batch_invariant, num_sms=job.num_sms)
         yield work
         work.octile.clear()  # a cycle, which would hold the tensors until a full collection
 
-    def _search(self, work: workloads.Workload) -> Iterator[_Winner]:
+    def _search(self, job: Job, work: workloads.Workload) -> Iterator[_Winner]:
         expected = check.expected_results(work)
         for call in filter(work.octile.__contains__, _CALLS):
             product = Product(work, work.octile[call])
             plan, default_us, us = search(product, expected, self.seconds)
             product.save(plan)
-            result = Tuned(f"{work.shape}{_CALLS[call]}", str(plan), default_us, us)
+            result = Tuned(
+                f"{job.shape}{_CALLS[call]}", str(plan), default_us, us,
+                batch_invariant=job.batch_invariant, num_sms=job.num_sms,
+            )  # fmt: skip
             yield _Winner(call, plan, result, product.program(plan))
 
-    def _specialize(self, shape: Shape, winner: _Winner, cubin: Future[bytes]) -> tuple[Tuned, str]:
+    def _specialize(self, job: Job, winner: _Winner, cubin: Future[bytes]) -> tuple[Tuned, str]:
         """The final result, and what to say of it."""
         result = winner.result
         if isinstance(error := cubin.exception(), CompileError):
-            return result, f"{result.shape}: not kept, since {error}"
-        with self._workload(shape) as work:
+            return result, f"{result.title()}: not kept, since {error}"
+        with self._workload(job) as work:
             product = Product(work, work.octile[winner.call])
             speedup = speedup_from(cubin.result(), product, winner.plan)
         if speedup == 1:
-            return result, f"{result.shape}: not kept, since it is no faster"
+            return result, f"{result.title()}: not kept, since it is no faster"
         result = replace(result, tuned_us=result.tuned_us / speedup, specialized=True)
         return result, str(result)
