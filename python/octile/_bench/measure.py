@@ -13,6 +13,7 @@ from octile._bench.suites import RECORDED_ON, RECORDED_TRITON_US
 from octile._measure import check, timing, workloads
 from octile._measure.shape import Shape
 from octile._runtime import planner, tuning
+from octile._runtime.text import first_line
 
 
 class WrongResultError(RuntimeError):
@@ -57,7 +58,7 @@ def _checked_peers(
             else:
                 dropped[name] = "wrong result"
         except (RuntimeError, ValueError) as refusal:
-            dropped[name] = str(refusal).strip().partition("\n")[0]
+            dropped[name] = first_line(refusal)
     return runs
 
 

@@ -46,14 +46,14 @@ def _host_times(device: torch.device) -> Iterator[str]:
         return lambda: octile.gemm((a, a_scales), (b, b_scales), out=out)
 
     small = product(16, 256, 512)
-    yield f"first call in the process: {_host_us(small) / 1e3:.1f} ms (target 200)"
+    yield f"first call in the process: {_host_us(small) / 1e3:.1f} ms"
     slowest = max(_host_us(product(m, n, 2048)) for m in (3, 70, 500, 3000) for n in (640, 4096))
-    yield f"first call on a new shape, slowest of 8: {slowest / 1e3:.2f} ms (target 1)"
-    yield f"host time of an eager call: {_eager_us(small):.1f} us (target 10)"
+    yield f"first call on a new shape, slowest of 8: {slowest / 1e3:.2f} ms"
+    yield f"host time of an eager call: {_eager_us(small):.1f} us"
     for shape in _LAYER_SHAPES:
         if call := peers.deep_gemm_call(deep_gemm, workloads.build(parse_shape(shape), device)):
             eager = _eager_us(functools.partial(call, 0))
-            yield f"through the DeepGEMM layer, {shape}: {eager:.1f} us (target 12)"
+            yield f"through the DeepGEMM layer, {shape}: {eager:.1f} us"
 
 
 def _quantizers(device: torch.device) -> Iterator[str]:

@@ -1,11 +1,10 @@
 """Results as a table, as JSON and as a plot."""
 
+import io
 import json
 import statistics
-from pathlib import Path
 
 from octile._bench.measure import Result
-from octile._bench.suites import SUITES
 
 JSON_FORMAT = 1
 
@@ -20,10 +19,6 @@ def _by_suite(results: list[Result]) -> dict[str, list[Result]]:
 def _score(results: list[Result]) -> float | None:
     speedups = [speedup for result in results if (speedup := result.speedup())]
     return statistics.geometric_mean(speedups) if speedups else None
-
-
-def _target(suite: str) -> float | None:
-    return SUITES[suite].target if suite in SUITES else None
 
 
 def _number(value: float | None, suffix: str = "") -> str:
@@ -48,9 +43,7 @@ def _suite_table(suite: str, results: list[Result]) -> str:
         for name, reason in result.dropped.items()
     ]
     if (score := _score(results)) is not None:
-        target = _target(suite)
-        aim = "" if target is None else f" (target {target:.2f}x)"
-        lines.append(f"{suite}: {score:.3f}x the fastest peer{aim}")
+        lines.append(f"{suite}: {score:.3f}x the fastest peer")
     return "\n".join(lines)
 
 
@@ -58,12 +51,12 @@ def table(results: list[Result]) -> str:
     return "\n\n".join(_suite_table(*item) for item in _by_suite(results).items())
 
 
-def write_json(results: list[Result], environment: dict[str, str], path: Path) -> None:
+def as_json(results: list[Result], environment: dict[str, str]) -> bytes:
     document = {
         "format": JSON_FORMAT,
         "environment": environment,
         "suites": {
-            suite: {"speedup": _score(members), "target": _target(suite)}
+            suite: {"speedup": _score(members), "target": None}  # format 1 has the key
             for suite, members in _by_suite(results).items()
         },
         "results": [
@@ -79,10 +72,10 @@ def write_json(results: list[Result], environment: dict[str, str], path: Path) -
             for result in results
         ],
     }
-    path.write_text(json.dumps(document, indent=1) + "\n")
+    return (json.dumps(document, indent=1) + "\n").encode()
 
 
-def write_plot(results: list[Result], title: str, path: Path) -> None:
+def as_plot(results: list[Result], title: str, file_type: str) -> bytes:
     """A bar for each shape: its speed-up over the fastest peer, or its time if there is none."""
     from matplotlib.figure import Figure
 
@@ -111,4 +104,6 @@ def write_plot(results: list[Result], title: str, path: Path) -> None:
             panel.legend(loc="lower right", fontsize=7)
         panel.set_ylim(len(members) - 0.4, -0.6)
         panel.tick_params(labelsize=7)
-    figure.savefig(path, dpi=110)
+    image = io.BytesIO()
+    figure.savefig(image, format=file_type, dpi=110)
+    return image.getvalue()

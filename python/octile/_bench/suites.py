@@ -1,4 +1,4 @@
-"""The benchmark's shapes, and the speed that each suite aims for."""
+"""The benchmark's shapes."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,6 @@ from octile._measure.shape import Shape
 
 class Suite(NamedTuple):
     shapes: list[Shape]
-    target: float | None = None  # the fastest peer's time over ours, as a geometric mean
 
 
 # (N, K) of DeepSeek-V3's linear layers, and of its experts' two.
@@ -29,31 +28,28 @@ def _dense(*rows: int) -> list[Shape]:
 
 
 SUITES = {
-    "decode": Suite(_dense(1, 16, 64), 1.3),
-    "mid": Suite(_dense(128, 256, 512, 1024), 1.15),
-    "prefill": Suite([*_dense(4096), Shape("dense", 1, 8192, 8192, 8192)], 1.03),
+    "decode": Suite(_dense(1, 16, 64)),
+    "mid": Suite(_dense(128, 256, 512, 1024)),
+    "prefill": Suite([*_dense(4096), Shape("dense", 1, 8192, 8192, 8192)]),
     "moe_decode": Suite(
         _shapes("masked", 32, 192, _EXPERT)
         + _shapes("masked", 8, 96, _EXPERT)
         + _shapes("masked", 32, 20, _EXPERT)
         + _shapes("masked", 6, 20, _EXPERT)
         + _shapes("contiguous", 256, 4, _EXPERT_SPLIT_8_WAYS)
-        + _shapes("contiguous", 128, 8, _QWEN3_EXPERT),
-        1.25,
+        + _shapes("contiguous", 128, 8, _QWEN3_EXPERT)
     ),
     "moe_prefill": Suite(
         _shapes("contiguous", 4, 8192, _EXPERT)
         + _shapes("contiguous", 8, 4096, _EXPERT)
         + _shapes("contiguous", 32, 256, _EXPERT)
         + _shapes("contiguous", 256, 128, _EXPERT_SPLIT_8_WAYS)
-        + _shapes("contiguous", 128, 256, _QWEN3_EXPERT),
-        1.18,
+        + _shapes("contiguous", 128, 256, _QWEN3_EXPERT)
     ),
     "batched": Suite(
         _shapes("batched", 8, 32, [(1024, 4096)])
         + _shapes("batched", 8, 4096, [(1024, 4096)])
-        + _shapes("batched", 128, 64, [(512, 128), (128, 512)]),
-        1.03,
+        + _shapes("batched", 128, 64, [(512, 128), (128, 512)])
     ),
     "wgrad": Suite(
         [
@@ -66,24 +62,21 @@ SUITES = {
             Shape("k_grouped", 8, 7168, 2048, 4096),
             Shape("k_grouped", 16, 4096, 7168, 2048),
             Shape("k_grouped", 64, 1536, 2048, 512),
-        ],
-        1.12,
+        ]
     ),
     "list": Suite(
         [
             Shape("list", 128, 64, 2048, 5120),
             Shape("list", 8, 1024, 4096, 4096),
             Shape("list", 16, 512, 1024, 1024),
-        ],
-        1.25,
+        ]
     ),
     "moe": Suite(
         [
             Shape("moe", experts, tokens, width, hidden)
             for experts, width, hidden in ((256, 256, 7168), (32, 2048, 7168), (128, 768, 2048))
             for tokens in (1, 32, 256, 4096)
-        ],
-        1.1,
+        ]
     ),
 }
 

@@ -1,11 +1,14 @@
 """The `octile` command."""
 
 import argparse
+import io
+import signal
 import sys
 from collections.abc import Sequence
 
 from octile._cli import bench, demo, info, tune
 from octile._cli.common import CommandError
+from octile._runtime.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,9 +21,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run, command=name)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of some name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments.run(arguments)
     except CommandError as error:
-        print(f"octile {arguments.command}: {error}", file=sys.stderr)
+        print(f"octile {arguments.command}: {printable(error)}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print(f"octile {arguments.command}: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
     return 0

@@ -1,6 +1,7 @@
 """Check and time Octile beside DeepGEMM, if it is installed, and cuBLAS."""
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 
 import octile
 from octile._bench import overheads, peers, report
-from octile._bench.measure import Conditions, WrongResultError, measure
+from octile._bench.measure import Conditions, Result, measure
 from octile._bench.suites import SUITES
 from octile._cli.common import (
     CommandError,
@@ -18,18 +19,15 @@ from octile._cli.common import (
     import_tool,
     shape_argument,
 )
+from octile._cli.output_file import OutputFile
+from octile._measure.feasibility import require_feasible
 from octile._measure.shape import Shape
 from octile._measure.workloads import BUILDERS
 from octile._runtime import tuning
+from octile._runtime.text import counted, first_line
 
 _CPU_SHAPES = [Shape("dense", 1, m, 1536, 576) for m in (1, 16, 256)]
-
-
-def _new_file(text: str) -> Path:
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
-    return path
+_PLOT_TYPES = ("png", "svg", "pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,8 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="follow every call with a small ordinary kernel, whose time is included",
     )
-    parser.add_argument("--json", type=_new_file, metavar="FILE", help="write the results here")
-    parser.add_argument("--plot", type=_new_file, metavar="FILE", help="a .png, .svg or .pdf")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf")
     add_device_argument(parser)
 
 
@@ -76,53 +74,97 @@ def _selection(arguments: argparse.Namespace, on_gpu: bool) -> list[tuple[str, S
     return list(dict.fromkeys(chosen + [("custom", shape) for shape in shapes]))
 
 
-def run(arguments: argparse.Namespace) -> None:
-    with tuning.in_use(arguments.tuned):
-        _run(arguments)
+class _Outputs:
+    """Where the results go. Files are left as they are until there is a result."""
+
+    def __init__(self, json: Path | None, plot: Path | None) -> None:
+        if plot:
+            import_tool("matplotlib", "--plot")
+            self._plot_type = plot.suffix.lower().removeprefix(".")
+            if self._plot_type not in _PLOT_TYPES:
+                raise CommandError(f"--plot is {plot}; it must end in .png, .svg or .pdf")
+        self._json = OutputFile("--json", json) if json else None
+        self._plot = OutputFile("--plot", plot) if plot else None
+        if self._json and self._plot and self._json.path == self._plot.path:
+            raise CommandError(f"--json and --plot are both {plot}; give each its own file")
+
+    def save_progress(self, results: list[Result], environment: dict[str, str]) -> None:
+        """So that the results outlast even a process that is killed."""
+        if self._json and not self._json.is_stream:
+            self._json.write(report.as_json(results, environment))
+
+    def finish(self, results: list[Result], environment: dict[str, str]) -> None:
+        print(report.table(results), flush=True)
+        if self._json:
+            self._json.write(report.as_json(results, environment))
+        if self._plot:
+            title = f"Octile on {environment['device']}"
+            self._plot.write(report.as_plot(results, title, self._plot_type))
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    if arguments.plot:
-        import_tool("matplotlib", "--plot")
-        if arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise CommandError(f"--plot is {arguments.plot}; it must end in .png, .svg or .pdf")
-    device, description = choose_device(arguments.device)
-    on_gpu = device.type == "cuda"
-    environment = {"device": description, "octile": octile.__version__, "torch": torch.__version__}
-    print(f"Running on {description}.")
+def _describe(
+    device: torch.device, name: str, tuned: bool, conditions: Conditions
+) -> dict[str, str]:
+    """Prints what the figures depend on, and returns it for the JSON file."""
+    environment = {"device": name, "octile": octile.__version__, "torch": torch.__version__}
+    print(f"Running on {name}.")
     environment["tuning"] = "none"
-    if arguments.tuned:
+    if tuned:
         table = tuning.table(device.index)
         if not table.plans:
             raise CommandError(f"--tuned has {table}; run `octile tune` first")
         environment["tuning"] = table.contents()
         print(f"Tuned with {table}.")
-    conditions = Conditions(arguments.batch_invariant, arguments.interleaved)
     if chosen := ", ".join(name for name, is_on in conditions._asdict().items() if is_on):
         environment["conditions"] = chosen
         print(f"Conditions: {chosen}.")
-    if on_gpu and peers.deep_gemm() is None:
+    if device.type == "cuda" and peers.deep_gemm() is None:
         print("DeepGEMM is not installed, so cuBLAS is the only peer.")
-    elif on_gpu:
+    elif device.type == "cuda":
         environment["deep_gemm"] = str(getattr(peers.deep_gemm(), "__version__", "unknown"))
+    return environment
 
-    if arguments.overheads:
-        if not on_gpu:
-            raise CommandError("--overheads needs a GPU")
-        print(*overheads.measure(device), sep="\n", end="\n\n")
 
-    selection = _selection(arguments, on_gpu)
-    results = []
-    for number, (suite, shape) in enumerate(selection, 1):
-        print(f"[{number}/{len(selection)}] {suite} {shape}", file=sys.stderr, flush=True)
-        try:
-            results.append(measure(suite, shape, device, conditions))
-        except (WrongResultError, ValueError, torch.OutOfMemoryError) as error:
-            raise CommandError(str(error)) from None
+def _measure(suite: str, shape: Shape, device: torch.device, conditions: Conditions) -> Result:
+    try:
+        gc.collect()  # the last shape's tensors are held by cycles
         torch.cuda.empty_cache()
+        return measure(suite, shape, device, conditions)
+    except (ValueError, RuntimeError, MemoryError) as error:
+        raise CommandError(f"stopped at {shape}: {first_line(error)}") from None
 
-    print(report.table(results))
-    if arguments.json:
-        report.write_json(results, environment, arguments.json)
-    if arguments.plot:
-        report.write_plot(results, f"Octile on {description}", arguments.plot)
+
+def run(arguments: argparse.Namespace) -> None:
+    outputs = _Outputs(arguments.json, arguments.plot)
+    device, name = choose_device(arguments.device)
+    if arguments.overheads and device.type != "cuda":
+        raise CommandError("--overheads needs a GPU")
+    selection = _selection(arguments, device.type == "cuda")
+    try:
+        for _, shape in selection:
+            require_feasible(shape, device)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    conditions = Conditions(arguments.batch_invariant, arguments.interleaved)
+    environment = _describe(device, name, arguments.tuned, conditions)
+
+    results: list[Result] = []
+
+    def environment_so_far() -> dict[str, str]:
+        missing = counted(len(selection) - len(results), "shape")
+        is_complete = len(results) == len(selection)
+        return environment if is_complete else environment | {"not_measured": missing}
+
+    with tuning.in_use(arguments.tuned):
+        if arguments.overheads:
+            for line in overheads.measure(device):
+                print(line, flush=True)
+            print()
+        try:
+            for number, (suite, shape) in enumerate(selection, 1):
+                print(f"[{number}/{len(selection)}] {suite} {shape}", file=sys.stderr, flush=True)
+                results.append(_measure(suite, shape, device, conditions))
+                outputs.save_progress(results, environment_so_far())
+        finally:
+            if results:
+                outputs.finish(results, environment_so_far())
