@@ -1,5 +1,6 @@
 """Finds the linear layers' weights in a safetensors checkpoint."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,22 +10,23 @@ from torch import Tensor
 
 from octile._cli.common import CommandError, import_tool
 from octile._ops.quantize import dequantize
+from octile._runtime.text import first_line
 
 _LOOKUP_TABLE = re.compile(r"embed|(^|\.)w[tp]e\.|^shared\.")
 
 
 def _files(model: str) -> list[Path]:
-    path = Path(model).expanduser()
-    if path.is_file():
+    path = Path(os.path.expanduser(model))
+    if os.path.isfile(path):
         return [path]
-    if not path.is_dir():
+    if not os.path.isdir(path):
         if path.suffix == ".safetensors" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
             raise CommandError(f"there is no file or folder {model}")
         hub = import_tool("huggingface_hub", "downloading a model")
         try:
             path = Path(hub.snapshot_download(model, allow_patterns="*.safetensors"))
         except Exception as error:  # the hub's errors share no narrower base
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise CommandError(f"could not get {model} from Hugging Face: {reason}") from None
     files = sorted(path.glob("*.safetensors"))
     if not files:
@@ -34,6 +36,12 @@ def _files(model: str) -> list[Path]:
 
 def _natural_order(name: str) -> list[str]:
     return [part.zfill(12) if part.isdecimal() else part for part in name.split(".")]
+
+
+def _dequantized(weight: Tensor, scales: Tensor) -> Tensor:
+    if not scales.is_floating_point():
+        raise ValueError(f"its scales are {scales.dtype}, and only floating-point ones are known")
+    return dequantize((weight, scales.float()))
 
 
 def linear_weights(model: str) -> Iterator[tuple[str, Tensor]]:
@@ -51,9 +59,12 @@ def linear_weights(model: str) -> Iterator[tuple[str, Tensor]]:
         shape = file_of[name].get_slice(name).get_shape()
         if not name.endswith("weight") or len(shape) != 2 or _LOOKUP_TABLE.search(name):
             continue
-        weight = file_of[name].get_tensor(name)
-        scales = f"{name}_scale_inv"
-        if weight.dtype == torch.float8_e4m3fn and scales in file_of:
-            weight = dequantize((weight, file_of[scales].get_tensor(scales)))
+        try:
+            weight = file_of[name].get_tensor(name)
+            scales = f"{name}_scale_inv"
+            if weight.dtype == torch.float8_e4m3fn and scales in file_of:
+                weight = _dequantized(weight, file_of[scales].get_tensor(scales))
+        except (safetensors.SafetensorError, ValueError, RuntimeError) as error:
+            raise CommandError(f"{name} cannot be read: {first_line(error)}") from None
         if weight.dtype in (torch.bfloat16, torch.float16, torch.float32) and weight.numel():
             yield name.removesuffix(".weight"), weight

@@ -2,7 +2,8 @@
 
 import argparse
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,7 +11,10 @@ from torch import Tensor
 import octile
 from octile._cli.checkpoint import linear_weights
 from octile._cli.common import CommandError, add_device_argument, choose_device, positive
+from octile._measure.feasibility import require_memory, require_within_limits
+from octile._measure.shape import Shape
 from octile._measure.timing import Batch
+from octile._runtime.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +40,21 @@ def _generated_weights(on_gpu: bool) -> Iterator[tuple[str, Tensor]]:
 
 def _relative_error(result: Tensor, exact: Tensor) -> float:
     return float((result.double() - exact).norm() / exact.norm().clamp_min(1e-300))
+
+
+def _worst(errors: Iterable[float]) -> float:
+    """NaN is worse than any number, though `max` alone would pass it over."""
+    return max(errors, key=lambda error: (math.isnan(error), error))
+
+
+def _check_size(m: int, n: int, k: int, device: torch.device) -> None:
+    shape = Shape("dense", 1, m, n, k)
+    try:
+        require_within_limits(shape)
+        # Most of it is the float64 forms in `_run_layer`.
+        require_memory(shape, 19 * (m + n) * k + 30 * m * n, device)
+    except ValueError as error:
+        raise CommandError(f"with {m} tokens, {error}") from None
 
 
 def _run_layer(weight: Tensor, tokens: int) -> tuple[float, float, float]:
@@ -70,19 +89,24 @@ def run(arguments: argparse.Namespace) -> None:
     print(
         f"{'layer':<40}{'N':>7}{'K':>7}{'fp8 error':>11}{'gemm error':>12}{'us':>10}{'TFLOPS':>9}"
     )
-    rows = []
+    rows, not_finite = [], []
     for name, weight in itertools.islice(itertools.chain([first], weights), arguments.layers):
         n, k = weight.shape
+        _check_size(tokens, n, k, device)
         fp8_error, gemm_error, us = _run_layer(weight.to(device), tokens)
         rows.append((fp8_error, gemm_error, us, 2 * tokens * n * k))
+        if not weight.isfinite().all():
+            not_finite.append(printable(name))
         print(
-            f"{name[-39:]:<40}{n:>7}{k:>7}{fp8_error:>11.4f}{gemm_error:>12.1e}{us:>10.1f}"
+            f"{printable(name)[-39:]:<40}{n:>7}{k:>7}{fp8_error:>11.4f}{gemm_error:>12.1e}{us:>10.1f}"
             f"{rows[-1][3] / us / 1e6:>9.4g}",
             flush=True,
         )
     fp8_errors, gemm_errors, times, operations = zip(*rows, strict=True)
     print(
-        f"{len(rows)} layers: worst fp8 error {max(fp8_errors):.4f}, worst gemm error "
-        f"{max(gemm_errors):.1e}, {sum(times) / 1e3:.2f} ms in all, "
+        f"{counted(len(rows), 'layer')}: worst fp8 error {_worst(fp8_errors):.4f}, "
+        f"worst gemm error {_worst(gemm_errors):.1e}, {sum(times) / 1e3:.2f} ms in all, "
         f"{sum(operations) / sum(times) / 1e6:.4g} TFLOPS"
     )
+    if not_finite:
+        print(f"The weights hold NaN or infinity in: {', '.join(not_finite)}")
