@@ -5,6 +5,7 @@ endif()
 
 add_executable(
   octile_tests
+  bounded_cache_test.cpp
   dependent_launch_test.cpp
   gemm_test.cpp
   gpu_test.cpp

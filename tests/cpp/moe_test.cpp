@@ -34,7 +34,7 @@ Table requantized(Table table) {
   for (int row = 0; row < table.rows; ++row) {
     for (int begin = 0; begin < table.cols; begin += kScaleBlock) {
       const std::span block(&table.at(row, begin), std::min(kScaleBlock, table.cols - begin));
-      double amax = 1e-4;
+      double amax = 448 * 0x1p-126;
       for (const double value : block) amax = std::max(amax, std::abs(value));
       const double scale = std::exp2(std::ceil(std::log2(amax / 448)));
       for (double& value : block) {

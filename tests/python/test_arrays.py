@@ -161,3 +161,14 @@ def test_types_from_ml_dtypes():
     result = octile.gemm((data, scales), data, out_dtype=ml_dtypes.bfloat16)
     assert result.dtype == ml_dtypes.bfloat16
     assert (result == 576).all()
+
+
+def test_read_only_arrays_are_read_but_not_written():
+    x = numpy.full((3, 200), 448, "float32")
+    data, scales = octile.quantize(x)
+    for array in (x, data, scales):
+        array.flags.writeable = False
+    assert (octile.quantize(x).data == data).all()
+    assert (octile.gemm_list([(data, scales)], [(data, scales)])[0] == 200 * 448**2).all()
+    with pytest.raises(ValueError, match="^dequantize: out is read-only"):
+        octile.dequantize((data, scales), out=x)

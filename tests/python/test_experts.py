@@ -55,7 +55,7 @@ def inputs(tokens=TOKENS, requires_grad=False):
 
 
 def reference(x, ids, mix, gate_up_proj, down_proj):
-    every = oracle.gated(x.double() @ gate_up_proj.mT) @ down_proj.mT
+    every = oracle.gated(x.double() @ gate_up_proj.mT, octile.Gate()) @ down_proj.mT
     shares = (mix.double() * (ids == torch.arange(COUNT)[:, None, None])).sum(2, keepdim=True)
     return (every * shares).sum(0)
 

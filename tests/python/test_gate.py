@@ -1,5 +1,7 @@
 """The gated activation as an option of gemm and grouped_gemm."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from oracle import E4M3, blocks, gated, grouped_product, product
 from support import (
     BILINEAR,
     OUTPUT_DTYPES,
+    SQUARED_RELU,
     Guarded,
     assert_same,
     int32,
@@ -19,11 +22,12 @@ from support import (
     per_block,
     per_row,
     powers_of_two,
+    rows_of,
 )
 
 
 def bilinear(sums):
-    return gated(sums, *BILINEAR)
+    return gated(sums, BILINEAR)
 
 
 class GuardedPair:
@@ -38,7 +42,7 @@ class GuardedPair:
         self.data.check(data, note)
 
 
-@pytest.mark.parametrize("n", [1, 40, 128, 192, 200, 320])
+@pytest.mark.parametrize("n", [1, 40, 96, 128, 176, 200, 320])
 @pytest.mark.parametrize("m", [5, 300])
 def test_every_plan(device, m, n):
     a, b = per_row(m, 400), per_block(2 * n, 400)
@@ -56,18 +60,31 @@ def test_the_plans_cover_every_gated_kernel(device):
     a, plans = per_row(5, 256), []
     for n in (128, 200):  # up's scales start on a block, or within one
         b = per_block(2 * n, 256)
-        plans += one_plan_of_each_kind(lambda b=b: octile.gemm(a, b, gate=Gate()))
+        for gate in (BILINEAR, SQUARED_RELU):
+            plans += one_plan_of_each_kind(partial(octile.gemm, a, b, gate=gate))
+    plans += one_plan_of_each_kind(lambda: octile.gemm(a, per_row(8, 256), gate=SQUARED_RELU))
     assert {plan.kernel for plan in plans} == {
-        index for index, kernel in enumerate(planner.kernels()) if kernel.is_gated
+        index for index, kernel in enumerate(planner.kernels()) if kernel.epilogue != "plain"
     }
 
 
-@pytest.mark.parametrize("gate", [Gate(), Gate(1.702, 1.0, 7.0), Gate(limit=0.5)])
+@pytest.mark.parametrize(
+    "gate",
+    [
+        Gate(),
+        Gate(1.702, 1.0, 7.0),
+        Gate(limit=0.5),
+        Gate(activation="gelu_tanh"),
+        Gate(beta=1.0, limit=3.0, activation="gelu_tanh"),
+        Gate(activation="relu2"),
+        Gate(limit=2.0, activation="relu2"),
+    ],
+)
 def test_the_activation(device, gate):
     a, b = per_row(70, 256), per_block(384, 256)
     a = (a[0], a[1] / 16)
     actual = octile.gemm(a, b, gate=gate, out_dtype=torch.float32)
-    torch.testing.assert_close(actual.double(), gated(product(a, b), *gate), rtol=2e-5, atol=1e-30)
+    torch.testing.assert_close(actual.double(), gated(product(a, b), gate), rtol=2e-5, atol=1e-30)
 
 
 def test_extreme_gates_stay_finite_and_nan_gets_through(device):
@@ -96,13 +113,59 @@ def test_every_kind_of_weight_scale(device, scales):
     assert_same(actual, bilinear(product(a, b)))
 
 
-@pytest.mark.parametrize("n", [40, 160, 192])
+def concatenated(gate, up):
+    data = torch.cat([gate[0].view(torch.uint8), up[0].view(torch.uint8)], -2).view(E4M3)
+    return data, torch.cat([gate[1], up[1]], -2)
+
+
+@pytest.mark.parametrize("n", [1, 40, 96, 128, 160, 192, 200, 352])
 def test_halves_that_were_quantized_apart(device, n):
     a, gate, up = per_row(9, 256), per_block(n, 256), per_block(n, 256)
-    data = torch.cat([gate[0].view(torch.uint8), up[0].view(torch.uint8)]).view(E4M3)
-    b = (data, torch.cat([gate[1], up[1]]))
-    actual = octile.gemm(a, b, gate=BILINEAR, out_dtype=torch.float32)
-    assert_same(actual, bilinear(torch.cat([product(a, gate), product(a, up)], -1)))
+    expected = bilinear(torch.cat([product(a, gate), product(a, up)], -1))
+    for apart in (True, None) if n % 128 <= 64 else (True,):
+        said = BILINEAR._replace(quantized_apart=apart)
+        actual = octile.gemm(a, concatenated(gate, up), gate=said, out_dtype=torch.float32)
+        assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("n", [65, 96, 352])
+def test_scales_that_fit_both_cuts_are_refused_until_one_is_named(device, n):
+    a, b, ids = per_row(4, 128), per_block(1, 2 * n, 128), int32([[0]] * 4)
+    for call in (
+        lambda: octile.gemm(a, rows_of(b, 0), gate=Gate()),
+        lambda: octile.grouped_gemm(a, b, offsets=int32([4]), gate=Gate()),
+        lambda: octile.moe(a, b, per_block(1, 128, n), ids, torch.ones(4, 1)),
+    ):
+        with pytest.raises(
+            ValueError, match="whether they were quantized apart .* quantized_apart"
+        ):
+            call()
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_cut_that_the_scales_contradict(device, apart):
+    b = per_block(384, 128) if apart else concatenated(per_block(192, 128), per_block(192, 128))
+    with pytest.raises(ValueError, match="quantized_apart is .* which says otherwise"):
+        octile.gemm(per_row(4, 128), b, gate=Gate(quantized_apart=apart))
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("n", [80, 96, 352])
+def test_both_cuts_take_the_kernels_for_block_scales(device, n, apart):
+    octile.gemm(per_row(4, 128), per_block(2 * n, 128), gate=Gate(quantized_apart=apart))
+    assert planner.kernels()[planner.last_plan().kernel].layout == "per_block"
+
+
+@pytest.mark.parametrize("scales", [per_block, per_row])
+@pytest.mark.parametrize(("m", "n"), [(5, 40), (300, 200)])
+def test_every_plan_without_a_gate_half(device, m, n, scales):
+    a, b = per_row(m, 400), scales(n, 400)
+    expected = gated(product(a, b), SQUARED_RELU)
+    for plan in one_plan_of_each_kind(lambda: octile.gemm(a, b, gate=SQUARED_RELU)):
+        pair = GuardedPair(m, n)
+        with planner.forced(plan):
+            octile.gemm(a, b, out=pair.out, gate=SQUARED_RELU)
+        pair.check(expected, repr(plan))
 
 
 def test_leading_dimensions_and_repacked_weights(device):
@@ -159,6 +222,9 @@ def test_bad_arguments(device):
         ({"gate": Gate(limit=0)}, ValueError, "limit positive"),
         ({"gate": Gate(alpha=torch.nan)}, ValueError, "must be finite"),
         ({"gate": None, "out_dtype": Quantized}, ValueError, "needs gate"),
+        ({"gate": Gate(activation="gelu")}, ValueError, "activation is 'gelu'; it must be silu"),
+        ({"gate": Gate(2.0, activation="gelu_tanh")}, ValueError, "only silu takes alpha"),
+        ({"gate": Gate(beta=1.0, activation="relu2")}, ValueError, "relu2 takes no beta"),
         ({"b": per_block(15, 128)}, ValueError, "even number of rows"),
         ({"bias": torch.ones(8)}, ValueError, r"bias has shape \[8\]"),
         ({"out": torch.empty(4, 16)}, ValueError, r"must be \[4, 8\]"),
@@ -175,3 +241,9 @@ def test_bad_arguments(device):
             a, per_block(1, 16, 128), offsets=int32([4]), zero_padding=True, gate=Gate(),
             out_dtype=Quantized,
         )  # fmt: skip
+
+
+def test_the_oracle_s_gelu_is_torch_s():
+    g = torch.linspace(-4, 4, 101, dtype=torch.float64)
+    actual = gated(torch.cat([g, torch.ones_like(g)]), Gate(activation="gelu_tanh"))
+    torch.testing.assert_close(actual, torch.nn.functional.gelu(g, approximate="tanh"))

@@ -17,8 +17,8 @@ import octile
 from support import int32, integers, per_block, per_row
 
 CALLS = int(os.environ.get("OCTILE_TEST_CALLS", "5000"))
-# A thread remembers this many plans, and then starts afresh.
-MOST_PLANS, BYTES_PER_PLAN = 16384, 256
+# A thread remembers this many plans.
+MOST_PLANS, BYTES_PER_PLAN = 2**17, 256
 
 
 class MallocInfo(ctypes.Structure):
@@ -92,15 +92,26 @@ def test_many_calls_leave_memory_flat(back_end):
     assert sys.getallocatedblocks() - objects_before < 200
 
 
-def test_the_planner_forgets_old_shapes():
+def test_known_shapes_stay_cheap():
+    """`BoundedCache`, whose own tests go past its capacity, holds the plans."""
     tokens, weights = per_row(16, 0)[0], per_block(16, 0)[0]
+    calls = [
+        partial(octile.gemm, tokens[:m], weights[:n], out=torch.empty(m, n))
+        for m in range(1, 17)
+        for n in range(1, 17)
+    ]
+
+    def seconds_for_all_shapes():
+        start = time.process_time()
+        for num_sms in range(1001, 1081):  # for 20,480 shapes
+            for call in calls:
+                call(num_sms=num_sms)
+        return time.process_time() - start
+
     before = heap_bytes()
-    for m in range(1, 17):
-        for n in range(1, 17):
-            a, b, out = tokens[:m], weights[:n], torch.empty(m, n)
-            for num_sms in range(1, 3 * MOST_PLANS // 256 + 1):
-                octile.gemm(a, b, out=out, num_sms=num_sms)
-    assert heap_bytes() - before < MOST_PLANS * BYTES_PER_PLAN
+    first, second = seconds_for_all_shapes(), seconds_for_all_shapes()
+    assert second < first / 2
+    assert heap_bytes() - before < 80 * len(calls) * BYTES_PER_PLAN
 
 
 def _grouped(routing, groups, rows, real_rows, width):
@@ -221,6 +232,17 @@ TINY_GROUPS = {
 def test_time_on_the_cpu_follows_the_number_of_groups(workload):
     few, many = (least_seconds(TINY_GROUPS[workload](count), "cpu") for count in (600, 60000))
     assert many < 500 * few  # proportion gives 100
+
+
+@pytest.mark.parametrize("workload", ["quantize_transposed", "flat_wgrad"])
+def test_time_on_the_gpu_follows_the_number_of_groups(gpu, workload):
+    few, many = (least_seconds(TINY_GROUPS[workload](count), gpu) for count in (2560, 25600))
+    assert many < 25 * few  # proportion gives 10, and a square 100
+
+
+def test_few_rows_in_many_groups_take_little_memory(device):
+    x, ends = torch.randn(8, 64), torch.arange(256).clamp(max=8).int()
+    assert octile.quantize_transposed(x, offsets=ends).data.shape == (64, 8 * 128)
 
 
 @pytest.mark.parametrize("workload", ["indices", "moe", "repacked", "list"])

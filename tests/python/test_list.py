@@ -108,3 +108,45 @@ def test_a_sample_of_large_problems(gpu, seed):
     dtype = (E4M3, torch.bfloat16, torch.float16)[seed % 3]
     a = [unscaled(m, k, dtype) for m, _, k in shapes]
     check(a, [unscaled(n, k, dtype) for _, n, k in shapes], dtype, factor=0.25)
+
+
+@pytest.mark.parametrize("name", ["a", "b", "bias", "out"])
+@pytest.mark.parametrize("change", ["other memory", "other strides", "freed and refilled"])
+def test_a_prepared_list_follows_a_tensor_that_is_given_new_data(device, name, change):
+    tensors = {
+        "a": integers(32, 32),
+        "b": integers(32, 32),
+        "bias": integers(64, dtype=torch.float32)[:32],
+        "out": torch.zeros(32, 32),
+    }
+    prepared = octile.GemmList(**{key: [tensor] for key, tensor in tensors.items()})
+    tensor = tensors[name]
+    old, new = tensor.detach(), integers(*tensor.shape, dtype=tensor.dtype)
+    if change == "other memory":
+        tensor.data = new
+    elif change == "other strides":
+        tensor.data = old.as_strided(old.shape, (2,) if name == "bias" else (1, 32))
+    else:
+        storage = tensor.untyped_storage()
+        size, _ = storage.nbytes(), storage.resize_(0)
+        squatter = torch.full((size,), 0x7F, dtype=torch.uint8)
+        storage.resize_(size)
+        tensor.copy_(new)
+    [result] = prepared.run()
+    assert result is tensors["out"]
+    assert_same(result, product((tensors["a"], None), (tensors["b"], None)) + tensors["bias"])
+    if change == "other memory" and name == "out":
+        assert not old.any()
+    if change == "freed and refilled":
+        assert (squatter == 0x7F).all()
+
+
+def test_a_prepared_list_keeps_the_memory_that_a_graph_has_captured(gpu):
+    a, out = integers(32, 32), torch.zeros(32, 32)
+    prepared, graph = octile.GemmList([a], [a], out=[out]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        prepared.run()
+    out.data = torch.zeros(32, 32)
+    others = [torch.zeros(32, 32) for _ in range(8)]
+    graph.replay()
+    assert not torch.stack(others).any()

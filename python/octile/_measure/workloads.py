@@ -15,6 +15,10 @@ from octile._operands import BLOCK, Quantized, ceil_div
 
 # More than three times an H100's L2, so that no call finds its weights there.
 _ROTATED_BYTES = 160e6
+LAYER_TOP_K = 8  # the experts that each token of a whole layer chooses
+
+SWIGLU = octile.Gate(quantized_apart=False)
+"""For gate and up as workloads quantize them: as one matrix."""
 
 
 def floor_us(moved_bytes: int, products: int) -> float:
@@ -63,9 +67,13 @@ def _random(device: torch.device, *sizes: int, block_rows: int = 1) -> Quantized
     return octile.quantize(values, (block_rows, BLOCK))
 
 
+def extra_copies(read_bytes: float) -> int:
+    """Of weights on a GPU."""
+    return min(int(_ROTATED_BYTES // read_bytes), 255)
+
+
 def _copies(weights: Quantized, share_read: float = 1) -> list[Quantized]:
-    read_bytes = weights.data.numel() * share_read
-    count = min(int(_ROTATED_BYTES // read_bytes), 255) if weights.data.is_cuda else 0
+    count = extra_copies(weights.data.numel() * share_read) if weights.data.is_cuda else 0
     return [weights] + [Quantized(*(part.clone() for part in weights)) for _ in range(count)]
 
 
@@ -125,10 +133,14 @@ def _batched(shape: Shape, device: torch.device) -> Workload:
     return work
 
 
+def masked_capacity(mean: int) -> int:
+    return ceil_div(2 * mean, BLOCK) * BLOCK
+
+
 def masked(shape: Shape, device: torch.device, sizes: list[int] | None = None) -> Workload:
     _, groups, m, n, k = shape
     sizes = sizes or group_sizes(groups, m)
-    a = _random(device, groups, ceil_div(2 * m, BLOCK) * BLOCK, k)
+    a = _random(device, groups, masked_capacity(m), k)
     out = a.data.new_empty((*a.data.shape[:2], n), dtype=torch.bfloat16)
     work = _experts(shape, a, out, sizes, [(g, slice(size)) for g, size in enumerate(sizes)])
     counts = work.routing = _int32(sizes, device)
@@ -181,7 +193,7 @@ def gated(shape: Shape, device: torch.device, sizes: list[int] | None = None) ->
     work.finish = lambda sums: torch.nn.functional.silu(sums[:, :n]) * sums[:, n:]
     work.octile["octile"] = Contender(
         lambda i: octile.grouped_gemm(
-            a, work.weights[i], out=out, offsets=offsets, gate=octile.Gate(), **work.options
+            a, work.weights[i], out=out, offsets=offsets, gate=SWIGLU, **work.options
         ),
         lambda: list(octile.dequantize(out, out_dtype=torch.float32).split(sizes)),
     )

@@ -158,4 +158,6 @@ def grouped_wgrad(
     any k. The scales are then `[M, blocks]` and `[N, blocks]`, with `ceil(k / 128)` for each group.
     """
     refuse_accumulating("grouped_wgrad", accumulate)
-    return empty(data_of(a), (offsets.shape[0], _wgrad_rows(a), _wgrad_rows(b)), "output", out_dtype)
+    return empty(
+        data_of(a), (offsets.shape[0], _wgrad_rows(a), _wgrad_rows(b)), "output", out_dtype
+    )

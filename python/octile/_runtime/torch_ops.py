@@ -108,7 +108,9 @@ class TorchOps:
 
         def run() -> Any:
             with torch._C._AutoDispatchBelowAutograd():
-                return self._computing_op.redispatch(keys & torch._C._after_autograd_keyset, *fields)
+                return self._computing_op.redispatch(
+                    keys & torch._C._after_autograd_keyset, *fields
+                )
 
         if needs_gradient(self._name, tensors):
             return results_without_gradient(self._name, run, tensors)

@@ -11,6 +11,7 @@
 namespace octile::detail {
 
 struct Gated {
+  static constexpr const char* kName = "gated";
   static constexpr int kParts = 2;
 
   template <class Math, int kCount>

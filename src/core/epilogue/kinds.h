@@ -1,5 +1,6 @@
 // The kinds of epilogue. Each is a type with
 //
+//     kName     for descriptions of kernels and plans
 //     kParts    how many rows of weights go into an output column
 //     apply     turns `kParts` runs of `kCount` sums into `kCount` outputs, in place of the first
 //
@@ -14,6 +15,7 @@ namespace octile::detail {
 
 /// No activation.
 struct Plain {
+  static constexpr const char* kName = "plain";
   static constexpr int kParts = 1;
 
   template <class Math, int kCount>

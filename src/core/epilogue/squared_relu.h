@@ -6,6 +6,7 @@
 namespace octile::detail {
 
 struct SquaredRelu {
+  static constexpr const char* kName = "relu2";
   static constexpr int kParts = 1;
 
   template <class Math, int kCount>

@@ -5,6 +5,7 @@ import torch
 
 import oracle
 from oracle import E4M3, blocks
+from support import BILINEAR, SQUARED_RELU
 
 PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 BAD_IDS = (-1, -7, 2**31 - 1, -(2**31))
@@ -32,6 +33,21 @@ def operand(draw, *shape, usual_block_rows=1):
 
 def weights(draw, *shape):
     return operand(draw, *shape, usual_block_rows=128)
+
+
+def activated_weights(draw, epilogue, *shape, usual_block_rows=128):
+    """For `[..., N, K]` outputs' worth: the weights, the same for the oracle, and the gate."""
+    *leading, n, k = shape
+    if epilogue != "gated":
+        pair = operand(draw, *shape, usual_block_rows=usual_block_rows)
+        return pair, pair, SQUARED_RELU if epilogue == "relu2" else None
+    pair = operand(draw, *leading, 2 * n, k, usual_block_rows=usual_block_rows)
+    if usual_block_rows == 1 or not draw.chance(0.3):
+        return pair, pair, BILINEAR
+    halves = [draw.scales(*leading, blocks(n), blocks(k)) for _ in range(2)]
+    by_row = torch.cat([half.repeat_interleave(128, -2)[..., :n, :] for half in halves], -2)
+    gate = BILINEAR._replace(quantized_apart=True)
+    return (pair[0], torch.cat(halves, -2)), (pair[0], by_row), gate
 
 
 def to_e4m3(integers):

@@ -15,12 +15,12 @@ def _ragged(draw, groups, most):
     return draw.shuffled([(most, 0, (most + 1) // 2)[group % 3] for group in range(groups)])
 
 
-def _dense(draw, groups, m, n, k, gated=False):
-    return products.dense(draw, m, n, k, gated)
+def _dense(draw, groups, m, n, k, epilogue="plain"):
+    return products.dense(draw, m, n, k, epilogue)
 
 
-def _grouped(routing, draw, groups, m, n, k, gated=False):
-    return products.grouped(draw, routing, _ragged(draw, groups, m), n, k, gated)
+def _grouped(routing, draw, groups, m, n, k, epilogue="plain"):
+    return products.grouped(draw, routing, _ragged(draw, groups, m), n, k, epilogue)
 
 
 def _wgrad(draw, groups, m, n, k, flat=False):
@@ -43,7 +43,8 @@ _ROUTED = {routing: partial(_grouped, routing) for routing in products.ROUTINGS}
 _UNGATED = {"dense": _dense, "batched": products.batched, **_ROUTED}
 _GEMMS = {
     **_UNGATED,
-    **{f"gated_{name}": partial(build, gated=True) for name, build in _UNGATED.items()},
+    **{f"gated_{name}": partial(build, epilogue="gated") for name, build in _UNGATED.items()},
+    "relu2_dense": partial(_dense, epilogue="relu2"),
     "wgrad": _wgrad,
     "flat_wgrad": partial(_wgrad, flat=True),
     "list": partial(_list, E4M3),

@@ -27,9 +27,13 @@ def _product_elements(groups, m, n, k):
     return groups * (m * k + n * k + 2 * m * n)
 
 
-def _product_sizes(draw, most_groups, gated=False):
+def _epilogue(draw):
+    return draw.pick("gated", "gated", "gated", "relu2") if draw.chance(0.25) else "plain"
+
+
+def _product_sizes(draw, most_groups, epilogue="plain"):
     def elements_of(groups, m, n, k):
-        return _product_elements(groups or 1, m + 8, n * (1 + gated), k)
+        return _product_elements(groups or 1, m + 8, n * (1 + (epilogue == "gated")), k)
 
     limits = draw.pick((64, 1200, 5000), (300, 400, 5000), (1200, 1200, 1200), (1200, 1200, 400))
     return _sizes(draw, elements_of, most_groups, *limits)
@@ -49,21 +53,23 @@ def _leading(draw):
 
 
 def _dense(draw):
-    gated, leading = draw.chance(0.2), _leading(draw)
-    _, m, n, k = _product_sizes(draw, 1, gated)
+    epilogue, leading = _epilogue(draw), _leading(draw)
+    _, m, n, k = _product_sizes(draw, 1, epilogue)
     m = -(-m // math.prod(leading))
-    return products.dense(draw, m, n, k, gated, leading, draw.pick(128, 128, 128, 1))
+    return products.dense(draw, m, n, k, epilogue, leading, draw.pick(128, 128, 128, 1))
 
 
 def _batched(draw):
-    gated = draw.chance(0.2)
-    return products.batched(draw, *_product_sizes(draw, _group_count_limit(draw), gated), gated)
+    epilogue = _epilogue(draw)
+    return products.batched(
+        draw, *_product_sizes(draw, _group_count_limit(draw), epilogue), epilogue
+    )
 
 
 def _grouped(routing, draw):
-    gated = draw.chance(0.25)
-    groups, m, n, k = _product_sizes(draw, _group_count_limit(draw), gated)
-    return products.grouped(draw, routing, _group_sizes(draw, groups, m), n, k, gated)
+    epilogue = _epilogue(draw)
+    groups, m, n, k = _product_sizes(draw, _group_count_limit(draw), epilogue)
+    return products.grouped(draw, routing, _group_sizes(draw, groups, m), n, k, epilogue)
 
 
 def _wgrad(draw):
