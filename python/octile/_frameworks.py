@@ -74,4 +74,4 @@ def empty(
 
 def lesser(a: int, b: int) -> int:
     """`min`, which on torch.compile's symbolic sizes would tie a graph to one of the two."""
-    return torch.sym_min(a, b) if HAS_TORCH else min(a, b)  # type: ignore[no-untyped-call]
+    return torch.sym_min(a, b) if HAS_TORCH else min(a, b)

@@ -129,8 +129,10 @@ Combination validate_combine(const TensorView& y, const TensorView& rows,
   Checker check("moe_combine");
   check.tensor("y", y, kPlainTypes);
   check.rank("y", y, 2, 2, "[rows, hidden]");
-  const int* const row_numbers = check_contiguous_ints(check, "rows", rows, 2, "[tokens, top_k]");
+  check.tensor("rows", rows, {DType::kInt32});
+  check.rank("rows", rows, 2, 2, "[tokens, top_k]");
   check_choice_count(check, "rows", rows, y.size(1));
+  const int* const row_numbers = check_contiguous_ints(check, "rows", rows, 2, "[tokens, top_k]");
   Combination job = check_weights_and_out(check, rows, y.size(1), topk_weights, out);
   check.all_apart({{"out", &out}}, {{"y", &y}, {"rows", &rows}});
   job.input = as_matrix(y);

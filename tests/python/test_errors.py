@@ -62,10 +62,10 @@ def test_gemm(device, message):
     ("arguments", "message"),
     [
         ({"a": 3}, "a is a int"),
-        ({"b": (None, None)}, "b is a tuple"),
-        ({"bias": 1.0}, "bias must be a tensor"),
-        ({"out": "here"}, "out must be a tensor"),
-        ({"num_sms": 1.5}, "num_sms must be an int"),
+        ({"b": (None, None)}, "b is None; it must be a tensor"),
+        ({"bias": 1.0}, "bias is a float; it must be a tensor"),
+        ({"out": "here"}, "out is a str; it must be a tensor"),
+        ({"num_sms": 1.5}, "num_sms is a float; it must be an int"),
     ],
 )
 def test_wrong_python_types(arguments, message):

@@ -137,7 +137,7 @@ def test_scales_that_fit_both_cuts_are_refused_until_one_is_named(device, n):
         lambda: octile.moe(a, b, per_block(1, 128, n), ids, torch.ones(4, 1)),
     ):
         with pytest.raises(
-            ValueError, match="whether they were quantized apart .* quantized_apart"
+            ValueError, match=r"whether they were quantized apart .* quantized_apart"
         ):
             call()
 
@@ -145,7 +145,7 @@ def test_scales_that_fit_both_cuts_are_refused_until_one_is_named(device, n):
 @pytest.mark.parametrize("apart", [False, True])
 def test_a_cut_that_the_scales_contradict(device, apart):
     b = per_block(384, 128) if apart else concatenated(per_block(192, 128), per_block(192, 128))
-    with pytest.raises(ValueError, match="quantized_apart is .* which says otherwise"):
+    with pytest.raises(ValueError, match=r"quantized_apart is .* which says otherwise"):
         octile.gemm(per_row(4, 128), b, gate=Gate(quantized_apart=apart))
 
 

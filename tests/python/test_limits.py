@@ -122,7 +122,7 @@ UNALLOCATABLE = {
     "gated_tiles": (TILES, lambda: octile.gemm(
         huge(WIDE, 8), huge(WIDE, 8), gate=octile.Gate(), out_dtype=octile.Quantized)),
     "grouped_groups": (GROUPS, lambda: octile.grouped_gemm(
-        *[huge(WIDE, 4096, 8)] * 2, counts=ints(WIDE))),
+        *[huge(2**17, 2**13, 8)] * 2, counts=ints(2**17))),
     "indices_tiles": (f"of 1 {TILES}", lambda: octile.grouped_gemm(
         huge(WIDE, 8), huge(1, WIDE, 8), indices=ints(WIDE))),
     "wgrad_groups": (GROUPS, lambda: octile.grouped_wgrad(

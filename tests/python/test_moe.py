@@ -62,7 +62,7 @@ def by_steps(x, w_gate_up, w_down, ids, weights):
     )
     y_dtype = torch.float32 if x.dtype == torch.float32 else None
     y = octile.grouped_gemm(activations, w_down, offsets=offsets, out_dtype=y_dtype)
-    return octile.moe_combine(y, rows, weights)
+    return octile.moe_combine(y, rows, weights, out_dtype=x.dtype)
 
 
 def check_route(x, ids, count, local_ids=None, **options):

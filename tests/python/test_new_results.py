@@ -91,7 +91,7 @@ def test_rows_past_a_count(device, block):
     assert_as_if_written_over_zeros(octile.quantize, x=x, block=block, counts=counts)
 
 
-@pytest.mark.parametrize("ends", [[], [0], [5, 5, 130], [300], list(range(0, 290)) * 3])
+@pytest.mark.parametrize("ends", [[], [0], [5, 5, 130], [300], list(range(290)) * 3])
 def test_what_lies_past_the_last_group(device, ends):
     x = torch.randn(300, 200)
     assert_as_if_written_over_zeros(octile.quantize_with_transpose, x=x, offsets=int32(ends))

@@ -41,6 +41,10 @@ TRACERS = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_traced_function_does_the_work(device, case, tracer):
     function, example, other = flat_case(case)
+    if (case, tracer) == ("list with out", "jit"):
+        with pytest.raises(RuntimeError, match="drops a call that writes to a list"):
+            TRACERS[tracer](function, example)
+        return
     traced = TRACERS[tracer](function, example)
     assert_all_same(traced(*copied(other)), function(*copied(other)))
 

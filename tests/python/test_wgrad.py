@@ -6,7 +6,7 @@ import torch
 import octile
 from octile._runtime import planner
 from oracle import blocks, product
-from support import Guarded, assert_same, int32, integers, per_row
+from support import Guarded, assert_near, assert_same, int32, integers, per_row
 
 
 def padded_groups(rows, ks, spare=128):

@@ -52,6 +52,10 @@ def _unpack_operand(label: str, operand: Any) -> Fields:
     raise _wrong_type(label, operand, "a (data, scales) pair of tensors")
 
 
+def _unpack_out(label: str, out: Any) -> Fields:
+    return _unpack_operand(label, out) if isinstance(out, (tuple, list)) else (out, None)
+
+
 def _unpack_gate(label: str, gate: Any) -> Fields:
     if not isinstance(gate, Gate):
         raise _wrong_type(label, gate, "an octile.Gate, such as Gate()")
@@ -81,7 +85,7 @@ def _integers(*names: str) -> Kind:
             raise ValueError(f"{label} is {values}; it must be ({', '.join(names)})")
         return tuple(values)
 
-    return Kind({f".{name}": "SymInt" for name in names}, unpack, lambda *values: values)
+    return Kind({f".{name}": "int" for name in names}, unpack, lambda *values: values)
 
 
 def _parts(make: Callable[..., Any], expected: str, parts: dict[str, Kind]) -> Kind:
@@ -188,7 +192,8 @@ RESULTS: dict[object, Kind] = {
     Tensor: _TENSOR,
     Pair: _PAIR,
     Out: _OPERAND._replace(
-        pack=lambda data, scales=None: data if scales is None else Quantized(data, scales)
+        unpack=_unpack_out,
+        pack=lambda data, scales=None: data if scales is None else Quantized(data, scales),
     ),
     tuple[Pair, Pair]: _parts(lambda *both: both, "two pairs", {"": _PAIR, ".transposed": _PAIR}),
     RoutedTokens: _parts(

@@ -15,9 +15,11 @@ from octile._runtime.arrays import leaves
 from octile._runtime.declaration import Declaration
 from octile._runtime.gradients import needs_gradient, results_without_gradient
 from octile._runtime.kinds import Fields
-from octile._runtime.visibility import is_plain, mark_written
+from octile._runtime.visibility import is_compiling, is_plain, mark_written
 
 _library = torch.library.Library("octile", "FRAGMENT")
+_E8M0 = torch.float8_e8m0fnu
+_CONSTANTS = ("int", "int?", "float", "float?")
 
 
 def _tensors(fields: Fields) -> list[Tensor]:
@@ -26,8 +28,12 @@ def _tensors(fields: Fields) -> list[Tensor]:
 
 def _map_tensors(change: Callable[[Tensor], Tensor], fields: Any) -> Any:
     if isinstance(fields, (tuple, list)):
-        return type(fields)(_map_tensors(change, field) for field in fields)
+        return type(fields)([_map_tensors(change, field) for field in fields])
     return change(fields) if isinstance(fields, Tensor) else fields
+
+
+def _retyped(fields: Any, old: torch.dtype, new: torch.dtype) -> Fields:
+    return tuple(_map_tensors(lambda each: each.view(new) if each.dtype == old else each, fields))
 
 
 def _without_negative_bits(fields: Fields) -> Fields:
@@ -36,19 +42,54 @@ def _without_negative_bits(fields: Fields) -> Fields:
     return _map_tensors(Tensor.resolve_neg, fields)  # type: ignore[no-any-return]
 
 
-def _parameters(fields: dict[str, str]) -> list[str]:
-    return [f"{schema} {name.replace('.', '_')}" for name, schema in fields.items()]
+def _as_constant(value: Any) -> Any:
+    """torch.compile(dynamic=True) makes symbols even of globals and defaults, and then fails if two
+    autograd functions use the same one."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # takes half a second
+
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
-def _define(name: str, parameters: list[str], returns: str, **kernels: Callable[..., Any]) -> Any:
-    schema = f"{name}({', '.join(parameters)}) -> {returns}"
-    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
+class _Schema:
+    """The fields as an op takes them. torch overlooks the tensors in a list that may hold None, so
+    such a list goes as its tensors alone, and a last argument says where they belong."""
+
+    def __init__(self, fields: dict[str, str]) -> None:
+        names = [name.replace(".", "_") for name in fields]
+        types = list(fields.values())
+        self._constants = [index for index, type_ in enumerate(types) if type_ in _CONSTANTS]
+        self._sparse = [index for index, type_ in enumerate(types) if type_ == "Tensor?[]"]
+        self.parameters = [
+            f"{type_.replace('?[]', '[]')} {name}" for type_, name in zip(types, names, strict=True)
+        ] + [f"int[] has_{names[index]}" for index in self._sparse]
+
+    def encode(self, fields: Fields) -> Fields:
+        values = list(fields)
+        for index in self._constants if is_compiling() else ():
+            values[index] = _as_constant(values[index])
+        for index in self._sparse:
+            values[index] = [item for item in fields[index] if item is not None]
+            values.append([int(item is not None) for item in fields[index]])
+        return tuple(values)
+
+    def decode(self, arguments: Fields) -> Fields:
+        count = len(arguments) - len(self._sparse)
+        values = list(arguments[:count])
+        for index, flags in zip(self._sparse, arguments[count:], strict=True):
+            tensors = iter(values[index])
+            values[index] = [next(tensors) if is_given else None for is_given in flags]
+        return tuple(values)
+
+
+def _define(name: str, schema: _Schema, returns: str, **kernels: Callable[..., Any]) -> Any:
+    signature = f"{name}({', '.join(schema.parameters)}) -> {returns}"
+    _library.define(signature, tags=[torch.Tag.pt2_compliant_tag])
     torch.library.register_fake(f"octile::{name}", kernels.pop("fake"), lib=_library)
-    _library.impl(name, kernels.pop("real"), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _library.impl(name, kernels.pop("real"), "CompositeExplicitAutograd")
     # torch's own handling of the negative bit takes neither lists nor several outputs.
-    _library.impl(name, torch.library.fallthrough_kernel, "Negative")  # type: ignore[no-untyped-call]
+    _library.impl(name, torch.library.fallthrough_kernel, "Negative")
     for key, kernel in kernels.items():
-        _library.impl(name, kernel, key, with_keyset=True)  # type: ignore[no-untyped-call]
+        _library.impl(name, kernel, key, with_keyset=True)
     return getattr(torch.ops.octile, name).default
 
 
@@ -69,10 +110,13 @@ class TorchOps:
             name: schema.replace("Tensor", f"Tensor(a{index}!)")
             for index, (name, schema) in enumerate(declaration.result_fields.items())
         }
-        inputs = _parameters(declaration.input_fields)
+        self._writing = _Schema({**written, **declaration.input_fields, "has_e8m0_bytes": "bool"})
+        self._computing = _Schema(
+            {"out_dtype": "ScalarType?", "quantizes": "bool", **declaration.input_fields}
+        )
         self._writing_op = _define(
             f"{self._name}_out",
-            _parameters(written) + inputs,
+            self._writing,
             "()",
             real=self._write_real,
             fake=lambda *fields: None,
@@ -82,7 +126,7 @@ class TorchOps:
         if declaration.allocates:
             self._computing_op = _define(
                 self._name,
-                ["ScalarType? out_dtype", "bool quantizes", *inputs],
+                self._computing,
                 "Tensor[]",
                 real=lambda *fields: self._results_of(_without_negative_bits(fields), False),
                 fake=lambda *fields: self._results_of(fields, True),
@@ -90,14 +134,25 @@ class TorchOps:
             )
 
     def write(self, fields: Fields) -> None:
-        self._writing_op(*fields)
+        if self._has_list and torch._C._is_tracing():
+            raise RuntimeError(
+                f"{self._name}: torch.jit.trace drops a call that writes to a list of tensors; "
+                "leave out `out`, or use torch.export"
+            )
+        # Inductor fails on a mutating op with e8m0 inputs, so it gets their bytes.
+        as_bytes = is_compiling() and any(each.dtype == _E8M0 for each in _tensors(fields))
+        if as_bytes:
+            fields = _retyped(fields, _E8M0, torch.uint8)
+        self._writing_op(*self._writing.encode((*fields, as_bytes)))
 
     def compute(self, out_dtype: object, inputs: Fields) -> Any:
         quantizes = out_dtype is Quantized
-        results = self._computing_op(None if quantizes else out_dtype, quantizes, *inputs)
+        fields = (None if quantizes else out_dtype, quantizes, *inputs)
+        results = self._computing_op(*self._computing.encode(fields))
         return results if self._has_list else self._results.pack(*results)
 
     def _results_of(self, fields: Fields, is_fake: bool) -> list[Tensor]:
+        fields = self._computing.decode(fields)
         out_dtype = Quantized if fields[1] else fields[0]
         return _tensors(self._compute(out_dtype, fields[2:], is_fake))
 
@@ -116,9 +171,13 @@ class TorchOps:
             return results_without_gradient(self._name, run, tensors)
         return run()  # type: ignore[no-any-return]
 
+    def _write_plain(self, arguments: Fields) -> None:
+        *fields, has_e8m0_bytes = self._writing.decode(arguments)
+        self._write(_retyped(fields, torch.uint8, _E8M0) if has_e8m0_bytes else tuple(fields))
+
     def _write_real(self, *fields: Any) -> None:
         resolved = _without_negative_bits(fields)
-        self._write(resolved)
+        self._write_plain(resolved)
         outputs = (_tensors(each[: self._outputs]) for each in (fields, resolved))
         for out, written in zip(*outputs, strict=True):
             if written is not out:
@@ -127,7 +186,7 @@ class TorchOps:
     def _write_under_autograd(self, keys: DispatchKeySet, *fields: Any) -> None:
         outputs, inputs = _tensors(fields[: self._outputs]), _tensors(fields[self._outputs :])
         if is_plain(outputs + inputs):
-            self._write(fields)
+            self._write_plain(fields)
             mark_written(outputs)
             return
         if needs_gradient(self._name, outputs + inputs):

@@ -83,4 +83,4 @@ def memory_of(tensors: Sequence[Tensor]) -> list[object]:
     """All that the library takes from plain tensors, other than their values."""
     with DisableTorchFunction():
         facts = (Tensor.data_ptr, Tensor.size, Tensor.stride, _dtype_of)
-        return [list(map(fact, tensors)) for fact in facts]  # type: ignore[call-overload]
+        return [list(map(fact, tensors)) for fact in facts]

@@ -17,15 +17,6 @@ WEIGHT_BLOCK = (128, 128)
 _Pair = tuple[Tensor, Tensor]
 
 
-def _amax_floor(*, for_gradient: bool) -> float:
-    """The quantizers' default floor suits activations, but would flush small gradients to zero.
-
-    Both are literals: `torch.compile(dynamic=True)` makes a symbol of a global or default float,
-    and then fails when a second autograd function uses it.
-    """
-    return 1e-20 if for_gradient else 1e-4
-
-
 def _product(
     rows: _Pair,
     weight: _Pair,
@@ -36,10 +27,8 @@ def _product(
 ) -> Tensor:
     if offsets is None:
         return octile.gemm(rows, weight, bias, out_dtype=dtype, constant_weights=constant_weights)
-    # Rows past the last group are not written, and must not carry garbage into other layers.
-    out = rows[0].new_zeros((rows[0].shape[0], weight[0].shape[1]), dtype=dtype)
     return octile.grouped_gemm(
-        rows, weight, bias, out, offsets=offsets, constant_weights=constant_weights
+        rows, weight, bias, out_dtype=dtype, offsets=offsets, constant_weights=constant_weights
     )
 
 
@@ -64,12 +53,11 @@ def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
 def _quantize_gradient(
     grad: Tensor, offsets: Tensor | None, direct: bool, transposed: bool
 ) -> tuple[_Pair | None, _Pair | None]:
-    floor = _amax_floor(for_gradient=True)
     if direct and transposed:
-        return octile.quantize_with_transpose(grad, amax_floor=floor, offsets=offsets)
+        return octile.quantize_with_transpose(grad, offsets=offsets)
     if transposed:
-        return None, octile.quantize_transposed(grad, amax_floor=floor, offsets=offsets)
-    return (octile.quantize(grad, amax_floor=floor) if direct else None), None
+        return None, octile.quantize_transposed(grad, offsets=offsets)
+    return (octile.quantize(grad) if direct else None), None
 
 
 class _Fp8Linear(torch.autograd.Function):
@@ -87,21 +75,18 @@ class _Fp8Linear(torch.autograd.Function):
         x_t: _Pair | tuple[None, None] = (None, None)
         weight_t: _Pair | tuple[None, None] = (None, None)
         weight_q: _Pair
-        floor = _amax_floor(for_gradient=False)
 
         if scales is not None:
             weight_q, weight_t = (weight, scales), (weight.mT, scales.mT)
         elif wants_x_grad:
-            weight_q, weight_t = octile.quantize_with_transpose(
-                weight, WEIGHT_BLOCK, amax_floor=floor
-            )
+            weight_q, weight_t = octile.quantize_with_transpose(weight, WEIGHT_BLOCK)
         else:
-            weight_q = octile.quantize(weight, WEIGHT_BLOCK, amax_floor=floor)
+            weight_q = octile.quantize(weight, WEIGHT_BLOCK)
 
         if wants_weight_grad:
-            x_q, x_t = octile.quantize_with_transpose(x, amax_floor=floor, offsets=offsets)
+            x_q, x_t = octile.quantize_with_transpose(x, offsets=offsets)
         else:
-            x_q = octile.quantize(x, amax_floor=floor)
+            x_q = octile.quantize(x)
 
         ctx.save_for_backward(*x_t, *weight_t, offsets)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
