@@ -40,6 +40,11 @@ target_compile_options(
   INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi;-ffp-contract=off>"
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-fmad=false;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  # g++ would clear and copy every view with `rep` instructions, whose start-up adds up to a good
+  # part of a call's host time.
+  target_compile_options(octile_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-mstringop-strategy=libcall>")
+endif()
 if(OCTILE_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -D_GLIBCXX_ASSERTIONS")
