@@ -284,6 +284,7 @@ def test_compile_mode_writes_nothing(device):
 @pytest.mark.parametrize("use_ue8m0", [False, True])
 def test_casts(device, use_ue8m0):
     x = torch.randn(130, 300).bfloat16()
+    x[:128, :128] *= 1e-6  # under the floor
     for actual, expected in (
         (deep_gemm.per_token_cast_to_fp8(x, use_ue8m0), oracle.quantize(x, 1, 1e-4, use_ue8m0)),
         (deep_gemm.per_block_cast_to_fp8(x, use_ue8m0), oracle.quantize(x, 128, 1e-4, use_ue8m0)),

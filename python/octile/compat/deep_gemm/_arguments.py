@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from octile._operands import BLOCK, require_tensor, split
-from octile._runtime.frameworks import empty
+from octile._operands import BLOCK
 from octile.compat.deep_gemm._settings import settings
 
 Pair = tuple[Tensor, Tensor]
@@ -21,9 +20,17 @@ REMEMBERED_CHECKS = 4096
 """Checks on shapes cost microseconds in Python, and a model repeats its shapes."""
 
 
+def require_tensor(call: str, name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{call}: {name} is a {type(value).__name__}; it must be a tensor")
+    return value
+
+
 def scaled(call: str, name: str, operand: Pair) -> Pair:
-    data, scales = split(call, name, operand)
-    return data, require_tensor(call, f"{name}'s scales", scales)
+    if not isinstance(operand, (tuple, list)) or len(operand) != 2:
+        raise TypeError(f"{call}: {name} is a {type(operand).__name__}; it must be (data, scales)")
+    data, scales = operand
+    return require_tensor(call, name, data), require_tensor(call, f"{name}'s scales", scales)
 
 
 def transposed(call: str, name: str, operand: Pair) -> Pair:
@@ -83,35 +90,32 @@ def check_recipe(
     )  # fmt: skip
 
 
-def pending_copy(call: str, c: Tensor | None, d: Tensor) -> Pair | None:
-    """`(c, d)`, if `c` has to be put in `d` before the product is added to it."""
-    if c is None or c is d:
-        return None
-    if require_tensor(call, "c", c).shape != require_tensor(call, "d", d).shape:
-        raise ValueError(
-            f"{call}: c has shape {list(c.shape)} but d has shape {list(d.shape)}; they must match"
-        )
-    same = (c.data_ptr(), c.stride(), c.dtype) == (d.data_ptr(), d.stride(), d.dtype)
-    return None if same else (c.detach(), d.detach())
-
-
 def launch(
     call: str,
-    function: Callable[..., int | None],
-    arguments: tuple[Any, ...],
-    copy: Pair | None = None,
+    product: Callable[..., Any],
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    c: Tensor | None,
+    **rest: Any,
 ) -> None:
-    """Calls the library with `arguments`, which end with head_splits, and then the settings."""
+    """Runs one of Octile's products under the settings."""
     if settings.compile_mode:
         return
-    arguments += (settings.num_sms, settings.batch_invariant, False, settings.pdl)
+    out = d
+    if c is not None and c is not d:
+        if require_tensor(call, "c", c).shape != require_tensor(call, "d", d).shape:
+            raise ValueError(
+                f"{call}: c has shape {list(c.shape)} but d has shape {list(d.shape)}; they must "
+                "match"
+            )
+        out = c.to(d.dtype, copy=True)  # so that a refused call leaves `d` as it was
     try:
-        if copy is not None:
-            function(*arguments, None)  # only checks, so that a bad call leaves `d` as it was
-            source, destination = copy
-            destination.copy_(source)
-        needed = function(*arguments)
-        if needed:
-            function(*arguments, empty(arguments[0], (needed,), "scratch"))
+        product(
+            a, b, out=out, accumulate=c is not None, num_sms=settings.num_sms,
+            batch_invariant=settings.batch_invariant, pdl=settings.pdl, **rest,
+        )  # fmt: skip
     except (TypeError, ValueError) as error:
         raise type(error)(f"{call}: in {error}") from None
+    if out is not d:
+        d.copy_(out)

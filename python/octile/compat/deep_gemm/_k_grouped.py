@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from octile._operands import BLOCK, ceil_div, require_tensor
-from octile._runtime.native import library
+from octile._operands import BLOCK, Operand, ceil_div
+from octile._runtime.operation import operation
 from octile.compat.deep_gemm._arguments import (
     REMEMBERED_CHECKS,
     Pair,
@@ -16,13 +16,27 @@ from octile.compat.deep_gemm._arguments import (
     check_block,
     check_recipe,
     launch,
-    pending_copy,
+    require_tensor,
     scaled,
     transposed,
 )
 from octile.compat.deep_gemm._settings import settings
 
-_grouped_wgrad = library.grouped_wgrad_of_lengths
+
+def k_grouped_gemm(
+    a: Operand,
+    b: Operand,
+    lengths: Tensor,
+    out: Tensor,
+    accumulate: bool,
+    num_sms: int | None,
+    batch_invariant: bool,
+    pdl: bool,
+) -> None:
+    """`grouped_wgrad`, given each group's length."""
+
+
+_grouped_wgrad = operation(k_grouped_gemm, "grouped_wgrad")
 
 
 def _layout(call: str, grouped_layout: Tensor | None, ks_tensor: Tensor | None) -> Tensor:
@@ -55,8 +69,7 @@ def _check_sizes(
 def _run(call: str, a: Pair, b: Pair, d: Tensor, lengths: Tensor, c: Tensor | None) -> None:
     if lengths.dtype is not torch.int32:
         lengths = lengths.int()
-    arguments = (*a, *b, lengths, d, None, None, c is not None, None)
-    launch(call, _grouped_wgrad, arguments, pending_copy(call, c, d))
+    launch(call, _grouped_wgrad, a, b, d, c, lengths=lengths)
 
 
 def _check_wgrad_recipe(call: str, recipe: Recipe) -> None:

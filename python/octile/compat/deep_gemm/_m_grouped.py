@@ -2,20 +2,17 @@
 
 from torch import Tensor
 
-from octile._operands import split
-from octile._runtime.native import library
+from octile._ops.gemm import grouped_gemm
 from octile.compat.deep_gemm._arguments import (
     Block,
     Pair,
     Recipe,
     check_recipe,
     launch,
+    scaled,
     transposed,
 )
 from octile.compat.deep_gemm._settings import settings
-
-_grouped_gemm = library.grouped_gemm
-_OFFSETS, _INDICES, _COUNTS = range(3)
 
 
 def m_grouped_fp8_gemm_nt_contiguous(
@@ -40,8 +37,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     `use_psum_layout` it is each group's end, and the next group starts on the alignment.
     """
     call = "m_grouped_fp8_gemm_nt_contiguous"
-    a_data, a_scales = split(call, "a", a)
-    b_data, b_scales = split(call, "b", b)
+    a, b = scaled(call, "a", a), scaled(call, "b", b)
     if recipe or recipe_a or recipe_b:
         check_recipe(call, a, b, recipe, recipe_a, recipe_b)
     if (grouped_layout is None) == (m_indices is None):
@@ -49,11 +45,12 @@ def m_grouped_fp8_gemm_nt_contiguous(
     # With an expert for each row DeepGEMM writes the padding whatever ensure_zero_padding says,
     # and callers read it.
     zero_padding = ensure_zero_padding or not use_psum_layout
-    launch(call, _grouped_gemm, (
-        a_data, a_scales, b_data, b_scales, _OFFSETS if use_psum_layout else _INDICES,
-        grouped_layout if m_indices is None else m_indices, settings.alignment, zero_padding,
-        expected_m_for_psum_layout, d, None, None, False, None,
-    ))  # fmt: skip
+    layout = grouped_layout if m_indices is None else m_indices
+    launch(
+        call, grouped_gemm, a, b, d, None, alignment=settings.alignment, zero_padding=zero_padding,
+        expected_rows=expected_m_for_psum_layout,
+        **{"offsets" if use_psum_layout else "indices": layout},
+    )  # fmt: skip
 
 
 def m_grouped_fp8_gemm_nn_contiguous(
@@ -93,11 +90,7 @@ def m_grouped_fp8_gemm_nt_masked(
 ) -> None:
     """Multiplies the first `masked_m[g]` rows of `a[g]` by expert `g`. `expected_m` is a hint."""
     call = "m_grouped_fp8_gemm_nt_masked"
-    a_data, a_scales = split(call, "a", a)
-    b_data, b_scales = split(call, "b", b)
+    a, b = scaled(call, "a", a), scaled(call, "b", b)
     if recipe or recipe_a or recipe_b:
         check_recipe(call, a, b, recipe, recipe_a, recipe_b)
-    launch(call, _grouped_gemm, (
-        a_data, a_scales, b_data, b_scales, _COUNTS, masked_m, settings.alignment, False,
-        expected_m, d, None, None, False, None,
-    ))  # fmt: skip
+    launch(call, grouped_gemm, a, b, d, None, counts=masked_m, expected_rows=expected_m)

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from octile._operands import ceil_div, require_tensor
-from octile.compat.deep_gemm._arguments import Block, Recipe, check_block
+from octile._operands import ceil_div
+from octile.compat.deep_gemm._arguments import Block, Recipe, check_block, require_tensor
 
 _TMA_ALIGNMENT = 16
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from octile._operands import BLOCK, require_tensor
+from octile._operands import BLOCK
 from octile._ops.quantize import quantize
-from octile.compat.deep_gemm._arguments import Block, Pair
+from octile.compat.deep_gemm._arguments import Block, Pair, require_tensor
 from octile.compat.deep_gemm._fallback import forwarder
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
 __getattr__ = forwarder(globals())
 
 _FRACTION_BITS = 23
+_AMAX_FLOOR = 1e-4
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -42,7 +43,7 @@ def _cast(call: str, x: Tensor, block: Block, power_of_two: bool) -> Pair:
         raise ValueError(f"{call}: x has shape {list(x.shape)}; it must be a matrix")
     height, width = block
     if width == BLOCK:
-        return quantize(x, block, power_of_two=power_of_two)
+        return quantize(x, block, amax_floor=_AMAX_FLOOR, power_of_two=power_of_two)
     if not 0 < width < BLOCK:
         raise ValueError(f"{call}: gran_k is {width}; it must be 1 to 128")
     # Each smaller block becomes a matrix of its own, which then gets one scale.
@@ -50,7 +51,9 @@ def _cast(call: str, x: Tensor, block: Block, power_of_two: bool) -> Pair:
     grid = ceil_div(rows, height), ceil_div(columns, width)
     padded = pad(x, (0, -columns % width, 0, -rows % height))
     tiles = padded.reshape(grid[0], height, grid[1], width).transpose(1, 2).flatten(0, 1)
-    data, scales = quantize(tiles, (BLOCK, BLOCK), power_of_two=power_of_two)
+    data, scales = quantize(
+        tiles, (BLOCK, BLOCK), amax_floor=_AMAX_FLOOR, power_of_two=power_of_two
+    )
     data = data.unflatten(0, grid).transpose(1, 2).reshape(padded.shape)
     return data[:rows, :columns].contiguous(), scales.view(grid)
 
