@@ -194,6 +194,7 @@ class GroupReader {
 
   OCTILE_PORTABLE void restart() {
     first_ = 0;
+    rows_read_ = 0;
     offsets_ = {};
     packer_ = {};
   }
@@ -222,7 +223,15 @@ class GroupReader {
     } else if (groups_.grouping == Grouping::kList) {
       group.extent = static_cast<const Extent*>(groups_.routing)[position];
     }
-    return exists ? group : Group{};
+    if (!exists) return {};
+    rows_read_ += group.extent.rows;
+    return group;
+  }
+
+  /// Once it is done: whether routed rows leave none of the output out. All lanes call this.
+  [[nodiscard]] OCTILE_PORTABLE bool covers_all_rows() const {
+    const int matrices = groups_.grouping == Grouping::kCounts ? count_ : 1;
+    return Lanes::sum(rows_read_) == matrices * groups_.extent.rows;
   }
 
  private:
@@ -245,6 +254,7 @@ class GroupReader {
   const Groups& groups_;
   int count_;
   int first_ = 0;
+  int rows_read_ = 0;  // by this lane
   OffsetReader<Lanes> offsets_;
   BlockPacker<Lanes> packer_;
 };

@@ -53,12 +53,8 @@ struct TokenRouting {
     return input.data.dtype != DType::kFloat8E4M3;
   }
 
-  /// Each token has as many rows as choices. Zeroes those that come after the `used_rows`.
-  OCTILE_PORTABLE void zero_rows_of(int token, int used_rows, int k_block, int thread,
-                                    int threads) const {
-    const int top_k = sorting.choices.top_k;
-    output.zero(0, {greater(token * top_k, used_rows), (token + 1) * top_k}, k_block,
-                hidden - k_block * kBlock, thread, threads);
+  OCTILE_PORTABLE void zero_block(int row, int k_block, int thread, int threads) const {
+    output.zero(0, {row, row + 1}, k_block, hidden - k_block * kBlock, thread, threads);
   }
 };
 

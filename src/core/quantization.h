@@ -38,22 +38,24 @@ struct QuantizedMatrix {
   /// only those rows have. `threads` threads share the work.
   OCTILE_PORTABLE void zero(int matrix, Span rows, int k_block, int cols, int thread,
                             int threads) const {
+    if (rows.size() <= 0) return;
     constexpr int kPiecesPerRow = kBlock / kOctet;
+    const bool is_aligned = data.has_aligned_rows(kOctet);
+    uint8_t* start =
+        static_cast<uint8_t*>(data.data) + data.offset(matrix, rows.begin, k_block * kBlock);
     for (int piece = thread; piece < rows.size() * kPiecesPerRow; piece += threads) {
-      const int row = rows.begin + piece / kPiecesPerRow;
       const int col = piece % kPiecesPerRow * kOctet;
-      uint8_t* bytes =
-          static_cast<uint8_t*>(data.data) + data.offset(matrix, row, k_block * kBlock + col);
-      if (col + kOctet <= cols && data.has_aligned_octets()) {
-        *reinterpret_cast<uint64_t*>(bytes) = 0;
+      uint8_t* row = start + piece / kPiecesPerRow * data.row_stride;
+      if (is_aligned && col + kOctet <= cols) {
+        *reinterpret_cast<uint64_t*>(row + col) = 0;
       } else {
-        for (int i = 0; i < lesser(cols - col, int{kOctet}); ++i) bytes[i * data.col_stride] = 0;
+        for (int i = col; i < lesser(cols, col + kOctet); ++i) row[i * data.col_stride] = 0;
       }
-      if (col == 0 && (!per_block() || row % kBlock == 0)) {
-        const Matrix& values = scales.values;
-        static_cast<float*>(values.data)[values.offset(matrix, row >> scales.row_shift, k_block)] =
-            0;
-      }
+    }
+    const Matrix& values = scales.values;
+    for (int row = rows.begin + thread; row < rows.end; row += threads) {
+      if (per_block() && row % kBlock != 0) continue;
+      static_cast<float*>(values.data)[values.offset(matrix, row >> scales.row_shift, k_block)] = 0;
     }
   }
 };

@@ -57,6 +57,9 @@ class Scheduler {
     return true;
   }
 
+  /// Once there are no more tiles: whether every row of the output belonged to a group.
+  [[nodiscard]] OCTILE_PORTABLE bool covered_all_rows() const { return reader_.covers_all_rows(); }
+
   /// True on exactly one lane: the one that may call `tile`.
   [[nodiscard]] OCTILE_PORTABLE bool holds_tile() const {
     return group_jobs_.begin <= job_ && job_ < group_jobs_.end;

@@ -48,15 +48,18 @@ void route_block(const TokenRouting& job, int token, int block) {
 void route(const TokenRouting& job) {
   sort(job.sorting);
   const Choices& choices = job.sorting.choices;
-  const int used_rows = choices.experts > 0 ? job.sorting.offsets[choices.experts - 1] : 0;
+  const int blocks = ceil_div(job.hidden, kBlock);
   parallel_for(choices.tokens, kOperationsPerElement * choices.count() * job.hidden,
                [&](int64_t token) {
-                 for (int block = 0; block < ceil_div(job.hidden, kBlock); ++block) {
+                 for (int block = 0; block < blocks; ++block) {
                    route_block(job, static_cast<int>(token), block);
-                   if (job.zero_unused)
-                     job.zero_rows_of(static_cast<int>(token), used_rows, block, 0, 1);
                  }
                });
+  if (!job.zero_unused) return;
+  const int used_rows = choices.experts > 0 ? job.sorting.offsets[choices.experts - 1] : 0;
+  for (int row = used_rows; row < choices.count(); ++row) {
+    for (int block = 0; block < blocks; ++block) job.zero_block(row, block, 0, 1);
+  }
 }
 
 void combine(const Combination& job) {

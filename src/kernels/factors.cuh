@@ -47,32 +47,28 @@ class BlockFactors : public RowScales<Config> {
   using Stage = typename Config::Stage;
   static constexpr bool kReadsStageLate = false;
 
-  OCTILE_DEVICE explicit BlockFactors(int warp)
+  OCTILE_DEVICE BlockFactors(const GemmParams& /*params*/, int warp)
       : RowScales<Config>(warp), first_run_(Config::first_right_row(warp) / kRunCols) {}
 
   template <int kSlabs>
   OCTILE_DEVICE void read_ahead(const Stage& stage) {
     RowScales<Config>::template read_ahead<kSlabs>(stage);
-    read_runs(stage, 0, Config::kParts > 1 ? 1 : kRuns);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) runs_[run] = stage.right_scales[first_run_ + run];
   }
 
-  OCTILE_DEVICE void prepare(const Stage& stage, int slab, int first_col) {
-    // The first part of the weights starts on a block, so all its columns share a scale. That
-    // leaves the registers for the next part's scales.
-    is_one_run_ = Config::kParts > 1 && first_col == 0;
-    if (is_one_run_) read_runs(stage, kRunsPerWgmma, kRuns);
+  OCTILE_DEVICE void prepare(const Stage& /*stage*/, int slab, int first_col) {
 #pragma unroll
     for (int run = 0; run < kRunsPerWgmma; ++run) {
-      if (is_one_run_ && run > 0) continue;
-      factors_[run][0] = this->rows(slab).x * runs_[first_col / kRunCols + run];
-      factors_[run][1] = this->rows(slab).y * runs_[first_col / kRunCols + run];
-      pin(factors_[run]);
+      factors_[2 * run] = this->rows(slab).x * runs_[first_col / kRunCols + run];
+      factors_[2 * run + 1] = this->rows(slab).y * runs_[first_col / kRunCols + run];
     }
+    pin(factors_);
   }
 
   /// For `dots[i]`.
   [[nodiscard]] OCTILE_DEVICE float factor(int i) const {
-    return is_one_run_ ? factors_[0][i / 2 % 2] : factors_[i / 4 * 8 / kRunCols][i / 2 % 2];
+    return factors_[2 * (i / 4 * 8 / kRunCols) + i / 2 % 2];
   }
 
  private:
@@ -80,17 +76,56 @@ class BlockFactors : public RowScales<Config> {
   static constexpr int kRuns = Config::kWidth / kRunCols;
   static constexpr int kRunsPerWgmma = Config::kMmaWidth / kRunCols;
 
-  OCTILE_DEVICE void read_runs(const Stage& stage, int begin, int end) {
+  int first_run_;
+  float runs_[kRuns];
+  float factors_[2 * kRunsPerWgmma];
+};
+
+/// For a tile of gate and up. The gate starts on a block, so its columns share one scale. Up may
+/// start inside a block, and then changes from that block's scale to the next one's at some run.
+template <class Config>
+class TwoPartFactors : public RowScales<Config> {
+  static_assert(Config::kMmaWidth == kBlock && Config::kSlabs == 1);
+  static constexpr int kRunCols = Config::kRowsPerRightScale;
+  static constexpr int kRuns = kBlock / kRunCols;
+
+ public:
+  using Stage = typename Config::Stage;
+  static constexpr bool kReadsStageLate = false;
+
+  OCTILE_DEVICE TwoPartFactors(const GemmParams& params, int warp)
+      : RowScales<Config>(warp),
+        change_run_(-params.activation.up_scale_row / kRunCols & (kRuns - 1)) {}
+
+  template <int kSlabs>
+  OCTILE_DEVICE void read_ahead(const Stage& stage) {
+    RowScales<Config>::template read_ahead<kSlabs>(stage);
+    gate_ = stage.right_scales[0];
+    up_ = {stage.right_scales[kRuns], stage.right_scales[kRuns + change_run_]};
+  }
+
+  OCTILE_DEVICE void prepare(const Stage& /*stage*/, int slab, int first_col) {
+    is_gate_ = first_col == 0;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      if (begin <= run && run < end) runs_[run] = stage.right_scales[first_run_ + run];
+      if (is_gate_ && run > 0) continue;
+      const float scale = is_gate_ ? gate_ : run == 0 || run < change_run_ ? up_.x : up_.y;
+      factors_[run][0] = this->rows(slab).x * scale;
+      factors_[run][1] = this->rows(slab).y * scale;
+      pin(factors_[run]);
     }
   }
 
-  int first_run_;
-  bool is_one_run_ = false;  // in this step; a constant once the steps are unrolled
-  float runs_[kRuns];
-  float factors_[kRunsPerWgmma][2];  // for the thread's two rows
+  [[nodiscard]] OCTILE_DEVICE float factor(int i) const {
+    return is_gate_ ? factors_[0][i / 2 % 2] : factors_[i / 4 * 8 / kRunCols][i / 2 % 2];
+  }
+
+ private:
+  int change_run_;        // 0 if up starts on a block
+  bool is_gate_ = false;  // in this step; a constant once the steps are unrolled
+  float gate_;
+  float2 up_;
+  float factors_[kRuns][2];  // for the thread's two rows
 };
 
 /// When every column has its own scale. A thread needs four for each 16 columns. As many as
@@ -108,7 +143,7 @@ class ColumnFactors : public RowScales<Config> {
   using Stage = typename Config::Stage;
   static constexpr bool kReadsStageLate = kEarlyQuads < kQuads;
 
-  using RowScales<Config>::RowScales;
+  OCTILE_DEVICE ColumnFactors(const GemmParams& /*params*/, int warp) : RowScales<Config>(warp) {}
 
   OCTILE_DEVICE void prepare(const Stage& stage, int slab, int first_col) {
     slab_rows_ = this->rows(slab);
@@ -143,7 +178,7 @@ class OuterFactors {
   using Stage = typename Config::Stage;
   static constexpr bool kReadsStageLate = false;
 
-  OCTILE_DEVICE explicit OuterFactors(int warp)
+  OCTILE_DEVICE OuterFactors(const GemmParams& /*params*/, int warp)
       : left_(shared_base() + offsetof(Stage, left_scales) +
               Config::first_group_row(warp) * sizeof(ScaleTerms)),
         right_(shared_base() + offsetof(Stage, right_scales)) {}
@@ -167,9 +202,10 @@ class OuterFactors {
 };
 
 template <class Config>
-using Factors =
-    cuda::std::conditional_t<Config::kIsOuter, OuterFactors<Config>,
-                             cuda::std::conditional_t<Config::kReadsColumnScales,
-                                                      ColumnFactors<Config>, BlockFactors<Config>>>;
+using Factors = cuda::std::conditional_t<
+    Config::kIsOuter, OuterFactors<Config>,
+    cuda::std::conditional_t<Config::kReadsColumnScales, ColumnFactors<Config>,
+                             cuda::std::conditional_t<Config::kParts == 2, TwoPartFactors<Config>,
+                                                      BlockFactors<Config>>>>;
 
 }  // namespace octile::detail

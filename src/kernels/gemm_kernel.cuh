@@ -8,6 +8,7 @@
 #include "kernels/epilogue.cuh"
 #include "kernels/mainloop.cuh"
 #include "kernels/operand_loader.cuh"
+#include "kernels/output_chores.cuh"
 #include "kernels/scale_loader.cuh"
 #include "kernels/split_k.cuh"
 #include "kernels/tile_feeder.cuh"
@@ -31,6 +32,9 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
     next = tiles.second();  // now, so that the epilogue hides the read
     epilogue.wait_for_buffer(tiles.position());
     if (epilogue.has_rows(share) && split_k.reduce(share, sums)) epilogue.store(share, sums);
+  }
+  if (!Config::kIsList && uniform(tiles.current().leaves_rows_to_zero)) {
+    zero_unused_rows<Config>(params, warp);
   }
   wait_for_box_reads();  // shared memory must outlive TMA's reads of it
 }

@@ -26,7 +26,7 @@ class Mainloop {
         right_(shared_base() + offsetof(Stage, right) +
                Config::first_right_row(warp) * kStageRowBytes),
         empty_barrier_(empty_barrier_for_lane(Config::plan(params).cluster.sharers())),
-        factors_(warp) {}
+        factors_(params, warp) {}
 
   /// Sets `sums` to the product of this warpgroup's share of a tile. Slabs that hold no rows cost
   /// nothing, and are not set.

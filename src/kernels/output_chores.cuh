@@ -1,4 +1,4 @@
-// Work on the output that needs no sums, and so is done by kLanes consecutive producer threads.
+// Work on the output that needs no sums. What has kLanes is done by that many producer threads.
 #pragma once
 
 #include "kernels/config.cuh"
@@ -44,50 +44,58 @@ OCTILE_DEVICE void zero_padding(const Output& output, const Tile& tile) {
   }
 }
 
-/// For a whole warp.
-OCTILE_DEVICE void zero_row(const GemmParams& params, int group, int row) {
+/// Zeroes every `step`-th of some rows. For a whole warp.
+OCTILE_DEVICE void zero_rows(const GemmParams& params, int group, Span rows, int step) {
   const Output& output = params.binding.output;
   const Matrix& matrix = output.values;
   const int cols = params.groups.extent.cols;
-  int first_col = 0;
-  if (output.head_gap == 0 && matrix.has_aligned_rows(sizeof(uint4))) {
-    const int bytes = element_bytes(matrix.dtype);
-    const int cols_per_vector = int{sizeof(uint4)} / bytes;
-    auto* vectors = reinterpret_cast<uint4*>(static_cast<uint8_t*>(matrix.data) +
-                                             matrix.offset(group, row, 0) * bytes);
-    const int count = cols / cols_per_vector;
-#pragma unroll 4
-    for (int i = lane_index(); i < count; i += kWarpSize) vectors[i] = {};
-    first_col = count * cols_per_vector;
-  }
+  const int64_t bytes = element_bytes(matrix.dtype);
+  if (output.head_gap == 0 && matrix.has_aligned_rows(sizeof(uint4)) &&
+      cols * bytes % sizeof(uint4) == 0) {
+    uint8_t* start =
+        static_cast<uint8_t*>(matrix.data) + matrix.offset(group, rows.begin, 0) * bytes;
+    const int vectors = static_cast<int>(cols * bytes / sizeof(uint4));
 #pragma unroll 1
-  for (int col = first_col + lane_index(); col < cols; col += kWarpSize) {
-    matrix.store(group, row, output.column(col), 0.0F);
+    for (int row = rows.begin; row < rows.end; row += step) {
+#pragma unroll 4
+      for (int i = lane_index(); i < vectors; i += kWarpSize)
+        reinterpret_cast<uint4*>(start)[i] = {};
+      start += step * matrix.row_stride * bytes;
+    }
+  } else {
+#pragma unroll 1
+    for (int row = rows.begin; row < rows.end; row += step) {
+#pragma unroll 1
+      for (int col = lane_index(); col < cols; col += kWarpSize) {
+        matrix.store(group, row, output.column(col), 0.0F);
+      }
+    }
   }
   if (!params.activation.quantizes()) return;
 #pragma unroll 1
-  for (int col = lane_index() * kBlock; col < cols; col += kWarpSize * kBlock) {
-    params.activation.store_scale(group, row, col, 0.0F);
+  for (int row = rows.begin; row < rows.end; row += step) {
+#pragma unroll 1
+    for (int col = lane_index() * kBlock; col < cols; col += kWarpSize * kBlock) {
+      params.activation.store_scale(group, row, col, 0.0F);
+    }
   }
 }
 
-/// Zeroes this CTA's share of the rows that no group covers. For a whole warp.
-OCTILE_DEVICE void zero_unused_rows(const GemmParams& params) {
-  const int ctas = static_cast<int>(gridDim.x);
+/// Zeroes a math warp's share of the rows that no group covers.
+template <class Config>
+OCTILE_DEVICE void zero_unused_rows(const GemmParams& params, int warp) {
+  const int warps = static_cast<int>(gridDim.x) * Config::kMathWarps;
+  const int own_turn = static_cast<int>(warp * gridDim.x + blockIdx.x);
   for_each_gap<WarpLanes>(params.groups, [&](int group, Span gap) {
     if (!__any_sync(kAllLanes, gap.size() > 0)) return;
-    // CTAs take rows in turn. Each matrix starts with another, in case all have their gap alike.
-    const int turn = (gap.begin + group) % ctas;
-    const int own_row = gap.begin + (static_cast<int>(blockIdx.x) + ctas - turn) % ctas;
+    // Warps take rows in turn. Each matrix starts with another, in case all have their gap alike.
+    const int turn = (gap.begin + group) % warps;
+    const int own_row = gap.begin + (own_turn + warps - turn) % warps;
     for (unsigned lanes = __ballot_sync(kAllLanes, own_row < gap.end); lanes != 0;
          lanes &= lanes - 1) {
       const int lane = __ffs(static_cast<int>(lanes)) - 1;
-      const int matrix = __shfl_sync(kAllLanes, group, lane);
-      const int end = __shfl_sync(kAllLanes, gap.end, lane);
-#pragma unroll 1
-      for (int row = __shfl_sync(kAllLanes, own_row, lane); row < end; row += ctas) {
-        zero_row(params, matrix, row);
-      }
+      const auto of_lane = [&](int value) { return __shfl_sync(kAllLanes, value, lane); };
+      zero_rows(params, of_lane(group), {of_lane(own_row), of_lane(gap.end)}, warps);
     }
   });
 }

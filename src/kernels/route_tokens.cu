@@ -13,13 +13,18 @@ constexpr int kWarps = TokenPieces::kThreads / kWarpSize;
 constexpr int kLanesPerBlock = kBlock / kOctet;
 constexpr int kBlocksPerPiece = TokenPieces::kCols / kBlock;
 
-/// The choices of earlier experts, and of this expert up to `end_choice`. All lanes call this.
-OCTILE_DEVICE int rows_before(const Choices& choices, int expert, int end_choice) {
+/// Dropped choices sort last, as if they named one more expert.
+OCTILE_DEVICE int sorting_key(const Choices& choices, int choice) {
+  const int expert = choices.expert(choice);
+  return expert >= 0 ? expert : choices.experts;
+}
+
+/// The choices with a lesser key, and those with this key up to `end_choice`. All lanes call this.
+OCTILE_DEVICE int rows_before(const Choices& choices, int key, int end_choice) {
   int rows = 0;
 #pragma unroll 4
   for (int choice = lane_index(); choice < choices.count(); choice += kWarpSize) {
-    const int other = choices.expert(choice);
-    rows += other >= 0 && other < expert + (choice < end_choice);
+    rows += sorting_key(choices, choice) < key + (choice < end_choice);
   }
   return warp_sum(rows);
 }
@@ -31,21 +36,37 @@ OCTILE_DEVICE void write_offsets(const Sorting& sorting, int cta) {
   if (lane_index() == 0) sorting.offsets[expert] = end_row;
 }
 
-OCTILE_DEVICE void find_rows(const RouteParams& params, int token, bool records, int* rows) {
+/// For each of a token's choices, the row to write and an unused row to zero. Either may be -1.
+struct Rows {
+  int used[kMaxTopK];
+  int unused[kMaxTopK];
+};
+
+/// Returns whether this thread found an unused row.
+OCTILE_DEVICE bool find_rows(const RouteParams& params, int token, bool records, Rows& rows) {
   const Sorting& sorting = params.job.sorting;
   const Choices& choices = sorting.choices;
   const int first_choice = token * choices.top_k;
   if (!params.sorts) {
-    if (threadIdx.x < choices.top_k) rows[threadIdx.x] = sorting.rows[first_choice + threadIdx.x];
-    return;
+    if (threadIdx.x >= choices.top_k) return false;
+    const int choice = first_choice + static_cast<int>(threadIdx.x);
+    const int used_rows = choices.experts > 0 ? sorting.offsets[choices.experts - 1] : 0;
+    rows.used[threadIdx.x] = sorting.rows[choice];
+    rows.unused[threadIdx.x] = choice >= used_rows ? choice : -1;
+    return choice >= used_rows;
   }
+  bool has_unused = false;
   for (int slot = warp_index(); slot < choices.top_k; slot += kWarps) {
-    const int expert = choices.expert(first_choice + slot);
-    const int before = rows_before(choices, expert, first_choice + slot);
+    const int key = sorting_key(choices, first_choice + slot);
+    const int row = rows_before(choices, key, first_choice + slot);
+    const bool is_dropped = key == choices.experts;
+    has_unused |= is_dropped;
     if (lane_index() != 0) continue;
-    rows[slot] = expert >= 0 ? before : -1;
-    if (records) sorting.rows[first_choice + slot] = rows[slot];
+    rows.used[slot] = is_dropped ? -1 : row;
+    rows.unused[slot] = is_dropped ? row : -1;
+    if (records) sorting.rows[first_choice + slot] = rows.used[slot];
   }
+  return has_unused;
 }
 
 /// Divides the block that 16 lanes hold by its scale, and returns that.
@@ -93,20 +114,18 @@ OCTILE_DEVICE void store_scales(const TokenRouting& job, const int* rows, int fi
   }
 }
 
-OCTILE_DEVICE void zero_unused(const RouteParams& params, int token, int col) {
-  const Sorting& sorting = params.job.sorting;
-  const int experts = sorting.choices.experts;
-  const int used_rows = params.sorts  ? rows_before(sorting.choices, experts, 0)
-                        : experts > 0 ? sorting.offsets[experts - 1]
-                                      : 0;
-  if (col / kBlock * kBlock >= params.job.hidden) return;
-  params.job.zero_rows_of(token, used_rows, col / kBlock, lane_index() % kLanesPerBlock,
-                          kLanesPerBlock);
+OCTILE_DEVICE void zero_unused(const TokenRouting& job, const int* rows, int block) {
+  if (block * kBlock >= job.hidden) return;
+#pragma unroll 1
+  for (int slot = 0; slot < job.sorting.choices.top_k; ++slot) {
+    if (rows[slot] < 0) continue;
+    job.zero_block(rows[slot], block, lane_index() % kLanesPerBlock, kLanesPerBlock);
+  }
 }
 
 __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
     route_tokens_kernel(const __grid_constant__ RouteParams params, bool pdl) {
-  __shared__ int rows[kMaxTopK];
+  __shared__ Rows rows;
   __shared__ float scales[kBlocksPerPiece];
   const TokenRouting& job = params.job;
   const TokenPieces pieces{job.sorting.choices.tokens, job.hidden};
@@ -119,7 +138,7 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
   const int count = job.hidden - col;
   Octet values;
   load_partial_octet(job.input.data, token, col, count, values);
-  find_rows(params, token, /*records=*/col < TokenPieces::kCols, rows);
+  const bool found_unused = find_rows(params, token, /*records=*/col < TokenPieces::kCols, rows);
   float scale = 1.0F;
   if (job.quantizes()) {
     scale = divide_by_scale(job.rule, values);
@@ -127,10 +146,10 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
     scale = job.input.scales.at(0, token, col / kBlock);
   }
   if (col % kBlock == 0) scales[threadIdx.x / kLanesPerBlock] = scale;
-  __syncthreads();
-  if (count > 0) store_data(job, rows, col, pack_e4m3(values));
-  store_scales(job, rows, col / TokenPieces::kCols * kBlocksPerPiece, scales);
-  if (job.zero_unused) zero_unused(params, token, col);
+  const bool has_unused = __syncthreads_or(found_unused);
+  if (count > 0) store_data(job, rows.used, col, pack_e4m3(values));
+  store_scales(job, rows.used, col / TokenPieces::kCols * kBlocksPerPiece, scales);
+  if (has_unused && job.zero_unused) zero_unused(job, rows.unused, col / kBlock);
 }
 
 }  // namespace

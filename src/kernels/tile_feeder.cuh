@@ -4,7 +4,6 @@
 
 #include "core/scheduler.h"
 #include "kernels/output_boxes.cuh"
-#include "kernels/output_chores.cuh"
 #include "kernels/pipeline.cuh"
 #include "kernels/prefetch.cuh"
 
@@ -54,15 +53,15 @@ OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
   // one. The loaders are further ahead still.
   constexpr int kLag = 2;
   TileCursor unstored;
-  for (;; tiles.skip()) {
-    const bool has_tile = scheduler.advance();
+  for (bool has_tile = true; has_tile; tiles.skip()) {
+    has_tile = scheduler.advance();
     if (scheduler.holds_tile()) tiles.write(scheduler.tile());
-    if (!has_tile && lane_index() == 0) tiles.write(Tile{});
+    if (!has_tile) {
+      const bool must_zero = groups.zero_unused && !scheduler.covered_all_rows();
+      if (lane_index() == 0) tiles.write(Tile{.leaves_rows_to_zero = must_zero});
+    }
     __syncwarp();
-    // The last tiles are still being multiplied, which hides the search.
-    if (!Config::kIsList && !has_tile && groups.zero_unused) zero_unused_rows(params);
     store_tiles<Config>(params, unstored, tiles.position() - (has_tile ? kLag : 0));
-    if (!has_tile) return;
   }
 }
 

@@ -27,17 +27,20 @@ struct Gated {
       }
     }
     constexpr float kLog2E = 1.44269504F;
-    const float linear = -params.alpha * kLog2E;
-    const float cubic = -params.cubic * kLog2E;
-    const auto activate = [&](auto exponent_of) {
+    float exponents[kCount];
+    OCTILE_UNROLL
+    for (int i = 0; i < kCount; ++i) exponents[i] = -params.alpha * kLog2E * gates[i];
+    if (params.cubic != 0.0F) {
       OCTILE_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        const float sigmoid = Math::reciprocal(1.0F + Math::exp2(exponent_of(gates[i])));
-        gates[i] = gates[i] * sigmoid * (ups[i] + params.beta);
+        exponents[i] = fmaf(-params.cubic * kLog2E * gates[i], gates[i] * gates[i], exponents[i]);
       }
-    };
-    if (cubic == 0.0F) return activate([&](float gate) { return linear * gate; });
-    activate([&](float gate) { return fmaf(cubic * gate, gate, linear) * gate; });
+    }
+    OCTILE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const float sigmoid = Math::reciprocal(1.0F + Math::exp2(exponents[i]));
+      gates[i] = gates[i] * sigmoid * (ups[i] + params.beta);
+    }
   }
 };
 
