@@ -115,21 +115,28 @@ struct Quantization {
     return rows_before(count, block.row_block);
   }
 
-  /// Zeroes what no group covers of a block of each output. With offsets, `last_end` is where the
-  /// last group ends.
-  OCTILE_PORTABLE void zero_unused(BlockGrid::Position block, Span source, int last_end, int thread,
+  /// Zeroes a block of the direct output from `first_row` on. `threads` threads share the work.
+  OCTILE_PORTABLE void zero_direct(BlockGrid::Position block, int first_row, int thread,
                                    int threads) const {
-    const auto [matrix, row_block, col_block] = block;
-    const Span cols = rows_before(groups.extent.cols, col_block);
-    if (direct.wanted()) {
-      const Span rows = rows_before(groups.extent.rows, row_block);
-      const int used = groups.grouping == Grouping::kCounts ? source.end : last_end;
-      direct.zero(matrix, {greater(used, rows.begin), rows.end}, col_block, cols.size(), thread,
-                  threads);
+    const Span rows = rows_before(groups.extent.rows, block.row_block);
+    direct.zero(block.matrix, {greater(first_row, rows.begin), rows.end}, block.col_block,
+                rows_before(groups.extent.cols, block.col_block).size(), thread, threads);
+  }
+
+  /// Zeroes the part of the output that a block's `source` rows leave unused. With offsets, the
+  /// direct output's blocks do not follow the source, and are left to `zero_direct`.
+  OCTILE_PORTABLE void zero_unused(BlockGrid::Position block, Span source, int thread,
+                                   int threads) const {
+    if (groups.grouping == Grouping::kCounts) {
+      zero_direct(block, source.end, thread, threads);
+    } else if (source.size() == 0 && block.row_block * kBlock < transposed_cols) {
+      transposed.zero(block.matrix, rows_before(groups.extent.cols, block.col_block),
+                      block.row_block, kBlock, thread, threads);
     }
-    if (transposed.wanted() && source.size() == 0 && row_block * kBlock < transposed_cols) {
-      transposed.zero(matrix, cols, row_block, kBlock, thread, threads);
-    }
+  }
+
+  [[nodiscard]] OCTILE_PORTABLE bool zeroes_rows_past_offsets() const {
+    return groups.zero_unused && groups.grouping == Grouping::kKOffsets && direct.wanted();
   }
 };
 

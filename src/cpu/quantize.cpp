@@ -80,8 +80,12 @@ float divide_by_scale(const ScaleRule& rule, std::span<float> values) {
 void quantize(const Quantization& job) {
   const BlockGrid grid = job.blocks();
   const double elements = 1.0 * job.matrices * job.transposed_cols * job.groups.extent.cols;
-  const bool is_padded = job.groups.grouping == Grouping::kKOffsets;
-  const int end = is_padded ? last_end<SingleLane>(job.groups, job.groups.extent.rows) : 0;
+  if (job.zeroes_rows_past_offsets()) {
+    const int end = last_end<SingleLane>(job.groups, job.groups.extent.rows);
+    for (int64_t block = 0; block < grid.count(); ++block) {
+      job.zero_direct(grid.locate(block), end, 0, 1);
+    }
+  }
   // Threads take blocks in any order, so their rows are found beforehand.
   std::vector<Span> sources(grid.count() / grid.col_blocks);
   PaddedBlockFinder<SingleLane> finder;
@@ -91,7 +95,7 @@ void quantize(const Quantization& job) {
   parallel_for(grid.count(), elements * kOperationsPerElement, [&](int64_t block) {
     const Span source = sources[block / grid.col_blocks];
     quantize_block(job, grid.locate(block), source);
-    if (job.groups.zero_unused) job.zero_unused(grid.locate(block), source, end, 0, 1);
+    if (job.groups.zero_unused) job.zero_unused(grid.locate(block), source, 0, 1);
   });
 }
 

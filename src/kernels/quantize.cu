@@ -155,16 +155,21 @@ __global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType>)
   const Groups& groups = job.groups;
   wait_for_previous_kernel();
   let_next_kernel_start(pdl);
-  const bool needs_end =
-      groups.zero_unused && groups.grouping == Grouping::kKOffsets && job.direct.wanted();
-  const int end = needs_end ? last_end<WarpLanes>(groups, groups.extent.rows) : 0;
+  const int thread = static_cast<int>(threadIdx.x);
+  if (job.zeroes_rows_past_offsets()) {
+    const int end = last_end<WarpLanes>(groups, groups.extent.rows);
+#pragma unroll 1
+    for (unsigned index = blockIdx.x; end < groups.extent.rows && index < job.blocks().count();
+         index += gridDim.x) {
+      job.zero_direct(job.blocks().locate(index), end, thread, kQuantizeThreads);
+    }
+  }
   PaddedBlockFinder<WarpLanes> finder;
 #pragma unroll 1
   for (unsigned index = blockIdx.x; index < job.blocks().count(); index += gridDim.x) {
     const BlockGrid::Position block = job.blocks().locate(index);
     const Span source = job.source_rows(block, finder);
-    if (groups.zero_unused)
-      job.zero_unused(block, source, end, static_cast<int>(threadIdx.x), kQuantizeThreads);
+    if (groups.zero_unused) job.zero_unused(block, source, thread, kQuantizeThreads);
     quantize_block<kType>(job, block, source);
   }
 }
