@@ -54,35 +54,35 @@ endif()
 
 add_library(
   octile STATIC
-  src/cpu/gemm.cpp
-  src/cpu/moe.cpp
-  src/cpu/parallel.cpp
-  src/cpu/quantize.cpp
-  src/cpu/tile_product.cpp
-  src/host/bind.cpp
-  src/host/check_routing.cpp
-  src/host/checker.cpp
-  src/host/correction.cpp
-  src/host/cost_model.cpp
-  src/host/files.cpp
-  src/host/gemm.cpp
-  src/host/gemm_list.cpp
-  src/host/gpu.cpp
-  src/host/moe.cpp
-  src/host/overlap.cpp
-  src/host/planner.cpp
-  src/host/quantize.cpp
-  src/host/scales.cpp
-  src/host/specialize.cpp
-  src/host/tensor.cpp
-  src/host/tuning.cpp
-  src/host/tuning_folder.cpp
-  src/host/tuning_table.cpp
-  src/host/validate.cpp
-  src/host/validate_list.cpp
-  src/host/validate_moe.cpp
-  src/host/views.cpp
-  src/host/weights.cpp)
+  src/gemm/cpu/gemm.cpp
+  src/moe/cpu.cpp
+  src/runtime/parallel.cpp
+  src/quantize/cpu.cpp
+  src/gemm/cpu/tile_product.cpp
+  src/gemm/sm90/descriptors.cpp
+  src/gemm/check_routing.cpp
+  src/check/checker.cpp
+  src/gemm/plan/correction.cpp
+  src/gemm/plan/cost_model.cpp
+  src/runtime/files.cpp
+  src/gemm/gemm.cpp
+  src/gemm/gemm_list.cpp
+  src/runtime/gpu.cpp
+  src/moe/moe.cpp
+  src/check/overlap.cpp
+  src/gemm/plan/candidates.cpp
+  src/quantize/quantize.cpp
+  src/check/scales.cpp
+  src/gemm/sm90/specialize.cpp
+  src/check/tensor.cpp
+  src/gemm/tuning/tuning.cpp
+  src/gemm/tuning/folder.cpp
+  src/gemm/tuning/table.cpp
+  src/gemm/check.cpp
+  src/gemm/check_list.cpp
+  src/moe/check.cpp
+  src/check/views.cpp
+  src/gemm/check_weights.cpp)
 add_library(octile::octile ALIAS octile)
 target_compile_features(octile PUBLIC cxx_std_20)
 target_include_directories(octile PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
@@ -90,22 +90,22 @@ target_include_directories(octile PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
 target_link_libraries(octile PRIVATE $<BUILD_LOCAL_INTERFACE:octile_internal> ${OCTILE_KERNELS_FROM}
                                      CUDA::cudart_static Threads::Threads)
 # Its products are exact, so fusing them changes only the speed.
-set_source_files_properties(src/cpu/tile_product.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(src/gemm/cpu/tile_product.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(NOT OCTILE_KERNELS_FROM)
   target_sources(
     octile
-    PRIVATE src/kernels/combine.cu
-            src/kernels/dequantize.cu
-            src/kernels/list_setup.cu
-            src/kernels/quantize.cu
-            src/kernels/repack.cu
-            src/kernels/route_tokens.cu
-            src/kernels/row_runs.cu
-            src/kernels/sort_choices.cu
-            src/kernels/unflatten.cu)
+    PRIVATE src/moe/combine.cu
+            src/quantize/dequantize.cu
+            src/gemm/sm90/setup/list_setup.cu
+            src/quantize/quantize.cu
+            src/gemm/sm90/setup/repack.cu
+            src/moe/route_tokens.cu
+            src/gemm/sm90/setup/row_runs.cu
+            src/moe/sort_by_expert.cu
+            src/gemm/sm90/setup/unflatten.cu)
   foreach(shard RANGE 1 ${shards})
-    add_library(octile_gemm_${shard} OBJECT src/kernels/gemm.cu)
+    add_library(octile_gemm_${shard} OBJECT src/gemm/sm90/kernels.cu)
     math(EXPR index "${shard} - 1")
     target_compile_definitions(octile_gemm_${shard} PRIVATE OCTILE_SHARD=${index})
     target_link_libraries(octile_gemm_${shard} PRIVATE octile_internal)

@@ -1,4 +1,4 @@
-# Writes OUTPUT, which defines what src/host/sources.h declares, from the SOURCES under ROOT.
+# Writes OUTPUT, which defines what src/runtime/sources.h declares, from the SOURCES under ROOT.
 # SETTINGS is whatever else makes one build differ from another.
 set(digests "${SETTINGS}")
 foreach(source IN LISTS SOURCES)
@@ -13,7 +13,7 @@ endforeach()
 string(SHA256 id "${digests}")
 string(SUBSTRING ${id} 0 16 id)
 
-file(WRITE "${OUTPUT}" "#include \"host/sources.h\"
+file(WRITE "${OUTPUT}" "#include \"runtime/sources.h\"
 
 std::string_view octile::detail::build_id() { return \"${id}\"; }
 

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "host/checker.h"
+#include "check/checker.h"
 #include "octile/launch.h"
 
 namespace octile::detail {

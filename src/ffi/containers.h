@@ -18,7 +18,7 @@ using Record = ffi::Map<ffi::String, ffi::Any>;
 /// Python gets it as a tuple, all at once, where an Array would take a call for each element.
 using Integers = ffi::Shape;
 
-/// `fields` is a tuple from host/fields.h.
+/// `fields` is a tuple from gemm/plan/fields.h.
 Integers as_integers(const auto& fields) {
   return std::apply([](auto... field) { return Integers{static_cast<int64_t>(field)...}; }, fields);
 }

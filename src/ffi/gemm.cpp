@@ -1,10 +1,10 @@
 // The operations of python/octile/_ops/gemm.py.
-#include "host/gemm.h"
+#include "gemm/gemm.h"
 
 #include <vector>
 
 #include "ffi/options.h"
-#include "host/gpu.h"
+#include "runtime/gpu.h"
 
 namespace octile::detail {
 namespace {

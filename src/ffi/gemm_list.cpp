@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "ffi/options.h"
-#include "host/validate.h"
+#include "gemm/check.h"
 
 namespace octile::detail {
 namespace {

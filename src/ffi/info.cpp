@@ -1,7 +1,7 @@
 // The functions behind python/octile/_runtime/native.py: the build, its limits and the GPUs.
 #include "octile/info.h"
 
-#include "host/validate.h"
+#include "gemm/check.h"
 #include "octile/moe.h"
 #include "ffi/containers.h"
 

@@ -1,5 +1,5 @@
 // The operations of python/octile/_ops/moe.py.
-#include "host/moe.h"
+#include "moe/moe.h"
 
 #include "ffi/options.h"
 

@@ -3,7 +3,7 @@
 
 #include "ffi/borrowed_scratch.h"
 #include "ffi/operation.h"
-#include "host/scratch.h"
+#include "runtime/scratch.h"
 #include "octile/gemm.h"
 
 namespace octile::detail {

@@ -2,10 +2,10 @@
 // product.
 #include <sstream>
 
-#include "host/checker.h"
-#include "host/cost_model.h"
-#include "host/fields.h"
-#include "host/planner.h"
+#include "check/checker.h"
+#include "gemm/plan/cost_model.h"
+#include "gemm/plan/fields.h"
+#include "gemm/plan/candidates.h"
 #include "ffi/containers.h"
 
 namespace octile::detail {

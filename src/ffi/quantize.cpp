@@ -2,7 +2,7 @@
 #include "octile/quantize.h"
 
 #include "ffi/options.h"
-#include "host/scales.h"
+#include "check/scales.h"
 
 namespace octile::detail {
 namespace {

@@ -1,11 +1,11 @@
 // The functions behind python/octile/_runtime/tuning.py. "Last" means this thread's latest product.
-#include "host/tuning.h"
+#include "gemm/tuning/tuning.h"
 
-#include "host/fields.h"
-#include "host/gpu.h"
-#include "host/sources.h"
-#include "host/specialize.h"
-#include "host/tuning_folder.h"
+#include "gemm/plan/fields.h"
+#include "runtime/gpu.h"
+#include "runtime/sources.h"
+#include "gemm/sm90/specialize.h"
+#include "gemm/tuning/folder.h"
 #include "ffi/containers.h"
 
 namespace octile::detail {

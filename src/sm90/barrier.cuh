@@ -3,7 +3,7 @@
 
 #include <cuda/ptx>
 
-#include "core/shared_memory.h"
+#include "gemm/core/shared_memory.h"
 #include "sm90/grid.cuh"
 
 namespace octile::detail {

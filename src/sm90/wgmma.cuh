@@ -7,7 +7,7 @@
 //     d[4j + 2], d[4j + 3]    row l / 4 + 8,  the same columns
 #pragma once
 
-#include "core/shared_memory.h"
+#include "gemm/core/shared_memory.h"
 #include "sm90/wgmma_instruction.cuh"
 
 namespace octile::detail {

@@ -1,4 +1,4 @@
-#include "host/bounded_cache.h"
+#include "runtime/bounded_cache.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "host/planner.h"
+#include "gemm/plan/candidates.h"
 #include "support/device_test.h"
 #include "support/throws.h"
 

@@ -1,4 +1,4 @@
-#include "host/gpu.h"
+#include "runtime/gpu.h"
 
 #include "support/throws.h"
 

@@ -1,5 +1,5 @@
 // The overlap checks may be cautious, but must never miss a shared byte.
-#include "host/overlap.h"
+#include "check/overlap.h"
 
 #include <gtest/gtest.h>
 

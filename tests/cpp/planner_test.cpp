@@ -1,12 +1,12 @@
 // What must hold of every plan, whichever one the cost model prefers.
-#include "host/planner.h"
+#include "gemm/plan/candidates.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "host/validate.h"
+#include "gemm/check.h"
 #include "support/random.h"
 #include "support/throws.h"
 

@@ -1,5 +1,5 @@
 // Properties of the scheduler, for every grouping and any grid, tile shape and cluster shape.
-#include "core/scheduler.h"
+#include "gemm/core/scheduler.h"
 
 #include <gtest/gtest.h>
 
@@ -8,7 +8,7 @@
 #include <tuple>
 
 #include "core/lanes.h"
-#include "core/shared_memory.h"
+#include "gemm/core/shared_memory.h"
 #include "support/workload.h"
 
 namespace octile::test {

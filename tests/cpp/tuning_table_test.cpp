@@ -1,4 +1,4 @@
-#include "host/tuning_table.h"
+#include "gemm/tuning/table.h"
 
 #include <gtest/gtest.h>
 

@@ -20,7 +20,7 @@ class Kernel(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The fields of src/core/plan.h."""
+    """The fields of src/gemm/core/plan.h."""
 
     kernel: int
     cluster_rows: int

@@ -1,4 +1,4 @@
-"""The tuning tables, which the library reads and writes. See src/host/tuning_folder.h."""
+"""The tuning tables, which the library reads and writes. See src/gemm/tuning/folder.h."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ UNIFORM, OFFSETS, COUNTS, RUNS, K_OFFSETS, LIST = range(6)
 
 
 class Request(NamedTuple):
-    """The call that an entry was measured on: `request_fields` of src/host/fields.h."""
+    """The call that an entry was measured on: `request_fields` of src/gemm/plan/fields.h."""
 
     grouping: int
     groups: int

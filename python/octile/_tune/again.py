@@ -1,7 +1,7 @@
 """Works out, from the tables in the tuning folder, what was tuned and with which options.
 
 An entry holds the request that a workload made of the planner, and not the workload's shape. So
-this undoes `product_request` in src/host/gemm.cpp, and `list_request` in gemm_list.cpp.
+this undoes `product_request` in src/gemm/gemm.cpp, and `list_request` in gemm_list.cpp.
 """
 
 import bisect

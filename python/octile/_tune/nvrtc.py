@@ -14,7 +14,7 @@ from octile._runtime.text import first_line
 
 _MAJOR_VERSION = 13
 _NEEDED_HEADERS = ("cuda.h", "cuda_fp8.h", "crt/host_defines.h", "cccl/cuda/ptx")
-# src/kernels/specialized.cuh supplies what the kernel needs of these.
+# src/gemm/sm90/kernel/specialized.cuh supplies what the kernel needs of these.
 _EMPTY_HEADERS = ("array", "cmath", "cstdint", "cstring", "utility", "stdint.h", "stdlib.h")
 _OPTIONS = (
     "--gpu-architecture=sm_90a",

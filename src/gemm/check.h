@@ -1,0 +1,74 @@
+// Checks a product's arguments, and lowers them to a Problem.
+#pragma once
+
+#include "gemm/epilogue/kinds.h"
+#include "gemm/core/problem.h"
+#include "check/checker.h"
+#include "check/views.h"
+#include "octile/gemm.h"
+
+namespace octile::detail {
+
+/// A problem, and how it divides into groups.
+struct Product {
+  Problem problem;
+  Groups groups;
+  Device device;
+  int expected_rows = 0;  // in a group; 0 if not known
+  /// If set, the operands are flat groups with this much K in all, still to be padded.
+  std::optional<int> flat_k;
+  ActivationParams activation;
+  /// The routing and the weights were complete before the stream's previous kernel let this start.
+  bool has_settled_inputs = false;
+
+  /// With kRuns, `groups.routing` holds an id per row until the back end has made runs of them.
+  [[nodiscard]] RowIds row_ids() const {
+    return {static_cast<const int*>(groups.routing), groups.routing_stride, problem.m,
+            groups.count};
+  }
+  [[nodiscard]] bool is_empty() const {
+    return problem.m == 0 || problem.n == 0 || (groups.count == 0 && !groups.zero_unused);
+  }
+};
+
+/// A dense product. Unusual views of `a` make it several.
+struct DenseProduct {
+  Product first;
+  std::optional<LeadingAxes> axes;
+
+  [[nodiscard]] int64_t count() const { return axes ? axes->launches() : 1; }
+  [[nodiscard]] Product operator[](int64_t index) const;
+};
+
+DenseProduct validate_gemm(const Operand& a, const Operand& b, const TensorView& out,
+                           const GemmOptions& options);
+Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing& routing,
+                              const TensorView& out, const GemmOptions& options);
+Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
+                               const TensorView& out, const GemmOptions& options,
+                               bool offsets_are_lengths = false);
+
+/// One problem of a list. The caller checks for overlaps, which may be between problems.
+Problem validate_list_problem(Checker& check, const Operand& a, const Operand& b,
+                              const TensorView& out, const OutputOptions& options);
+
+void validate_execution(const Checker& check, const ExecutionOptions& options);
+
+inline constexpr int kLeastTileRows = 16;
+
+/// Refuses a product with more tiles than the scheduler can count.
+void validate_tile_count(const Checker& check, double tiles, int tile_rows = kLeastTileRows);
+double most_tiles(double rows, double cols);
+
+/// Calls `visit(name, view)` for each tensor that a product reads.
+template <class Visit>
+void for_each_input(const Operand& a, const Operand& b, const OutputOptions& options, Visit visit) {
+  visit("a", a.data);
+  visit("b", b.data);
+  if (a.scales) visit("a's scales", *a.scales);
+  if (b.scales) visit("b's scales", *b.scales);
+  if (options.bias) visit("bias", *options.bias);
+  if (const auto* scale = std::get_if<TensorView>(&options.out_scale)) visit("out_scale", *scale);
+}
+
+}  // namespace octile::detail

@@ -1,0 +1,167 @@
+// The GEMM kernels that are compiled. To add one, add a line to kKernels.
+#pragma once
+
+#include <array>
+
+#include "gemm/epilogue/kinds.h"
+#include "core/numeric.h"
+#include "gemm/core/tile.h"
+
+namespace octile::detail {
+
+/// A wgmma multiplies a slab of 64 rows of its left operand by a run of rows of its right one.
+inline constexpr int kSlabRows = 64;
+inline constexpr int kWarpsPerGroup = 4;
+inline constexpr int kWarpRows = kSlabRows / kWarpsPerGroup;
+
+/// A later part of the weights, such as up, may start inside a block of 128x128 scales. On any
+/// multiple of this, runs of columns still share a scale.
+inline constexpr int kPartScaleRun = 16;
+
+enum class Layout : int {
+  kPerBlock,  // tokens on the left; 128 weight rows share a scale
+  kPerRow,    // tokens on the left; each weight row has its own scale
+  kSwapped,   // weights on the left, so that few tokens waste little; any scales
+  kOuter,     // as kPerRow, but the tensor cores multiply the scales: faster, to other last bits
+};
+
+struct KernelShape {
+  Layout layout;
+  int math_groups;  // warpgroups that multiply
+  int slabs;        // of the left operand, for each warpgroup
+  int width;        // rows of the right operand, for each warpgroup
+  int ctas_per_sm = 1;
+  bool is_list = false;
+  DType operands = DType::kFloat8E4M3;
+  EpilogueKind epilogue = EpilogueKind::kPlain;
+  /// Warpgroups divide the right operand, not the left, and stay even however few slabs have rows.
+  bool side_by_side = false;
+
+  [[nodiscard]] constexpr bool swapped() const { return layout == Layout::kSwapped; }
+  /// The right operand has a run of rows for each part of the weights, such as gate and up.
+  [[nodiscard]] constexpr int parts() const { return parts_of(epilogue); }
+  [[nodiscard]] constexpr int math_warps() const { return math_groups * kWarpsPerGroup; }
+  [[nodiscard]] constexpr int threads() const {
+    return (math_warps() + kWarpsPerGroup) * kWarpSize;
+  }
+  [[nodiscard]] constexpr int left_rows() const {
+    return (side_by_side ? 1 : math_groups) * slabs * kSlabRows;
+  }
+  [[nodiscard]] constexpr int right_rows() const {
+    return side_by_side ? math_groups * width : width;
+  }
+
+  [[nodiscard]] constexpr int weight_rows() const { return swapped() ? left_rows() : right_rows(); }
+  /// How much of the width is left to store.
+  [[nodiscard]] constexpr int out_width() const { return width / parts(); }
+
+  [[nodiscard]] constexpr TileShape tile() const {
+    return swapped() ? TileShape{width, left_rows(), width}
+                     : TileShape{left_rows(), right_rows() / parts(), kSlabRows};
+  }
+
+  /// The sums and one step's results must all fit in registers, so the widest tiles take two steps.
+  [[nodiscard]] constexpr int mma_width() const {
+    return width > (layout == Layout::kOuter ? 128 : 192) ? width / 2 : width;
+  }
+
+  /// How many rows of the right operand are sure to share a scale, wherever the tile starts.
+  [[nodiscard]] constexpr int rows_per_right_scale() const {
+    if (layout != Layout::kPerBlock) return 1;
+    return parts() > 1 ? kPartScaleRun : lesser(width & -width, kBlock);
+  }
+
+  [[nodiscard]] constexpr int sums_per_thread() const { return slabs * width / 2; }
+
+  /// How many output slots hold a warp's share of a tile, in 16 bits.
+  [[nodiscard]] constexpr int slots_per_tile() const {
+    return swapped() ? 1 : slabs * ceil_div(out_width(), 64);
+  }
+
+  /// TMA stores boxes that are 128 bytes wide, and the tile must be as wide as one.
+  [[nodiscard]] constexpr bool can_store_by_tma(DType output) const {
+    return !swapped() && out_width() * element_bytes(output) >= 128;
+  }
+
+  /// Smaller tiles have too few boxes to keep a warp waiting. Other layouts mostly store floats.
+  [[nodiscard]] constexpr bool feeder_can_store() const {
+    return layout == Layout::kPerBlock && math_groups > 1 && slots_per_tile() > 1;
+  }
+
+  /// Larger tiles would spend more on exchanging their sums than a split saves.
+  [[nodiscard]] constexpr bool can_split_k() const {
+    return !is_list && left_rows() * right_rows() <= 128 * 192;
+  }
+};
+
+/// Such a tile's output is one block wide, so that it can be quantized on the spot.
+constexpr KernelShape activating(EpilogueKind epilogue, Layout layout, int math_groups) {
+  return {.layout = layout,
+          .math_groups = math_groups,
+          .slabs = 1,
+          .width = parts_of(epilogue) * kBlock,
+          .epilogue = epilogue};
+}
+
+constexpr KernelShape side_by_side(int slabs, int width) {
+  return {.layout = Layout::kPerBlock,
+          .math_groups = 2,
+          .slabs = slabs,
+          .width = width,
+          .side_by_side = true};
+}
+
+constexpr KernelShape for_lists(KernelShape shape, DType operands = DType::kFloat8E4M3) {
+  shape.is_list = true;
+  shape.operands = operands;
+  return shape;
+}
+
+/// Layout, warpgroups, slabs, width, and how many CTAs share an SM if more than one do.
+inline constexpr std::array kKernels = std::to_array<KernelShape>({
+    {Layout::kSwapped, 1, 1, 16, 4},
+    {Layout::kSwapped, 1, 1, 32, 4},
+    {Layout::kPerBlock, 1, 1, 32, 4},
+    {Layout::kPerBlock, 1, 1, 64, 3},
+    {Layout::kPerBlock, 1, 1, 80, 2},
+    {Layout::kPerBlock, 1, 1, 96, 2},
+    {Layout::kPerBlock, 1, 1, 128, 2},
+    {Layout::kPerBlock, 1, 1, 144, 2},
+    {Layout::kPerBlock, 2, 1, 64, 2},
+    {Layout::kPerBlock, 2, 1, 80},
+    {Layout::kPerBlock, 2, 1, 96},
+    {Layout::kPerBlock, 2, 1, 112},
+    {Layout::kPerBlock, 2, 1, 128},
+    {Layout::kPerBlock, 2, 1, 144},
+    {Layout::kPerBlock, 2, 1, 160},
+    {Layout::kPerBlock, 2, 1, 192},
+    {Layout::kPerBlock, 2, 1, 256},
+    {Layout::kPerBlock, 3, 1, 128},
+    side_by_side(1, 64),
+    side_by_side(1, 80),
+    side_by_side(1, 128),
+    side_by_side(2, 112),
+    side_by_side(2, 128),
+    {Layout::kOuter, 2, 1, 128},
+    {Layout::kOuter, 2, 1, 192},
+    {Layout::kPerRow, 2, 1, 128},
+    {Layout::kPerRow, 2, 2, 96},
+    {Layout::kPerRow, 3, 1, 128},
+    activating(EpilogueKind::kGated, Layout::kPerBlock, 1),
+    activating(EpilogueKind::kGated, Layout::kPerBlock, 2),
+    activating(EpilogueKind::kGated, Layout::kPerRow, 2),
+    for_lists({Layout::kSwapped, 2, 1, 64}),
+    for_lists({Layout::kPerBlock, 2, 1, 128}),
+    for_lists({Layout::kPerBlock, 2, 1, 256}),
+    for_lists(side_by_side(1, 128)),
+    for_lists(side_by_side(2, 128)),
+    for_lists({Layout::kPerBlock, 2, 1, 256}, DType::kBFloat16),
+    for_lists({Layout::kPerBlock, 2, 1, 256}, DType::kFloat16),
+    activating(EpilogueKind::kSquaredRelu, Layout::kPerBlock, 1),
+    activating(EpilogueKind::kSquaredRelu, Layout::kPerBlock, 2),
+    activating(EpilogueKind::kSquaredRelu, Layout::kPerRow, 2),
+});
+
+inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
+
+}  // namespace octile::detail

@@ -1,0 +1,36 @@
+// A validated product, in the one form that the planner and both back ends take.
+#pragma once
+
+#include "gemm/epilogue/kinds.h"
+#include "core/groups.h"
+#include "core/matrix.h"
+#include "gemm/core/output.h"
+
+namespace octile::detail {
+
+/// The bytes of K in one pipeline stage: a block of e4m3, or half as many 16-bit elements.
+inline constexpr int kStageRowBytes = 128;
+
+OCTILE_PORTABLE constexpr int k_per_stage(DType operands) {
+  return kStageRowBytes / element_bytes(operands);
+}
+
+/// Tokens are the rows of `a` and of the output. Weights are the rows of `b`, the output's columns.
+struct Problem {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+  EpilogueKind epilogue = EpilogueKind::kPlain;
+  Matrix tokens;
+  Matrix weights;
+  Scales token_scales;
+  Scales weight_scales;
+  Output output;
+
+  [[nodiscard]] OCTILE_PORTABLE int weight_rows() const { return parts_of(epilogue) * n; }
+  [[nodiscard]] OCTILE_PORTABLE Extent extent() const {
+    return {m, n, ceil_div(k, k_per_stage(tokens.dtype))};
+  }
+};
+
+}  // namespace octile::detail

@@ -1,0 +1,103 @@
+// A line of the kernel table, as the compile-time constants that the kernel's parts share.
+#pragma once
+
+#include "gemm/sm90/kernel/params.h"
+#include "sm90/warp.cuh"
+
+namespace octile::detail {
+
+template <int kKernel>
+struct Config {
+  static constexpr KernelShape kShape = kKernels[kKernel];
+  using Stage = detail::Stage<kKernel>;
+
+  static constexpr bool kSwapped = kShape.swapped();
+  static constexpr bool kIsOuter = kShape.layout == Layout::kOuter;
+  static constexpr bool kReadsColumnScales = kSwapped || kShape.layout == Layout::kPerRow;
+  static constexpr bool kSideBySide = kShape.side_by_side;
+  static constexpr bool kIsList = kShape.is_list;
+  static constexpr EpilogueKind kEpilogue = kShape.epilogue;
+  static constexpr int kParts = kShape.parts();
+  static constexpr bool kCanSplitK = kShape.can_split_k();
+  static constexpr bool kFeederCanStore = kShape.feeder_can_store();
+  template <DType kOutput>
+  static constexpr bool kCanStoreByTma = kShape.can_store_by_tma(kOutput);
+  static constexpr DType kOperands = kShape.operands;
+
+  static constexpr int kMathGroups = kShape.math_groups;
+  static constexpr int kMathWarps = kShape.math_warps();
+  static constexpr int kThreads = kShape.threads();
+  static constexpr int kCtasPerSm = kShape.ctas_per_sm;
+
+  static constexpr int kSlabs = kShape.slabs;
+  static constexpr int kWidth = kShape.width;
+  static constexpr int kOutWidth = kShape.out_width();
+  static constexpr int kMmaWidth = kShape.mma_width();
+  static constexpr int kRowsPerRightScale = kShape.rows_per_right_scale();
+  static constexpr int kSlotsPerTile = kShape.slots_per_tile();
+  static constexpr int kTileRows = kShape.tile().rows;
+  static constexpr int kTileCols = kShape.tile().cols;
+  static constexpr int kRowUnit = kShape.tile().row_unit;
+  static_assert(2 * kTileRows / kRowUnit < 32, "the scheduler has a bit for each grade");
+
+  // Every thread starts with an equal share of the SM's registers. The producer warpgroup then
+  // gives most of its share to the math warpgroups.
+  static constexpr int kLaunchRegisters = 65536 / kCtasPerSm / kThreads / 8 * 8;
+  static constexpr int kProducerRegisters = kMathGroups == 3 && kReadsColumnScales ? 32
+                                            : kCtasPerSm > 1                       ? 48
+                                                                                   : 56;
+  static constexpr int kMathRegisters = lesser(
+      232, (kLaunchRegisters * (kMathGroups + 1) - kProducerRegisters) / kMathGroups / 8 * 8);
+  static constexpr bool kMovesRegisters = kMathRegisters > kLaunchRegisters;
+
+  /// One math thread's share of a tile, in wgmma's layout (see sm90/wgmma.cuh).
+  using SlabSums = float[kWidth / 2];
+  using Sums = SlabSums[kSlabs];
+
+  // The kernel reads these only from here, so that specialized.cuh can make them constants.
+  OCTILE_DEVICE static const Plan& plan(const GemmParams& params) { return params.plan; }
+  OCTILE_DEVICE static const SharedLayout& shared(const GemmParams& params) {
+    return params.shared;
+  }
+  OCTILE_DEVICE static const Groups& groups(const GemmParams& params) { return params.groups; }
+  /// For a whole warp.
+  OCTILE_DEVICE static int k_blocks(const Tile& tile) { return uniform(tile.k_blocks); }
+
+  OCTILE_DEVICE static const Binding& binding(const GemmParams& params, const Tile& tile) {
+    if constexpr (kIsList) {
+      return params.list[tile.group];
+    } else {
+      return params.binding;
+    }
+  }
+
+  /// Where a math warp's rows of its `slab`-th slab start in the left operand. Stacked
+  /// warpgroups take slabs in turn, so that a part-filled tile still keeps them all busy.
+  OCTILE_DEVICE static int first_left_row(int warp, int slab) {
+    if (kSideBySide) return slab * kSlabRows + warp % kWarpsPerGroup * kWarpRows;
+    return slab * kMathGroups * kSlabRows + warp * kWarpRows;
+  }
+  OCTILE_DEVICE static int first_group_row(int warp) {
+    return first_left_row(warp / kWarpsPerGroup * kWarpsPerGroup, 0);
+  }
+  OCTILE_DEVICE static int first_right_row(int warp) {
+    return kSideBySide ? warp / kWarpsPerGroup * kWidth : 0;
+  }
+
+  /// The tile, less the columns that belong to other warpgroups.
+  OCTILE_DEVICE static Tile share_of(Tile tile, int warp) {
+    if (kSideBySide) {
+      tile.first_col += first_right_row(warp);
+      tile.cols = clamp(tile.cols - first_right_row(warp), 0, int{kWidth});
+    }
+    return tile;
+  }
+
+  /// How many rows of the left operand have outputs to compute.
+  OCTILE_DEVICE static int left_rows(const Tile& tile) {
+    if (tile.rows == 0 || tile.cols == 0) return 0;
+    return kSwapped ? tile.cols : tile.rows;
+  }
+};
+
+}  // namespace octile::detail

@@ -1,0 +1,105 @@
+// What the host hands to a GEMM kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include "gemm/core/plan.h"
+#include "gemm/core/problem.h"
+
+namespace octile::detail {
+
+/// The heights of the boxes in which an operand can be loaded, each with a tensor map of its own.
+///
+/// A tile takes the lowest box that covers its rows. One full-height box would be simpler, but a
+/// group's padding is not worth loading, and TMA fills rows beyond a tensor's end far more slowly
+/// than it loads real ones.
+template <int kRungs>
+struct BoxLadder {
+  int box_rows[kRungs];  // ascending
+  int rungs;
+  int group_step;  // 0 if all groups use one matrix, otherwise 1
+
+  [[nodiscard]] OCTILE_PORTABLE int rung_for(int rows) const {
+    int rung = 0;
+    for (int lower = 0; lower < kRungs - 1; ++lower) {
+      if (lower + 1 < rungs && box_rows[lower] < rows) rung = lower + 1;
+    }
+    return rung;
+  }
+};
+
+/// Scales, with their strides worked out in bytes.
+struct ScaleSource {
+  const void* data;
+  int64_t group_bytes;
+  int64_t row_bytes;
+  int64_t bytes_per_128_rows;
+  int64_t block_bytes;
+  int row_shift;
+  bool is_e8m0;
+  bool has_vectors;  // whether four K blocks can be read as one aligned float4
+
+  OCTILE_PORTABLE static ScaleSource of(const Scales& scales, int k_blocks) {
+    const Matrix& values = scales.values;
+    const int bytes = element_bytes(values.dtype);
+    const bool is_e8m0 = values.dtype == DType::kFloat8E8M0;
+    return {
+        values.data,
+        values.group_stride * bytes,
+        values.row_stride * bytes,
+        values.row_stride * bytes * (kBlock >> scales.row_shift),
+        values.col_stride * bytes,
+        scales.row_shift,
+        is_e8m0,
+        values.data == nullptr || (!is_e8m0 && values.has_aligned_rows(16) && k_blocks % 4 == 0)};
+  }
+};
+
+/// One problem's tensors, ready for the kernel.
+struct Binding {
+  static constexpr int kTokenRungs = 8;
+  static constexpr int kWeightRungs = 2;
+
+  CUtensorMap token_maps[kTokenRungs];
+  CUtensorMap weight_maps[kWeightRungs];
+  CUtensorMap output_map;
+  BoxLadder<kTokenRungs> token_boxes;
+  BoxLadder<kWeightRungs> weight_boxes;
+  ScaleSource token_scales;
+  ScaleSource weight_scales;
+  Output output;
+  int output_group_step;
+  bool streams_output;  // whether it is marked as the first to leave L2
+  bool has_output_map;
+  bool is_plain_bf16;  // by TMA, and with nothing to apply: the commonest case, decided in advance
+
+  /// Copies all that the kernel takes from a problem as it is.
+  OCTILE_PORTABLE void describe(const Problem& problem, bool stores_by_tma) {
+    token_boxes.group_step = problem.tokens.group_stride != 0 ? 1 : 0;
+    weight_boxes.group_step = problem.weights.group_stride != 0 ? 1 : 0;
+    output_group_step = problem.output.values.group_stride != 0 ? 1 : 0;
+    token_scales = ScaleSource::of(problem.token_scales, problem.extent().k_blocks);
+    weight_scales = ScaleSource::of(problem.weight_scales, problem.extent().k_blocks);
+    output = problem.output;
+    has_output_map = stores_by_tma;
+    streams_output = false;
+    is_plain_bf16 =
+        stores_by_tma && output.values.dtype == DType::kBFloat16 && !output.changes_sums();
+  }
+};
+
+struct GemmParams {
+  Binding binding;
+  const Binding* list;  // one for each group, in place of `binding`
+  Groups groups;
+  Plan plan;
+  SharedLayout shared;
+  /// If routed groups probably all have rows, about how many. Otherwise 0.
+  int likely_rows;
+  // These may be read before the previous kernel has finished.
+  bool constant_weights;
+  bool constant_routing;
+  ActivationParams activation;
+};
+
+}  // namespace octile::detail

@@ -1,0 +1,26 @@
+// Checks the arguments of an expert layer and of its steps, and lowers them.
+#pragma once
+
+#include "moe/steps.h"
+#include "gemm/check.h"
+#include "octile/moe.h"
+
+namespace octile::detail {
+
+/// The four steps. Whatever passes between them has no address yet.
+struct ExpertLayer {
+  TokenRouting routing;
+  Product gate_up;
+  Product down;
+  Combination combination;
+};
+
+TokenRouting validate_route(const Operand& x, const TensorView& topk_ids, const RoutedTokens& out,
+                            const RouteOptions& options);
+Combination validate_combine(const TensorView& y, const TensorView& rows,
+                             const TensorView& topk_weights, const TensorView& out);
+ExpertLayer validate_moe(const Operand& x, const Operand& w_gate_up, const Operand& w_down,
+                         const TensorView& topk_ids, const TensorView& topk_weights,
+                         const TensorView& out, const MoeOptions& options);
+
+}  // namespace octile::detail

@@ -1,0 +1,81 @@
+#include "moe/cpu.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "runtime/parallel.h"
+#include "quantize/cpu.h"
+
+namespace octile::detail::cpu {
+namespace {
+
+void sort(const Sorting& job) {
+  const Choices& choices = job.choices;
+  std::vector<int> counts(choices.experts);
+  for (int choice = 0; choice < choices.count(); ++choice) {
+    if (const int expert = choices.expert(choice); expert >= 0) ++counts[expert];
+  }
+  // Each expert's start moves on to its end as its rows are given out.
+  std::exclusive_scan(counts.begin(), counts.end(), job.offsets, 0);
+  for (int choice = 0; choice < choices.count(); ++choice) {
+    const int expert = choices.expert(choice);
+    job.rows[choice] = expert >= 0 ? job.offsets[expert]++ : -1;
+  }
+}
+
+void route_block(const TokenRouting& job, int token, int block) {
+  const int first_col = block * kBlock;
+  const int cols = std::min(job.hidden - first_col, kBlock);
+  std::array<float, kBlock> values{};
+  for (int i = 0; i < cols; ++i) values[i] = job.input.data.load(0, token, first_col + i);
+  const float scale =
+      job.quantizes() ? divide_by_scale(job.rule, values) : job.input.scales.at(0, token, block);
+
+  const int top_k = job.sorting.choices.top_k;
+  for (int slot = 0; slot < top_k; ++slot) {
+    const int row = job.sorting.rows[token * top_k + slot];
+    if (row < 0) continue;
+    job.output.scales.values.store(0, row, block, scale);
+    for (int i = 0; i < cols; ++i) job.output.data.store(0, row, first_col + i, values[i]);
+  }
+}
+
+}  // namespace
+
+void route(const TokenRouting& job) {
+  sort(job.sorting);
+  const Choices& choices = job.sorting.choices;
+  const int blocks = ceil_div(job.hidden, kBlock);
+  parallel_for(choices.tokens, kOperationsPerElement * choices.count() * job.hidden,
+               [&](int64_t token) {
+                 for (int block = 0; block < blocks; ++block) {
+                   route_block(job, static_cast<int>(token), block);
+                 }
+               });
+  if (!job.zero_unused) return;
+  const int used_rows = choices.experts > 0 ? job.sorting.offsets[choices.experts - 1] : 0;
+  for (int row = used_rows; row < choices.count(); ++row) {
+    for (int block = 0; block < blocks; ++block) job.zero_block(row, block, 0, 1);
+  }
+}
+
+void combine(const Combination& job) {
+  parallel_for(job.tokens, kOperationsPerElement * job.tokens * job.hidden, [&](int64_t index) {
+    const int token = static_cast<int>(index);
+    std::vector<float> sums(job.hidden);
+    for (int slot = 0; slot < job.top_k; ++slot) {
+      const int row = job.row(token, slot);
+      if (row < 0) continue;
+      const float weight = job.weights.load(0, token, slot);
+      for (int col = 0; col < job.hidden; ++col) {
+        sums[col] = std::fma(weight, job.input.load(0, row, col), sums[col]);
+      }
+    }
+    for (int col = 0; col < job.hidden; ++col) job.output.store(0, token, col, sums[col]);
+  });
+}
+
+}  // namespace octile::detail::cpu

@@ -1,0 +1,11 @@
+// The CPU back end for the steps around an expert layer's products.
+#pragma once
+
+#include "moe/steps.h"
+
+namespace octile::detail::cpu {
+
+void route(const TokenRouting& job);
+void combine(const Combination& job);
+
+}  // namespace octile::detail::cpu
