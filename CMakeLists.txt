@@ -9,7 +9,7 @@ option(OCTILE_TESTS "Build the C++ tests and examples" OFF)
 option(OCTILE_WATCHDOG "Trap when a barrier wait takes seconds (always on in Debug)" OFF)
 option(OCTILE_SANITIZE "Build the host code and the CPU back end with ASan and UBSan" OFF)
 set(OCTILE_KERNELS_FROM "" CACHE FILEPATH
-    "Another build's liboctile.a, to take the kernels from instead of compiling them")
+    "Another build's liboctile.a, to take the GEMM kernels from instead of compiling them")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -39,50 +39,24 @@ target_compile_options(
   octile_internal
   INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi;-ffp-contract=off>"
-    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-fmad=false;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-fmad=false;-Xcompiler=-ffp-contract=off;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   # g++ would clear and copy every view with `rep` instructions, whose start-up adds up to a good
   # part of a call's host time.
   target_compile_options(octile_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-mstringop-strategy=libcall>")
 endif()
 if(OCTILE_SANITIZE)
-  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  set(sanitizers -fsanitize=address -fsanitize=undefined -fsanitize=float-cast-overflow -fno-sanitize-recover=all)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -D_GLIBCXX_ASSERTIONS")
-  target_compile_options(octile_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers}>")
+  list(JOIN sanitizers "," for_nvcc)
+  target_compile_options(octile_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers}>"
+                                                   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${for_nvcc}>")
   target_link_options(octile_internal INTERFACE ${sanitizers})
 endif()
 
-add_library(
-  octile STATIC
-  src/gemm/cpu/gemm.cpp
-  src/moe/cpu.cpp
-  src/runtime/parallel.cpp
-  src/quantize/cpu.cpp
-  src/gemm/cpu/tile_product.cpp
-  src/gemm/sm90/descriptors.cpp
-  src/gemm/check_routing.cpp
-  src/check/checker.cpp
-  src/gemm/plan/correction.cpp
-  src/gemm/plan/cost_model.cpp
-  src/runtime/files.cpp
-  src/gemm/gemm.cpp
-  src/gemm/gemm_list.cpp
-  src/runtime/gpu.cpp
-  src/moe/moe.cpp
-  src/check/overlap.cpp
-  src/gemm/plan/candidates.cpp
-  src/quantize/quantize.cpp
-  src/check/scales.cpp
-  src/gemm/sm90/specialize.cpp
-  src/check/tensor.cpp
-  src/gemm/tuning/tuning.cpp
-  src/gemm/tuning/folder.cpp
-  src/gemm/tuning/table.cpp
-  src/gemm/check.cpp
-  src/gemm/check_list.cpp
-  src/moe/check.cpp
-  src/check/views.cpp
-  src/gemm/check_weights.cpp)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cpp src/*.cu)
+list(FILTER library_sources EXCLUDE REGEX "/src/(ffi/[^/]*|gemm/sm90/kernels\\.cu)$")
+add_library(octile STATIC ${library_sources})
 add_library(octile::octile ALIAS octile)
 target_compile_features(octile PUBLIC cxx_std_20)
 target_include_directories(octile PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
@@ -93,17 +67,6 @@ target_link_libraries(octile PRIVATE $<BUILD_LOCAL_INTERFACE:octile_internal> ${
 set_source_files_properties(src/gemm/cpu/tile_product.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(NOT OCTILE_KERNELS_FROM)
-  target_sources(
-    octile
-    PRIVATE src/moe/combine.cu
-            src/quantize/dequantize.cu
-            src/gemm/sm90/setup/list_setup.cu
-            src/quantize/quantize.cu
-            src/gemm/sm90/setup/repack.cu
-            src/moe/route_tokens.cu
-            src/gemm/sm90/setup/row_runs.cu
-            src/moe/sort_by_expert.cu
-            src/gemm/sm90/setup/unflatten.cu)
   foreach(shard RANGE 1 ${shards})
     add_library(octile_gemm_${shard} OBJECT src/gemm/sm90/kernels.cu)
     math(EXPR index "${shard} - 1")

@@ -5,6 +5,7 @@
 #include <limits>
 #include <optional>
 #include <span>
+#include <string>
 #include <variant>
 
 #include "octile/launch.h"
@@ -46,19 +47,16 @@ struct OutputOptions {
   std::optional<HeadSplits> head_splits;
 };
 
-enum class Activation {
-  kSilu,      ///< `g * sigmoid(alpha * g) * (u + beta)`, which by default is SwiGLU.
-  kGeluTanh,  ///< `gelu(g) * (u + beta)`, with GELU in its tanh form.
-  kRelu2,     ///< `max(g, 0)^2`. There is no `u`, so the weights have N rows and not 2N.
-};
-
 /// An activation, and how the weights hold its inputs.
 struct Gate {
   float alpha = 1.0F;
   float beta = 0.0F;
   /// First caps `g` above, and `u` on both sides.
   float limit = std::numeric_limits<float>::infinity();
-  Activation activation = Activation::kSilu;
+  /// - "silu" is `g * sigmoid(alpha * g) * (u + beta)`, which by default is SwiGLU.
+  /// - "gelu_tanh" is `gelu(g) * (u + beta)`, with GELU in its tanh form.
+  /// - "relu2" is `max(g, 0)^2`. There is no `u`, so the weights have N rows and not 2N.
+  std::string activation = "silu";
   /// Whether gate and up each have 128x128 blocks of their own, rather than those of one matrix. It
   /// is needed where `N % 128 > 64`, since the scales then have the same shape either way.
   std::optional<bool> quantized_apart{};

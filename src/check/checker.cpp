@@ -4,8 +4,8 @@
 #include <cmath>
 #include <span>
 
-#include "core/numeric.h"
 #include "check/overlap.h"
+#include "core/numeric.h"
 
 namespace octile::detail {
 namespace {

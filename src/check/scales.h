@@ -3,8 +3,8 @@
 
 #include <string_view>
 
-#include "quantize/quantization.h"
 #include "check/checker.h"
+#include "core/quantized.h"
 
 namespace octile::detail {
 

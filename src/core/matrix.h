@@ -5,8 +5,9 @@
 
 namespace octile::detail {
 
-/// Kernels move this many consecutive elements as one vector, where they are aligned for it.
-inline constexpr int kOctet = 8;
+/// Kernels move this many consecutive elements as one vector, a Vec8, where they are aligned for
+/// it.
+inline constexpr int kVecSize = 8;
 
 /// One matrix per group. Strides are in elements, and a stride of 0 broadcasts.
 struct Matrix {
@@ -35,8 +36,8 @@ struct Matrix {
     return col_stride == 1 && (reinterpret_cast<intptr_t>(data) | stride_bits) % bytes == 0;
   }
 
-  [[nodiscard]] OCTILE_PORTABLE bool has_aligned_octets() const {
-    return has_aligned_rows(lesser(kOctet * element_bytes(dtype), 16));
+  [[nodiscard]] OCTILE_PORTABLE bool has_aligned_vec8s() const {
+    return has_aligned_rows(lesser(kVecSize * element_bytes(dtype), 16));
   }
 
   [[nodiscard]] OCTILE_PORTABLE Matrix transposed() const {

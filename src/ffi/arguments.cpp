@@ -178,7 +178,8 @@ TensorView Arguments::tensor(Name name) {
     checker().fail(describe(name), " is on a device that is neither the cpu nor cuda; move it");
   }
   TensorView value{static_cast<char*>(source->data) + source->byte_offset, *dtype,
-           place == kDLCUDA ? Device::cuda(source->device.device_id) : Device::cpu(), source->ndim};
+                   place == kDLCUDA ? Device::cuda(source->device.device_id) : Device::cpu(),
+                   source->ndim};
   int64_t packed_stride = 1;
   for (int axis = value.rank - 1; axis >= 0; --axis) {
     value.shape[axis] = source->shape[axis];

@@ -1,9 +1,9 @@
 // The functions behind python/octile/_runtime/native.py: the build, its limits and the GPUs.
 #include "octile/info.h"
 
+#include "ffi/containers.h"
 #include "gemm/check.h"
 #include "octile/moe.h"
-#include "ffi/containers.h"
 
 namespace octile::detail {
 namespace {
@@ -23,6 +23,15 @@ Record describe_limits() {
           {"max_top_k", kMaxTopK}};
 }
 
+/// How many rows of weights each activation takes for an output column.
+Record describe_activations() {
+  Record parts;
+  for_each_activation([&](EpilogueKind kind, const Activation& activation) {
+    parts.Set(activation.name, parts_of(kind));
+  });
+  return parts;
+}
+
 ffi::Array<Record> describe_gpus() {
   ffi::Array<Record> records;
   for (const GpuInfo& gpu : gpus()) {
@@ -40,6 +49,7 @@ ffi::Array<Record> describe_gpus() {
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(build_info, describe_build)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(limits, describe_limits)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(activations, describe_activations)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(most_tiles, most_tiles)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gpus, describe_gpus)
 

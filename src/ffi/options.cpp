@@ -1,17 +1,6 @@
 #include "ffi/options.h"
 
 namespace octile::detail {
-namespace {
-
-Activation read_activation(Arguments& args) {
-  const auto name = args.get<std::string>("gate.activation");
-  if (name == "silu") return Activation::kSilu;
-  if (name == "gelu_tanh") return Activation::kGeluTanh;
-  if (name == "relu2") return Activation::kRelu2;
-  args.checker().fail("gate's activation is '", name, "'; it must be silu, gelu_tanh or relu2");
-}
-
-}  // namespace
 
 void read_output_options(Arguments& args, OutputOptions& options) {
   args.read("bias", options.bias);
@@ -29,7 +18,8 @@ void read_out_scale(Arguments& args, Name name, OutputOptions& options) {
 }
 
 Gate read_gate(Arguments& args) {
-  Gate gate{.activation = read_activation(args)};
+  Gate gate;
+  args.read("gate.activation", gate.activation);
   args.read("gate.alpha", gate.alpha);
   args.read("gate.beta", gate.beta);
   gate.limit = args.get_or("gate.limit", gate.limit);

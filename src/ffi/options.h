@@ -3,8 +3,8 @@
 
 #include "ffi/borrowed_scratch.h"
 #include "ffi/operation.h"
-#include "runtime/scratch.h"
 #include "octile/gemm.h"
+#include "runtime/scratch.h"
 
 namespace octile::detail {
 

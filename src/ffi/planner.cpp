@@ -3,28 +3,28 @@
 #include <sstream>
 
 #include "check/checker.h"
-#include "gemm/plan/cost_model.h"
-#include "gemm/plan/fields.h"
-#include "gemm/plan/candidates.h"
 #include "ffi/containers.h"
+#include "gemm/plan/candidates.h"
+#include "gemm/plan/describe.h"
+#include "gemm/plan/features.h"
+#include "gemm/plan/fields.h"
+#include "gemm/plan/legality.h"
+#include "gemm/select_plan.h"
 
 namespace octile::detail {
 namespace {
 
 ffi::Array<Record> describe_kernels() {
-  static constexpr const char* kLayouts[] = {"per_block", "per_row", "swapped", "outer"};
   ffi::Array<Record> records;
   for (const KernelShape& shape : kKernels) {
-    const char* layout =
-        shape.side_by_side ? "side_by_side" : kLayouts[static_cast<int>(shape.layout)];
     std::ostringstream operands;
     operands << shape.operands;
-    records.push_back({{"layout", layout},
+    records.push_back({{"layout", layout_name(shape)},
                        {"tile_rows", shape.tile().rows},
                        {"tile_cols", shape.tile().cols},
                        {"is_list", shape.is_list},
                        {"operands", operands.str()},
-                       {"epilogue", with_epilogue(shape.epilogue, [](auto kind) { return kind.kName; })}});
+                       {"epilogue", name_of(shape.epilogue)}});
   }
   return records;
 }
@@ -48,7 +48,7 @@ void assume_request(const Integers& fields) {
   assign_integers(all_fields(plan_probe().last_request), fields);
 }
 
-Integers last_plan() { return as_integers(plan_fields(plan_probe().last_choice.plan)); }
+Integers last_plan() { return as_integers(plan_fields(plan_probe().last_selected.plan)); }
 
 ffi::Array<Integers> last_candidates() {
   ffi::Array<Integers> plans;
@@ -58,15 +58,33 @@ ffi::Array<Integers> last_candidates() {
   return plans;
 }
 
-Record analyze_plan(const Integers& fields) {
-  const Plan plan = plan_from(fields);
-  const PlanRequest& request = plan_probe().last_request;
-  if (!is_legal(plan, request)) {
+Estimate estimate_for_last(const Plan& plan) {
+  if (!is_legal(plan, plan_probe().last_request)) {
     TVM_FFI_THROW(ValueError) << "the plan is not legal for this problem";
   }
-  const Analysis analysis = analyze(plan, request);
-  return {{"rough_us", analysis.rough_us},
-          {"traits", ffi::Array<float>(analysis.traits.begin(), analysis.traits.end())}};
+  return {plan, plan_probe().last_request};
+}
+
+double rough_us(const Integers& fields) { return estimate_for_last(plan_from(fields)).total_us; }
+
+/// Names and values in turn, in the order of the network's inputs.
+ffi::Array<ffi::Any> named_features(const Integers& fields) {
+  const Plan plan = plan_from(fields);
+  ffi::Array<ffi::Any> items;
+  for (const auto& [name, value] :
+       features_of(plan, plan_probe().last_request, estimate_for_last(plan))) {
+    items.push_back(name);
+    items.push_back(value);
+  }
+  return items;
+}
+
+std::string name_plan(const Integers& fields) {
+  const Plan plan = plan_from(fields);
+  if (plan.kernel < 0 || plan.kernel >= kKernelCount) {
+    TVM_FFI_THROW(ValueError) << "there is no kernel " << plan.kernel;
+  }
+  return short_name(plan);
 }
 
 void force_plan(const ffi::Optional<Integers>& fields) {
@@ -81,7 +99,9 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(last_request, last_request)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(assume_request, assume_request)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(last_plan, last_plan)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(candidate_plans, last_candidates)
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(analyze_plan, analyze_plan)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(rough_us, rough_us)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(features, named_features)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(name_plan, name_plan)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(force_plan, force_plan)
 
 }  // namespace octile::detail

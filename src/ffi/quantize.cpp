@@ -1,8 +1,8 @@
 // The operations of python/octile/_ops/quantize.py.
 #include "octile/quantize.h"
 
-#include "ffi/options.h"
 #include "check/scales.h"
+#include "ffi/options.h"
 
 namespace octile::detail {
 namespace {

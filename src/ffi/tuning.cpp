@@ -1,12 +1,13 @@
 // The functions behind python/octile/_runtime/tuning.py. "Last" means this thread's latest product.
 #include "gemm/tuning/tuning.h"
 
+#include "ffi/containers.h"
 #include "gemm/plan/fields.h"
-#include "runtime/gpu.h"
-#include "runtime/sources.h"
+#include "gemm/select_plan.h"
 #include "gemm/sm90/specialize.h"
 #include "gemm/tuning/folder.h"
-#include "ffi/containers.h"
+#include "runtime/gpu.h"
+#include "runtime/sources.h"
 
 namespace octile::detail {
 namespace {
@@ -34,7 +35,7 @@ ffi::Array<Record> describe_all_tables() {
 }
 
 void save_last_plan(const ffi::Bytes& cubin) {
-  save_tuned(plan_probe().last_request, plan_probe().last_choice.plan,
+  save_tuned(plan_probe().last_request, plan_probe().last_selected.plan,
              {cubin.data(), cubin.size()});
 }
 
@@ -47,16 +48,17 @@ ffi::Map<ffi::String, ffi::Bytes> describe_kernel_headers() {
 }
 
 std::string last_program() {
-  return specialized_program(plan_probe().last_request, plan_probe().last_choice.plan);
+  return specialized_program(plan_probe().last_request, plan_probe().last_selected.plan);
 }
 
-bool last_was_specialized() { return plan_probe().last_choice.specialized != nullptr; }
+bool last_was_specialized() { return plan_probe().last_selected.specialized != nullptr; }
 
 /// Loads it on the last product's GPU. No bytes mean no kernel.
 void force_kernel(const ffi::Bytes& cubin) {
   PlanProbe& probe = plan_probe();
-  probe.forced_kernel =
-      cubin.size() == 0 ? nullptr : Gpu(probe.last_request.hardware.device).load_gemm(cubin.data());
+  probe.forced_kernel = cubin.size() == 0
+                            ? nullptr
+                            : Gpu(probe.last_request.hardware.device).load_cubin(cubin.data());
 }
 
 }  // namespace

@@ -65,7 +65,7 @@ class ProblemBuilder {
                     .tokens = as_matrix(a),
                     .token_scales = token_scales_.scales()};
     if (gate_ != nullptr) {
-      activation_ = take_gated_weights(check_, {"b", "b's scales"}, b_, *gate_, problem);
+      activation_ = take_activated_weights(check_, {"b", "b's scales"}, b_, *gate_, problem);
     } else {
       take_weights(check_, {"b", "b's scales"}, b_, problem, is_grouped_over_k);
     }

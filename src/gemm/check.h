@@ -1,35 +1,12 @@
-// Checks a product's arguments, and lowers them to a Problem.
+// Checks a product's arguments, and lowers them to a Product.
 #pragma once
 
-#include "gemm/epilogue/kinds.h"
-#include "gemm/core/problem.h"
 #include "check/checker.h"
 #include "check/views.h"
+#include "gemm/core/product.h"
 #include "octile/gemm.h"
 
 namespace octile::detail {
-
-/// A problem, and how it divides into groups.
-struct Product {
-  Problem problem;
-  Groups groups;
-  Device device;
-  int expected_rows = 0;  // in a group; 0 if not known
-  /// If set, the operands are flat groups with this much K in all, still to be padded.
-  std::optional<int> flat_k;
-  ActivationParams activation;
-  /// The routing and the weights were complete before the stream's previous kernel let this start.
-  bool has_settled_inputs = false;
-
-  /// With kRuns, `groups.routing` holds an id per row until the back end has made runs of them.
-  [[nodiscard]] RowIds row_ids() const {
-    return {static_cast<const int*>(groups.routing), groups.routing_stride, problem.m,
-            groups.count};
-  }
-  [[nodiscard]] bool is_empty() const {
-    return problem.m == 0 || problem.n == 0 || (groups.count == 0 && !groups.zero_unused);
-  }
-};
 
 /// A dense product. Unusual views of `a` make it several.
 struct DenseProduct {

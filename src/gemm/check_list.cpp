@@ -1,8 +1,8 @@
 #include "gemm/check_list.h"
 
-#include "gemm/core/map_geometry.h"
 #include "check/overlap.h"
 #include "gemm/check.h"
+#include "gemm/core/map_geometry.h"
 
 namespace octile::detail {
 namespace {

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/portable.h"
 #include "check/checker.h"
+#include "core/portable.h"
 #include "octile/gemm.h"
 
 namespace octile {

@@ -1,7 +1,7 @@
 #include "gemm/check_weights.h"
 
 #include <cmath>
-#include <numbers>
+#include <string>
 #include <utility>
 
 #include "check/views.h"
@@ -9,19 +9,38 @@
 namespace octile::detail {
 namespace {
 
-ActivationParams check_gate(const Checker& check, const Gate& gate) {
+std::string activation_names() {
+  std::string names;
+  for_each_activation([&](EpilogueKind /*kind*/, const Activation& activation) {
+    names.append(names.empty() ? "" : ", ").append(activation.name);
+  });
+  return names;
+}
+
+/// Also sets the problem's epilogue.
+ActivationParams take_gate(const Checker& check, const Gate& gate, Problem& problem) {
+  const Activation* found = nullptr;
+  for_each_activation([&](EpilogueKind kind, const Activation& activation) {
+    if (gate.activation != activation.name) return;
+    found = &activation;
+    problem.epilogue = kind;
+  });
+  if (found == nullptr) {
+    check.fail("gate's activation is '", gate.activation, "'; it must be one of ",
+               activation_names());
+  }
   if (!std::isfinite(gate.alpha) || !std::isfinite(gate.beta) || !(gate.limit > 0)) {
     check.fail("gate has alpha = ", gate.alpha, ", beta = ", gate.beta, " and limit = ", gate.limit,
                "; alpha and beta must be finite, and limit positive");
   }
-  if ((gate.alpha != 1 && gate.activation != Activation::kSilu) ||
-      (gate.beta != 0 && gate.activation == Activation::kRelu2)) {
-    check.fail("gate has alpha = ", gate.alpha, " and beta = ", gate.beta,
-               "; only silu takes alpha, and relu2 takes no beta either");
+  if (gate.alpha != 1 && !found->takes_alpha) {
+    check.fail("gate has alpha = ", gate.alpha, " but ", found->name,
+               " takes no alpha; leave it out");
   }
-  if (gate.activation != Activation::kGeluTanh) return {gate.alpha, 0.0F, gate.beta, gate.limit};
-  constexpr float kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  return {kLinear, 0.044715F * kLinear, gate.beta, gate.limit};
+  if (gate.beta != 0 && !found->takes_beta) {
+    check.fail("gate has beta = ", gate.beta, " but ", found->name, " takes no beta; leave it out");
+  }
+  return {gate.alpha * found->alpha, found->cubic, gate.beta, gate.limit};
 }
 
 /// Whether gate and up, of `half_rows` each, have 128x128 blocks of their own.
@@ -64,11 +83,10 @@ void take_weights(Checker& check, OperandNames names, const Operand& weights, Pr
   take_scales(check_scales(check, names, weights), problem, is_grouped_over_k);
 }
 
-ActivationParams take_gated_weights(Checker& check, OperandNames names, const Operand& weights,
-                                    const Gate& gate, Problem& problem) {
-  ActivationParams activation = check_gate(check, gate);
-  if (gate.activation == Activation::kRelu2) {
-    problem.epilogue = EpilogueKind::kSquaredRelu;
+ActivationParams take_activated_weights(Checker& check, OperandNames names, const Operand& weights,
+                                        const Gate& gate, Problem& problem) {
+  ActivationParams activation = take_gate(check, gate, problem);
+  if (parts_of(problem.epilogue) == 1) {
     take_weights(check, names, weights, problem);
     return activation;
   }
@@ -77,7 +95,6 @@ ActivationParams take_gated_weights(Checker& check, OperandNames names, const Op
     check.fail(names.data, " has shape ", ShapeOf{data},
                "; it must have an even number of rows, the gate's and then as many for up");
   }
-  problem.epilogue = EpilogueKind::kGated;
   problem.n = static_cast<int>(data.size(-2) / 2);
   problem.weights = as_matrix(data);
 

@@ -1,8 +1,8 @@
 // Runs validated products. The Python binding comes in here, so that it validates only once.
 #pragma once
 
-#include "runtime/scratch.h"
 #include "gemm/check.h"
+#include "runtime/scratch.h"
 
 namespace octile::detail {
 

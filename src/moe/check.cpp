@@ -9,12 +9,11 @@ namespace {
 
 TensorView matrix_shape(int64_t rows, int64_t cols) { return {.rank = 2, .shape = {rows, cols}}; }
 
-void check_choice_count(const Checker& check, std::string_view name, const TensorView& choices,
+void check_choice_count(const Checker& check, std::string_view name, const TensorView& topk,
                         int64_t hidden) {
-  const double elements = 1.0 * static_cast<double>(choices.size(0)) * static_cast<double>(hidden);
-  if (choices.size(1) > kMaxTopK || choices.size(0) * choices.size(1) > kMaxExtent ||
-      elements > 0x1p40) {
-    check.fail(name, " has shape ", ShapeOf{choices}, "; at most ", kMaxTopK, " choices a token, ",
+  const double elements = 1.0 * static_cast<double>(topk.size(0)) * static_cast<double>(hidden);
+  if (topk.size(1) > kMaxTopK || topk.size(0) * topk.size(1) > kMaxExtent || elements > 0x1p40) {
+    check.fail(name, " has shape ", ShapeOf{topk}, "; at most ", kMaxTopK, " choices a token, ",
                kMaxExtent, " in all and 2^40 elements of tokens are supported; split the call");
   }
 }
@@ -35,32 +34,32 @@ TokenRouting check_tokens_and_choices(Checker& check, const Operand& x, const Te
                "; topk_ids must be [", x.data.size(0), ", top_k]");
   }
   check_choice_count(check, "topk_ids", topk_ids, x.data.size(1));
-  Choices choices{as_matrix(topk_ids), static_cast<int>(topk_ids.size(0)),
-                  static_cast<int>(topk_ids.size(1)), experts};
+  TopkIds topk{as_matrix(topk_ids), static_cast<int>(topk_ids.size(0)),
+               static_cast<int>(topk_ids.size(1)), experts};
   if (const auto& map = options.expert_map) {
     check.tensor("expert_map", *map, {DType::kInt32});
     check.rank("expert_map", *map, 1, 1, "[all experts]");
-    choices.map = as_matrix(*map);
-    choices.map_size = static_cast<int>(map->size(0));
-    choices.has_map = true;
+    topk.map = as_matrix(*map);
+    topk.map_size = static_cast<int>(map->size(0));
+    topk.has_map = true;
   }
-  return {.sorting = {choices},
+  return {.sorting = {topk},
           .hidden = static_cast<int>(x.data.size(1)),
           .input = {as_matrix(x.data), check_scales(check, {"x", "x's scales"}, x).scales()},
           .rule = check_scale_rule(check, options.amax_floor, options.power_of_two)};
 }
 
 /// Everything but the rows that are added up. `choices` has the shape `[tokens, top_k]`.
-Combination check_weights_and_out(Checker& check, const TensorView& choices, int64_t hidden,
+Combination check_weights_and_out(Checker& check, const TensorView& topk, int64_t hidden,
                                   const TensorView& topk_weights, const TensorView& out) {
   check.tensor("topk_weights", topk_weights, kPlainTypes);
-  check.shape("topk_weights", topk_weights, choices);
+  check.shape("topk_weights", topk_weights, topk);
   check.tensor("out", out, kPlainTypes);
-  check.shape("out", out, matrix_shape(choices.size(0), hidden));
+  check.shape("out", out, matrix_shape(topk.size(0), hidden));
   check.writable("out", out);
   check.apart("out", out, "topk_weights", topk_weights);
-  return {.tokens = static_cast<int>(choices.size(0)),
-          .top_k = static_cast<int>(choices.size(1)),
+  return {.tokens = static_cast<int>(topk.size(0)),
+          .top_k = static_cast<int>(topk.size(1)),
           .hidden = static_cast<int>(hidden),
           .weights = as_matrix(topk_weights),
           .output = as_matrix(out)};
@@ -82,21 +81,20 @@ int* check_contiguous_ints(Checker& check, std::string_view name, const TensorVi
 /// One of the layer's two products, over a row for each choice.
 Product check_experts(Checker& check, OperandNames names, const Operand& weights,
                       std::string_view bias_name, const std::optional<TensorView>& bias,
-                      const Choices& choices, const Gate* gate) {
-  Product product{.problem = {.m = choices.count(), .k = static_cast<int>(weights.data.size(2))},
+                      const TopkIds& topk, const Gate* gate) {
+  Product product{.problem = {.m = topk.count(), .k = static_cast<int>(weights.data.size(2))},
                   .device = check.device()};
   Problem& problem = product.problem;
   if (gate != nullptr) {
-    product.activation = take_gated_weights(check, names, weights, *gate, problem);
+    product.activation = take_activated_weights(check, names, weights, *gate, problem);
   } else {
     take_weights(check, names, weights, problem);
   }
   if (bias) problem.output.bias = check_bias(check, bias_name, *bias, names.data, weights.data);
   problem.tokens.dtype = DType::kFloat8E4M3;
-  product.groups = {Grouping::kOffsets, choices.experts, problem.extent()};
-  if (choices.map_size > 0) product.expected_rows = ceil_div(problem.m, choices.map_size);
-  validate_tile_count(check,
-                      (choices.experts + most_tiles(problem.m, 1)) * most_tiles(1, problem.n));
+  product.groups = {Grouping::kOffsets, topk.experts, problem.extent()};
+  if (topk.map_size > 0) product.expected_rows = ceil_div(problem.m, topk.map_size);
+  validate_tile_count(check, (topk.experts + most_tiles(problem.m, 1)) * most_tiles(1, problem.n));
   return product;
 }
 
@@ -108,11 +106,11 @@ TokenRouting validate_route(const Operand& x, const TensorView& topk_ids, const 
   TokenRouting job = check_tokens_and_choices(check, x, topk_ids, /*experts=*/0, options);
   job.zero_unused = options.zero_unused;
   job.sorting.offsets = check_contiguous_ints(check, "offsets", out.offsets, 1, "[experts]");
-  job.sorting.choices.experts = check.group_count("offsets", out.offsets.size(0));
+  job.sorting.topk.experts = check.group_count("offsets", out.offsets.size(0));
   job.sorting.rows = check_contiguous_ints(check, "rows", out.rows, 2, "[tokens, top_k]");
   check.shape("rows", out.rows, topk_ids);
   job.output = check_per_row_output(check, {"tokens", "tokens' scales"}, out.tokens,
-                                    matrix_shape(job.sorting.choices.count(), job.hidden));
+                                    matrix_shape(job.sorting.topk.count(), job.hidden));
   check.all_apart({{"tokens", &out.tokens.data},
                    {"tokens' scales", &*out.tokens.scales},
                    {"offsets", &out.offsets},
@@ -159,13 +157,13 @@ ExpertLayer validate_moe(const Operand& x, const Operand& w_gate_up, const Opera
                "; w_gate_up must be [experts, 2 * intermediate, ", routing.hidden, "]",
                first.size(1) == routing.hidden ? " (is it transposed?)" : "");
   }
-  const Choices& choices = routing.sorting.choices;
+  const TopkIds& topk = routing.sorting.topk;
   Product gate_up = check_experts(check, {"w_gate_up", "w_gate_up's scales"}, w_gate_up,
-                                  "gate_up_bias", options.gate_up_bias, choices, &options.gate);
+                                  "gate_up_bias", options.gate_up_bias, topk, &options.gate);
   gate_up.activation.rule = routing.rule;
   check.shape("w_down", second, {.rank = 3, .shape = {experts, routing.hidden, gate_up.problem.n}});
   const Product down = check_experts(check, {"w_down", "w_down's scales"}, w_down, "down_bias",
-                                     options.down_bias, choices, nullptr);
+                                     options.down_bias, topk, nullptr);
   const Combination combination =
       check_weights_and_out(check, topk_ids, routing.hidden, topk_weights, out);
   // The tokens have been copied by the time that `out` is written, so they may share its memory.

@@ -1,8 +1,8 @@
 // Checks the arguments of an expert layer and of its steps, and lowers them.
 #pragma once
 
-#include "moe/steps.h"
 #include "gemm/check.h"
+#include "moe/steps.h"
 #include "octile/moe.h"
 
 namespace octile::detail {

@@ -1,7 +1,7 @@
 // The weighted sum of each token's rows. A thread makes eight outputs.
-#include "gemm/sm90/setup/kernels.h"
-#include "sm90/packed_vec8.cuh"
+#include "moe/kernels.h"
 #include "sm90/grid.cuh"
+#include "sm90/packed_vec8.cuh"
 
 namespace octile::detail {
 namespace {
@@ -12,19 +12,19 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 3)
   constexpr int kBatch = 16 / element_bytes(kType);  // rows in flight
   const auto [token, col] = TokenPieces{job.tokens, job.hidden}.locate(blockIdx.x, threadIdx.x);
   const int count = job.hidden - col;
-  const bool is_whole = count >= kOctet && job.input.has_aligned_octets();
+  const bool is_whole = count >= kVecSize && job.input.has_aligned_vec8s();
   const int lane = lane_index();
   wait_for_previous_kernel();
   let_next_kernel_start(pdl);
 
-  Octet sums = {};
+  Vec8 sums = {};
   for (int first = 0; first < job.top_k; first += kBatch) {
     // A lane fetches each choice for the whole warp.
     const int slot = first + lane % kBatch;
     const int lane_row = job.row(token, slot);
     const float lane_weight = slot < job.top_k ? job.weights.load(0, token, slot) : 0.0F;
     const unsigned is_kept = __ballot_sync(kAllLanes, lane_row >= 0);
-    RawOctet<kType> parts[kBatch];
+    PackedVec8<kType> parts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int64_t offset = job.input.offset(0, __shfl_sync(kAllLanes, lane_row, i), col);
@@ -37,19 +37,16 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 3)
       const float weight = __shfl_sync(kAllLanes, lane_weight, i);
       if ((is_kept >> i & 1) == 0) continue;
 #pragma unroll
-      for (int j = 0; j < kOctet; ++j) sums[j] = fmaf(weight, parts[i][j], sums[j]);
+      for (int j = 0; j < kVecSize; ++j) sums[j] = fmaf(weight, parts[i][j], sums[j]);
     }
   }
-  store_partial_octet(job.output, token, col, count, sums);
+  store_partial_vec8(job.output, token, col, count, sums);
 }
 
 }  // namespace
 
-const void* combine_entry(DType input) {
-  return reinterpret_cast<const void*>(input == DType::kBFloat16 ? combine_kernel<DType::kBFloat16>
-                                       : input == DType::kFloat16
-                                           ? combine_kernel<DType::kFloat16>
-                                           : combine_kernel<DType::kFloat32>);
-}
+const KernelPerType<Combination> kCombineKernels{register_kernel(combine_kernel<DType::kBFloat16>),
+                                                 register_kernel(combine_kernel<DType::kFloat16>),
+                                                 register_kernel(combine_kernel<DType::kFloat32>)};
 
 }  // namespace octile::detail

@@ -7,21 +7,20 @@
 #include <vector>
 
 #include "runtime/parallel.h"
-#include "quantize/cpu.h"
 
 namespace octile::detail::cpu {
 namespace {
 
 void sort(const Sorting& job) {
-  const Choices& choices = job.choices;
-  std::vector<int> counts(choices.experts);
-  for (int choice = 0; choice < choices.count(); ++choice) {
-    if (const int expert = choices.expert(choice); expert >= 0) ++counts[expert];
+  const TopkIds& topk = job.topk;
+  std::vector<int> counts(topk.experts);
+  for (int choice = 0; choice < topk.count(); ++choice) {
+    if (const int expert = topk.expert(choice); expert >= 0) ++counts[expert];
   }
   // Each expert's start moves on to its end as its rows are given out.
   std::exclusive_scan(counts.begin(), counts.end(), job.offsets, 0);
-  for (int choice = 0; choice < choices.count(); ++choice) {
-    const int expert = choices.expert(choice);
+  for (int choice = 0; choice < topk.count(); ++choice) {
+    const int expert = topk.expert(choice);
     job.rows[choice] = expert >= 0 ? job.offsets[expert]++ : -1;
   }
 }
@@ -31,10 +30,10 @@ void route_block(const TokenRouting& job, int token, int block) {
   const int cols = std::min(job.hidden - first_col, kBlock);
   std::array<float, kBlock> values{};
   for (int i = 0; i < cols; ++i) values[i] = job.input.data.load(0, token, first_col + i);
-  const float scale =
-      job.quantizes() ? divide_by_scale(job.rule, values) : job.input.scales.at(0, token, block);
+  const float scale = job.quantizes() ? job.rule.divide_by_scale(values.data(), cols)
+                                      : job.input.scales.at(0, token, block);
 
-  const int top_k = job.sorting.choices.top_k;
+  const int top_k = job.sorting.topk.top_k;
   for (int slot = 0; slot < top_k; ++slot) {
     const int row = job.sorting.rows[token * top_k + slot];
     if (row < 0) continue;
@@ -47,17 +46,16 @@ void route_block(const TokenRouting& job, int token, int block) {
 
 void route(const TokenRouting& job) {
   sort(job.sorting);
-  const Choices& choices = job.sorting.choices;
+  const TopkIds& topk = job.sorting.topk;
   const int blocks = ceil_div(job.hidden, kBlock);
-  parallel_for(choices.tokens, kOperationsPerElement * choices.count() * job.hidden,
-               [&](int64_t token) {
-                 for (int block = 0; block < blocks; ++block) {
-                   route_block(job, static_cast<int>(token), block);
-                 }
-               });
+  parallel_for(topk.tokens, kOperationsPerElement * topk.count() * job.hidden, [&](int64_t token) {
+    for (int block = 0; block < blocks; ++block) {
+      route_block(job, static_cast<int>(token), block);
+    }
+  });
   if (!job.zero_unused) return;
-  const int used_rows = choices.experts > 0 ? job.sorting.offsets[choices.experts - 1] : 0;
-  for (int row = used_rows; row < choices.count(); ++row) {
+  const int used_rows = topk.experts > 0 ? job.sorting.offsets[topk.experts - 1] : 0;
+  for (int row = used_rows; row < topk.count(); ++row) {
     for (int block = 0; block < blocks; ++block) job.zero_block(row, block, 0, 1);
   }
 }

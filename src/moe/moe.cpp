@@ -5,12 +5,12 @@
 #include <utility>
 #include <vector>
 
-#include "moe/cpu.h"
 #include "gemm/gemm.h"
+#include "gemm/select_plan.h"
+#include "moe/cpu.h"
+#include "moe/kernels.h"
 #include "runtime/gpu.h"
-#include "gemm/plan/candidates.h"
 #include "runtime/scratch.h"
-#include "gemm/sm90/setup/kernels.h"
 
 namespace octile {
 namespace detail {
@@ -19,26 +19,26 @@ namespace {
 void route(const TokenRouting& job, Device device, const LaunchOptions& options) {
   if (!device.is_cuda()) return cpu::route(job);
   const Gpu gpu(device.index);
-  const Choices& choices = job.sorting.choices;
-  const RouteParams params{job, choices.count() <= RouteParams::kMostChoicesToSort};
-  int64_t ctas = TokenPieces{choices.tokens, job.hidden}.count();
+  const TopkIds& topk = job.sorting.topk;
+  const RouteParams params{job, topk.count() <= RouteParams::kMostChoicesToSort};
+  int64_t ctas = TokenPieces{topk.tokens, job.hidden}.count();
   if (params.sorts) {
-    ctas += ceil_div(choices.experts, TokenPieces::kThreads / kWarpSize);
+    ctas += ceil_div(topk.experts, TokenPieces::kThreads / kWarpSize);
   } else {
-    const int64_t clusters = std::max(1, ceil_div(choices.experts, SortGrid::kExpertsPerCluster));
-    const int size = std::min(ceil_div(choices.count(), 2 * SortGrid::kThreads),
+    const int64_t clusters = std::max(1, ceil_div(topk.experts, SortGrid::kExpertsPerCluster));
+    const int size = std::min(ceil_div(topk.count(), 2 * SortGrid::kThreads),
                               gpu.hardware(options.stream).largest_cluster());
-    gpu.launch(sort_choices_entry(), {clusters * size, SortGrid::kThreads, size}, &job.sorting,
+    gpu.launch(kSortByExpertKernel, {clusters * size, SortGrid::kThreads, size}, job.sorting,
                options);
   }
-  if (ctas > 0) gpu.launch(route_tokens_entry(), {ctas, TokenPieces::kThreads}, &params, options);
+  if (ctas > 0) gpu.launch(kRouteTokensKernel, {ctas, TokenPieces::kThreads}, params, options);
 }
 
 void combine(const Combination& job, Device device, const LaunchOptions& options) {
   if (job.tokens == 0 || job.hidden == 0) return;
   if (!device.is_cuda()) return cpu::combine(job);
   const Grid grid{TokenPieces{job.tokens, job.hidden}.count(), TokenPieces::kThreads};
-  Gpu(device.index).launch(combine_entry(job.input.dtype), grid, &job, options);
+  Gpu(device.index).launch(kCombineKernels[job.input.dtype], grid, job, options);
 }
 
 /// Rows that TMA can address.
@@ -57,10 +57,10 @@ void connect(ExpertLayer& layer, Scratch& scratch) {
   Sorting& sorting = layer.routing.sorting;
   Problem& gate_up = layer.gate_up.problem;
   Problem& down = layer.down.problem;
-  const int rows = sorting.choices.count();
+  const int rows = sorting.topk.count();
   const int hidden = layer.routing.hidden;
 
-  sorting.offsets = static_cast<int*>(scratch.take(sorting.choices.experts * sizeof(int)));
+  sorting.offsets = static_cast<int*>(scratch.take(sorting.topk.experts * sizeof(int)));
   sorting.rows = static_cast<int*>(scratch.take(rows * sizeof(int)));
   layer.gate_up.groups.routing = layer.down.groups.routing = sorting.offsets;
   layer.combination.rows = sorting.rows;
@@ -105,7 +105,7 @@ void run_steps(ExpertLayer layer, Scratch scratch, const ExecutionOptions& optio
   connect(layer, scratch);
   route(layer.routing, device, options);
   run_unforced(layer.gate_up, scratch, options);
-  layer.down.has_settled_inputs = !layer.gate_up.is_empty();
+  layer.down.has_ready_weights_and_routing = !layer.gate_up.is_empty();
   run(layer.down, scratch, options);
   combine(layer.combination, device, options);
 }

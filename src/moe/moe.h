@@ -1,8 +1,8 @@
 // Runs a validated expert layer. The Python binding comes in here, so that it validates only once.
 #pragma once
 
-#include "runtime/scratch.h"
 #include "moe/check.h"
+#include "runtime/scratch.h"
 
 namespace octile::detail {
 

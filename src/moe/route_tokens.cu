@@ -2,37 +2,37 @@
 //
 // When there are few choices it sorts them too, which saves a launch: a choice's row is the number
 // of choices that come before it, and a warp simply counts them.
-#include "gemm/sm90/setup/kernels.h"
-#include "sm90/vec8.cuh"
+#include "moe/kernels.h"
 #include "sm90/grid.cuh"
+#include "sm90/vec8.cuh"
 
 namespace octile::detail {
 namespace {
 
 constexpr int kWarps = TokenPieces::kThreads / kWarpSize;
-constexpr int kLanesPerBlock = kBlock / kOctet;
+constexpr int kLanesPerBlock = kBlock / kVecSize;
 constexpr int kBlocksPerPiece = TokenPieces::kCols / kBlock;
 
 /// Dropped choices sort last, as if they named one more expert.
-OCTILE_DEVICE int sorting_key(const Choices& choices, int choice) {
-  const int expert = choices.expert(choice);
-  return expert >= 0 ? expert : choices.experts;
+OCTILE_DEVICE int sorting_key(const TopkIds& topk, int choice) {
+  const int expert = topk.expert(choice);
+  return expert >= 0 ? expert : topk.experts;
 }
 
 /// The choices with a lesser key, and those with this key up to `end_choice`. All lanes call this.
-OCTILE_DEVICE int rows_before(const Choices& choices, int key, int end_choice) {
+OCTILE_DEVICE int rows_before(const TopkIds& topk, int key, int end_choice) {
   int rows = 0;
 #pragma unroll 4
-  for (int choice = lane_index(); choice < choices.count(); choice += kWarpSize) {
-    rows += sorting_key(choices, choice) < key + (choice < end_choice);
+  for (int choice = lane_index(); choice < topk.count(); choice += kWarpSize) {
+    rows += sorting_key(topk, choice) < key + (choice < end_choice);
   }
   return warp_sum(rows);
 }
 
 OCTILE_DEVICE void write_offsets(const Sorting& sorting, int cta) {
   const int expert = cta * kWarps + warp_index();
-  if (expert >= sorting.choices.experts) return;
-  const int end_row = rows_before(sorting.choices, expert, sorting.choices.count());
+  if (expert >= sorting.topk.experts) return;
+  const int end_row = rows_before(sorting.topk, expert, sorting.topk.count());
   if (lane_index() == 0) sorting.offsets[expert] = end_row;
 }
 
@@ -45,21 +45,21 @@ struct Rows {
 /// Returns whether this thread found an unused row.
 OCTILE_DEVICE bool find_rows(const RouteParams& params, int token, bool records, Rows& rows) {
   const Sorting& sorting = params.job.sorting;
-  const Choices& choices = sorting.choices;
-  const int first_choice = token * choices.top_k;
+  const TopkIds& topk = sorting.topk;
+  const int first_choice = token * topk.top_k;
   if (!params.sorts) {
-    if (threadIdx.x >= choices.top_k) return false;
+    if (threadIdx.x >= topk.top_k) return false;
     const int choice = first_choice + static_cast<int>(threadIdx.x);
-    const int used_rows = choices.experts > 0 ? sorting.offsets[choices.experts - 1] : 0;
+    const int used_rows = topk.experts > 0 ? sorting.offsets[topk.experts - 1] : 0;
     rows.used[threadIdx.x] = sorting.rows[choice];
     rows.unused[threadIdx.x] = choice >= used_rows ? choice : -1;
     return choice >= used_rows;
   }
   bool has_unused = false;
-  for (int slot = warp_index(); slot < choices.top_k; slot += kWarps) {
-    const int key = sorting_key(choices, first_choice + slot);
-    const int row = rows_before(choices, key, first_choice + slot);
-    const bool is_dropped = key == choices.experts;
+  for (int slot = warp_index(); slot < topk.top_k; slot += kWarps) {
+    const int key = sorting_key(topk, first_choice + slot);
+    const int row = rows_before(topk, key, first_choice + slot);
+    const bool is_dropped = key == topk.experts;
     has_unused |= is_dropped;
     if (lane_index() != 0) continue;
     rows.used[slot] = is_dropped ? -1 : row;
@@ -70,7 +70,7 @@ OCTILE_DEVICE bool find_rows(const RouteParams& params, int token, bool records,
 }
 
 /// Divides the block that 16 lanes hold by its scale, and returns that.
-OCTILE_DEVICE float divide_by_scale(const ScaleRule& rule, Octet& values) {
+OCTILE_DEVICE float divide_by_scale(const ScaleRule& rule, Vec8& values) {
   uint32_t amax = 0;
 #pragma unroll
   for (const float value : values) amax = greater(amax, magnitude_bits(value));
@@ -89,14 +89,14 @@ OCTILE_DEVICE void store_data(const TokenRouting& job, const int* rows, int col,
   const Matrix& data = job.output.data;
   uint8_t* in_first_row = static_cast<uint8_t*>(data.data) + data.offset(0, 0, col);
   const auto store_rows = [&](bool is_whole) {
-    for (int slot = 0; slot < job.sorting.choices.top_k; ++slot) {
+    for (int slot = 0; slot < job.sorting.topk.top_k; ++slot) {
       if (rows[slot] < 0) continue;
       store_e4m3(in_first_row + rows[slot] * data.row_stride, data.col_stride, packed,
                  job.hidden - col, is_whole);
     }
   };
   // Deciding outside the loop matters: the kernel is short of instruction slots, not of bandwidth.
-  if (data.has_aligned_octets() && job.hidden - col >= kOctet) return store_rows(true);
+  if (data.has_aligned_vec8s() && job.hidden - col >= kVecSize) return store_rows(true);
   store_rows(false);
 }
 
@@ -106,7 +106,7 @@ OCTILE_DEVICE void store_scales(const TokenRouting& job, const int* rows, int fi
   const int block = static_cast<int>(threadIdx.x % kBlocksPerPiece);
   if ((first_block + block) * kBlock >= job.hidden) return;
 #pragma unroll 1
-  for (int slot = static_cast<int>(threadIdx.x / kBlocksPerPiece); slot < job.sorting.choices.top_k;
+  for (int slot = static_cast<int>(threadIdx.x / kBlocksPerPiece); slot < job.sorting.topk.top_k;
        slot += TokenPieces::kThreads / kBlocksPerPiece) {
     if (rows[slot] < 0) continue;
     static_cast<float*>(matrix.data)[matrix.offset(0, rows[slot], first_block + block)] =
@@ -117,7 +117,7 @@ OCTILE_DEVICE void store_scales(const TokenRouting& job, const int* rows, int fi
 OCTILE_DEVICE void zero_unused(const TokenRouting& job, const int* rows, int block) {
   if (block * kBlock >= job.hidden) return;
 #pragma unroll 1
-  for (int slot = 0; slot < job.sorting.choices.top_k; ++slot) {
+  for (int slot = 0; slot < job.sorting.topk.top_k; ++slot) {
     if (rows[slot] < 0) continue;
     job.zero_block(rows[slot], block, lane_index() % kLanesPerBlock, kLanesPerBlock);
   }
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
   __shared__ Rows rows;
   __shared__ float scales[kBlocksPerPiece];
   const TokenRouting& job = params.job;
-  const TokenPieces pieces{job.sorting.choices.tokens, job.hidden};
+  const TokenPieces pieces{job.sorting.topk.tokens, job.hidden};
   const auto [token, col] = pieces.locate(blockIdx.x, threadIdx.x);
   wait_for_previous_kernel();
   let_next_kernel_start(pdl);
@@ -136,8 +136,8 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
     return write_offsets(job.sorting, static_cast<int>(blockIdx.x - pieces.count()));
 
   const int count = job.hidden - col;
-  Octet values;
-  load_partial_octet(job.input.data, token, col, count, values);
+  Vec8 values;
+  load_partial_vec8(job.input.data, token, col, count, values);
   const bool found_unused = find_rows(params, token, /*records=*/col < TokenPieces::kCols, rows);
   float scale = 1.0F;
   if (job.quantizes()) {
@@ -154,6 +154,6 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
 
 }  // namespace
 
-const void* route_tokens_entry() { return reinterpret_cast<const void*>(route_tokens_kernel); }
+const Kernel<RouteParams> kRouteTokensKernel = register_kernel(route_tokens_kernel);
 
 }  // namespace octile::detail

@@ -5,7 +5,7 @@
 // then the size of all earlier buckets, plus what came into its own bucket before it.
 #include <cooperative_groups.h>
 
-#include "gemm/sm90/setup/kernels.h"
+#include "moe/kernels.h"
 #include "sm90/grid.cuh"
 
 namespace octile::detail {
@@ -29,16 +29,16 @@ OCTILE_DEVICE int first_expert() { return cluster_index() * SortGrid::kExpertsPe
 
 /// Calls `visit(choice, bucket)` on all lanes, for the choices of this warp's stretch in order.
 template <class Visit>
-OCTILE_DEVICE void for_each_choice(const Choices& choices, Visit visit) {
+OCTILE_DEVICE void for_each_choice(const TopkIds& topk, Visit visit) {
   constexpr int kBatch = 4;  // loads in flight
   const int warps = static_cast<int>(cooperative_groups::this_cluster().num_blocks()) * kWarps;
-  const int stretch = round_up(ceil_div(choices.count(), warps), kWarpSize);
+  const int stretch = round_up(ceil_div(topk.count(), warps), kWarpSize);
   const int begin = (cluster_rank() * kWarps + warp_index()) * stretch;
   for (int first = 0; first < stretch; first += kBatch * kWarpSize) {
     const int choice = begin + first + lane_index();
     int experts[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) experts[i] = choices.expert(choice + i * kWarpSize);
+    for (int i = 0; i < kBatch; ++i) experts[i] = topk.expert(choice + i * kWarpSize);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (first + i * kWarpSize >= stretch) break;
@@ -81,11 +81,11 @@ OCTILE_DEVICE void place_buckets(const Sorting& job, Counts& counts, int bucket)
   if (bucket == 0 || bucket >= kBuckets) return;
   counts.first_rows[bucket] = end - from_here;
   const int expert = first_expert() + bucket - 1;
-  if (cluster_rank() == 0 && expert < job.choices.experts) job.offsets[expert] = end;
+  if (cluster_rank() == 0 && expert < job.topk.experts) job.offsets[expert] = end;
 }
 
 OCTILE_DEVICE void place_choices(const Sorting& job, const int* first_rows, int* passed) {
-  for_each_choice(job.choices, [&](int choice, int bucket) {
+  for_each_choice(job.topk, [&](int choice, int bucket) {
     const bool is_ours = 0 < bucket && bucket < kBuckets;
     const unsigned alike = __match_any_sync(kAllLanes, bucket);
     const int ahead = __popc(alike & ((1U << lane_index()) - 1));
@@ -93,14 +93,14 @@ OCTILE_DEVICE void place_choices(const Sorting& job, const int* first_rows, int*
     __syncwarp();
     if (is_ours && ahead == 0) passed[bucket] += __popc(alike);
     __syncwarp();
-    if (bucket == kDropped && cluster_index() == 0 && choice < job.choices.count()) {
+    if (bucket == kDropped && cluster_index() == 0 && choice < job.topk.count()) {
       job.rows[choice] = -1;
     }
   });
 }
 
 __global__ void __launch_bounds__(SortGrid::kThreads, 1)
-    sort_choices_kernel(const __grid_constant__ Sorting job, bool pdl) {
+    sort_by_expert_kernel(const __grid_constant__ Sorting job, bool pdl) {
   __shared__ Counts counts;
   int* warp_counts = counts.by_warp[warp_index()];
   const int own_bucket = static_cast<int>(threadIdx.x);
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(SortGrid::kThreads, 1)
   wait_for_previous_kernel();
   let_next_kernel_start(pdl);
 
-  for_each_choice(job.choices, [&](int /*choice*/, int bucket) {
+  for_each_choice(job.topk, [&](int /*choice*/, int bucket) {
     if (bucket != kDropped && bucket < kBuckets) atomicAdd(&warp_counts[bucket], 1);
   });
   __syncthreads();
@@ -125,6 +125,6 @@ __global__ void __launch_bounds__(SortGrid::kThreads, 1)
 
 }  // namespace
 
-const void* sort_choices_entry() { return reinterpret_cast<const void*>(sort_choices_kernel); }
+const Kernel<Sorting> kSortByExpertKernel = register_kernel(sort_by_expert_kernel);
 
 }  // namespace octile::detail

@@ -2,12 +2,12 @@
 // top-k ids, and choices are numbered token by token.
 #pragma once
 
-#include "quantize/quantization.h"
+#include "core/quantized.h"
 
 namespace octile::detail {
 
-/// Which expert each choice names.
-struct Choices {
+/// The router's top-k ids: which expert each choice names.
+struct TopkIds {
   Matrix ids;  // int32 or int64
   int tokens = 0;
   int top_k = 0;
@@ -35,7 +35,7 @@ struct Choices {
 
 /// Gives each choice a row: by expert, and within an expert by the choice's number.
 struct Sorting {
-  Choices choices;
+  TopkIds topk;
   int* offsets = nullptr;  // each expert's end row
   int* rows = nullptr;     // each choice's, or -1
 };

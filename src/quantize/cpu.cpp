@@ -1,10 +1,10 @@
-#include "quantize/cpu.h"
-
+// The quantizer on the CPU.
 #include <algorithm>
 #include <array>
 #include <vector>
 
 #include "core/lanes.h"
+#include "quantize/quantization.h"
 #include "runtime/parallel.h"
 
 namespace octile::detail::cpu {
@@ -68,15 +68,6 @@ void quantize_block(const Quantization& job, BlockGrid::Position position, Span 
 
 }  // namespace
 
-float divide_by_scale(const ScaleRule& rule, std::span<float> values) {
-  uint32_t amax = 0;
-  for (const float value : values) amax = std::max(amax, magnitude_bits(value));
-  const float scale = rule.scale_for(amax);
-  const float inverse = 1.0F / scale;
-  for (float& value : values) value *= inverse;
-  return scale;
-}
-
 void quantize(const Quantization& job) {
   const BlockGrid grid = job.blocks();
   const double elements = 1.0 * job.matrices * job.transposed_cols * job.groups.extent.cols;
@@ -96,15 +87,6 @@ void quantize(const Quantization& job) {
     const Span source = sources[block / grid.col_blocks];
     quantize_block(job, grid.locate(block), source);
     if (job.groups.zero_unused) job.zero_unused(grid.locate(block), source, 0, 1);
-  });
-}
-
-void dequantize(const Dequantization& job) {
-  const int lines = job.matrices * job.rows;
-  parallel_for(lines, kOperationsPerElement * lines * job.cols, [&](int64_t line) {
-    const int matrix = static_cast<int>(line / job.rows);
-    const int row = static_cast<int>(line % job.rows);
-    for (int col = 0; col < job.cols; ++col) job.convert(matrix, row, col);
   });
 }
 

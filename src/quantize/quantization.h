@@ -1,87 +1,10 @@
-// A validated quantization, and the arithmetic that both back ends share.
+// A checked quantization, and the two back ends that run it.
 #pragma once
 
-#include "core/groups.h"
-#include "core/matrix.h"
+#include "core/quantized.h"
+#include "quantize/block_grid.h"
 
 namespace octile::detail {
-
-/// Magnitudes are compared as integers, which puts NaN above infinity, so that neither is lost.
-OCTILE_PORTABLE uint32_t magnitude_bits(float value) {
-  return bit_cast<uint32_t>(value) & 0x7FFFFFFFU;
-}
-
-struct ScaleRule {
-  float amax_floor = 0.0F;
-  bool power_of_two = false;
-
-  [[nodiscard]] OCTILE_PORTABLE float scale_for(uint32_t amax_bits) const {
-    constexpr uint32_t kMantissa = 0x007FFFFF;
-    const auto amax = bit_cast<float>(greater(amax_bits, magnitude_bits(amax_floor)));
-    if (!(amax <= kFloatMax)) return amax;
-    // A subnormal scale has no finite reciprocal, and would turn zeros into NaN.
-    const float scale = greater(amax / kE4M3Max, kLeastNormalFloat);
-    if (!power_of_two) return scale;
-    return bit_cast<float>((bit_cast<uint32_t>(scale) + kMantissa) & ~kMantissa);
-  }
-};
-
-/// One orientation of a quantizer's output. It is not wanted if `data` has no address.
-struct QuantizedMatrix {
-  Matrix data;
-  Scales scales;
-
-  [[nodiscard]] OCTILE_PORTABLE bool wanted() const { return data.data != nullptr; }
-  [[nodiscard]] OCTILE_PORTABLE bool per_block() const { return scales.row_shift != 0; }
-
-  /// Zeroes some rows of one K block, of which the data have `cols` columns, and the scales that
-  /// only those rows have. `threads` threads share the work.
-  OCTILE_PORTABLE void zero(int matrix, Span rows, int k_block, int cols, int thread,
-                            int threads) const {
-    if (rows.size() <= 0) return;
-    constexpr int kPiecesPerRow = kBlock / kOctet;
-    const bool is_aligned = data.has_aligned_rows(kOctet);
-    uint8_t* start =
-        static_cast<uint8_t*>(data.data) + data.offset(matrix, rows.begin, k_block * kBlock);
-    for (int piece = thread; piece < rows.size() * kPiecesPerRow; piece += threads) {
-      const int col = piece % kPiecesPerRow * kOctet;
-      uint8_t* row = start + piece / kPiecesPerRow * data.row_stride;
-      if (is_aligned && col + kOctet <= cols) {
-        *reinterpret_cast<uint64_t*>(row + col) = 0;
-      } else {
-        for (int i = col; i < lesser(cols, col + kOctet); ++i) row[i * data.col_stride] = 0;
-      }
-    }
-    const Matrix& values = scales.values;
-    for (int row = rows.begin + thread; row < rows.end; row += threads) {
-      if (per_block() && row % kBlock != 0) continue;
-      static_cast<float*>(values.data)[values.offset(matrix, row >> scales.row_shift, k_block)] = 0;
-    }
-  }
-};
-
-/// Numbers the 128x128 blocks of a batch of matrices, along their rows.
-struct BlockGrid {
-  struct Position {
-    int matrix;
-    int row_block;
-    int col_block;
-  };
-
-  int matrices;
-  int row_blocks;
-  int col_blocks;
-
-  [[nodiscard]] constexpr int64_t count() const {
-    return int64_t{matrices} * row_blocks * col_blocks;
-  }
-  [[nodiscard]] OCTILE_PORTABLE Position locate(unsigned block) const {
-    const unsigned band = block / col_blocks;
-    const unsigned matrix = band / row_blocks;
-    return {static_cast<int>(matrix), static_cast<int>(band - matrix * row_blocks),
-            static_cast<int>(block - band * col_blocks)};
-  }
-};
 
 struct Quantization {
   Matrix input;
@@ -140,20 +63,12 @@ struct Quantization {
   }
 };
 
-struct Dequantization {
-  int matrices = 1;
-  int rows = 0;
-  int cols = 0;
-  QuantizedMatrix input;
-  Matrix output;
+/// By the input's type. The first take a CTA for each block. With groups, fewer will do.
+extern const KernelPerType<Quantization> kQuantizeKernels;
+extern const KernelPerType<Quantization> kQuantizeGroupsKernels;
 
-  [[nodiscard]] OCTILE_PORTABLE BlockGrid blocks() const {
-    return {matrices, ceil_div(rows, kBlock), ceil_div(cols, kBlock)};
-  }
-  OCTILE_PORTABLE void convert(int matrix, int row, int col) const {
-    const float scale = input.scales.at(matrix, row, col / kBlock);
-    output.store(matrix, row, col, input.data.load(matrix, row, col) * scale);
-  }
-};
+namespace cpu {
+void quantize(const Quantization& job);
+}
 
 }  // namespace octile::detail

@@ -1,14 +1,12 @@
-// The quantizers: validate, and hand over to a back end.
+// The quantizers: check the arguments, and hand over to a back end.
 #include "octile/quantize.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "quantize/cpu.h"
-#include "runtime/gpu.h"
 #include "check/scales.h"
 #include "check/views.h"
-#include "gemm/sm90/setup/kernels.h"
+#include "quantize/quantization.h"
 
 namespace octile {
 namespace detail {
@@ -54,14 +52,6 @@ Quantization read_along_memory(Quantization job) {
   return job;
 }
 
-Grid grid_for(const Checker& check, const BlockGrid& blocks) {
-  if (blocks.count() > kMaxExtent) {
-    check.fail("x has ", blocks.count(), " blocks of 128 x 128, and at most ", kMaxExtent,
-               " are supported; split the call");
-  }
-  return {blocks.count(), kQuantizeThreads};
-}
-
 void run(const Checker& check, const Quantization& original, const LaunchOptions& options) {
   const Quantization job = read_along_memory(original);
   Grid grid = grid_for(check, job.blocks());
@@ -73,13 +63,8 @@ void run(const Checker& check, const Quantization& original, const LaunchOptions
     const int64_t resident = int64_t{4} * gpu.hardware(options.stream).sms;
     grid.ctas = std::min(grid.ctas, std::max(resident, grid.ctas / blocks_per_cta));
   }
-  gpu.launch(quantize_entry(job.input.dtype, job.groups.is_routed()), grid, &job, options);
-}
-
-void run(const Checker& check, const Dequantization& job, const LaunchOptions& options) {
-  const Grid grid = grid_for(check, job.blocks());
-  if (!check.device().is_cuda()) return cpu::dequantize(job);
-  Gpu(check.device().index).launch(dequantize_entry(), grid, &job, options);
+  const auto& kernels = job.groups.is_routed() ? kQuantizeGroupsKernels : kQuantizeKernels;
+  gpu.launch(kernels[job.input.dtype], grid, job, options);
 }
 
 }  // namespace
@@ -143,28 +128,6 @@ void quantize_with_transpose(const TensorView& x, const std::optional<Operand>& 
     if (job.direct.per_block()) check.fail("out has 128x128 scales; with offsets they are 1x128");
   }
   run(check, job, options);
-}
-
-void dequantize(const Operand& x, const TensorView& out, const LaunchOptions& options) {
-  using namespace detail;
-  Checker check("dequantize");
-  check.tensor("x", x.data, {DType::kFloat8E4M3});
-  check.rank("x", x.data, 1, kMaxRank, "[..., rows, K]");
-  const ScalesView scales = check_scales(check, {"x", "x's scales"}, x);
-  check.tensor("out", out, kPlainTypes);
-  check.shape("out", out, x.data);
-  check.writable("out", out);
-  check.apart("out", out, "x", x.data);
-  if (x.scales) check.apart("out", out, "x's scales", *x.scales);
-  if (is_empty(out)) return;
-
-  const LeadingAxes axes({&x.data, &out, &scales.values}, scales.row_shift != 0);
-  Dequantization job{axes.groups(), axes.rows(), static_cast<int>(out.size(-1)),
-                     QuantizedMatrix{as_matrix(x.data), scales.scales()}, as_matrix(out)};
-  for (int64_t i = 0; i < axes.launches(); ++i) {
-    axes.select(i, {&job.input.data, &job.output, &job.input.scales.values});
-    run(check, job, options);
-  }
 }
 
 }  // namespace octile

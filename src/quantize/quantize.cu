@@ -1,14 +1,14 @@
 // The quantizer. A CTA reads a 128x128 block once, keeps it in registers, and writes it as e4m3 in
 // either orientation or both, with a scale for each row of the output or one for the whole block.
-#include "gemm/sm90/setup/kernels.h"
-#include "sm90/packed_vec8.cuh"
+#include "quantize/quantization.h"
 #include "sm90/grid.cuh"
+#include "sm90/packed_vec8.cuh"
 
 namespace octile::detail {
 namespace {
 
 /// Each thread holds an 8x8 patch, so a row or column of the block is spread over this many.
-constexpr int kPatchesPerSide = kBlock / kOctet;
+constexpr int kPatchesPerSide = kBlock / kVecSize;
 constexpr int kWarps = kQuantizeThreads / kWarpSize;
 static_assert(kPatchesPerSide * kPatchesPerSide == kQuantizeThreads);
 
@@ -48,31 +48,31 @@ struct Destination {
   template <class Value>
   OCTILE_DEVICE void store_patch(const Lines& shared, int line, int start, Value value) const {
     const Matrix& data = output.data;
-    const bool whole = data.has_aligned_rows(kOctet) && start + kOctet <= length;
+    const bool whole = data.has_aligned_rows(kVecSize) && start + kVecSize <= length;
     uint8_t* target = static_cast<uint8_t*>(data.data) +
                       data.offset(matrix, first_line + line, k_block * kBlock + start);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i, target += data.row_stride) {
+    for (int i = 0; i < kVecSize; ++i, target += data.row_stride) {
       if (line + i >= lines) return;
-      Octet values;
+      Vec8 values;
 #pragma unroll
-      for (int j = 0; j < kOctet; ++j) values[j] = value(i, j) * shared.inverse_scale[line + i];
+      for (int j = 0; j < kVecSize; ++j) values[j] = value(i, j) * shared.inverse_scale[line + i];
       store_e4m3(target, data.col_stride, pack_e4m3(values), length - start, whole);
     }
   }
 };
 
 template <DType kType>
-OCTILE_DEVICE void load_patch(RawOctet<kType> (&patch)[kOctet], const Matrix& input, int64_t offset,
-                              int rows, int cols) {
-  if (input.has_aligned_octets() && cols >= kOctet) {
+OCTILE_DEVICE void load_patch(PackedVec8<kType> (&patch)[kVecSize], const Matrix& input,
+                              int64_t offset, int rows, int cols) {
+  if (input.has_aligned_vec8s() && cols >= kVecSize) {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
+    for (int i = 0; i < kVecSize; ++i) {
       if (i < rows) patch[i].load_vector(input, offset + i * input.row_stride);
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
+    for (int i = 0; i < kVecSize; ++i) {
       if (i < rows) patch[i].load_elements(input, offset + i * input.row_stride, cols);
     }
   }
@@ -96,22 +96,22 @@ OCTILE_DEVICE void quantize_block(const Quantization& job, BlockGrid::Position b
   const int thread = static_cast<int>(threadIdx.x);
   const int warp = thread / kWarpSize;
   const int lane = lane_index();
-  const int row = (warp / 2 * 4 + lane / 8) * kOctet;
-  const int col = (warp % 2 * 8 + lane % 8) * kOctet;
-  RawOctet<kType> patch[kOctet];
+  const int row = (warp / 2 * 4 + lane / 8) * kVecSize;
+  const int col = (warp % 2 * 8 + lane % 8) * kVecSize;
+  PackedVec8<kType> patch[kVecSize];
   load_patch(patch, job.input, job.input.offset(matrix, first_row + row, first_col + col),
              rows - row, cols - col);
 
-  RawOctet<kType> col_amax;
+  PackedVec8<kType> col_amax;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
+  for (int i = 0; i < kVecSize; ++i) {
     col_amax.raise_to(patch[i]);
-    row_lines.patch_amax[col / kOctet][row + i] = patch[i].amax_bits();
+    row_lines.patch_amax[col / kVecSize][row + i] = patch[i].amax_bits();
   }
   if (job.transposed.wanted()) {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      col_lines.patch_amax[row / kOctet][col + i] = magnitude_bits(col_amax[i]);
+    for (int i = 0; i < kVecSize; ++i) {
+      col_lines.patch_amax[row / kVecSize][col + i] = magnitude_bits(col_amax[i]);
     }
   }
   const uint32_t amax = __reduce_max_sync(kAllLanes, col_amax.amax_bits());
@@ -174,18 +174,16 @@ __global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType>)
   }
 }
 
-template <DType kType>
-const void* entry(bool has_groups) {
-  return reinterpret_cast<const void*>(has_groups ? quantize_groups_kernel<kType>
-                                                  : quantize_kernel<kType>);
-}
-
 }  // namespace
 
-const void* quantize_entry(DType input, bool has_groups) {
-  return input == DType::kBFloat16  ? entry<DType::kBFloat16>(has_groups)
-         : input == DType::kFloat16 ? entry<DType::kFloat16>(has_groups)
-                                    : entry<DType::kFloat32>(has_groups);
-}
+const KernelPerType<Quantization> kQuantizeKernels{
+    register_kernel(quantize_kernel<DType::kBFloat16>),
+    register_kernel(quantize_kernel<DType::kFloat16>),
+    register_kernel(quantize_kernel<DType::kFloat32>)};
+
+const KernelPerType<Quantization> kQuantizeGroupsKernels{
+    register_kernel(quantize_groups_kernel<DType::kBFloat16>),
+    register_kernel(quantize_groups_kernel<DType::kFloat16>),
+    register_kernel(quantize_groups_kernel<DType::kFloat32>)};
 
 }  // namespace octile::detail

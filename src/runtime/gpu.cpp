@@ -8,9 +8,9 @@
 #include <mutex>
 #include <string>
 
-#include "gemm/sm90/setup/kernels.h"
 #include "octile/error.h"
 #include "octile/info.h"
+#include "sm90/shared_memory.h"
 
 namespace octile {
 namespace detail {
@@ -94,14 +94,9 @@ class LaunchConfig {
   cudaLaunchConfig_t config_;
 };
 
-template <int... kShard>
-const void* shard_entry(int kernel, std::integer_sequence<int, kShard...> /*shards*/) {
-  return std::array{&gemm_shard_entry<kShard>...}[kernel % kGemmShards](kernel / kGemmShards);
-}
-
 /// This also loads the kernel on the current device.
-void allow_all_shared_memory(const void* entry) {
-  check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+void allow_all_shared_memory(const void* function) {
+  check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              Hardware::shared_bytes_per_cta(1)),
         "load a kernel");
 }
@@ -119,18 +114,12 @@ class RelaxedCapture {
 };
 
 void load_kernels() {
-  for (int kernel = 0; kernel < kKernelCount; ++kernel) allow_all_shared_memory(gemm_entry(kernel));
-  const auto load = [](std::initializer_list<const void*> entries) {
+  for (const auto& [function, shared_memory] : registered_kernels()) {
     cudaFuncAttributes attributes{};
-    for (const void* entry : entries)
-      check(cudaFuncGetAttributes(&attributes, entry), "load a kernel");
-  };
-  for (const DType input : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    load({quantize_entry(input, false), quantize_entry(input, true), combine_entry(input)});
+    shared_memory == SharedMemory::kDynamic
+        ? allow_all_shared_memory(function)
+        : check(cudaFuncGetAttributes(&attributes, function), "load a kernel");
   }
-  load({dequantize_entry(), repack_entry(), unflatten_entry(), row_runs_entry(),
-        sort_choices_entry(), route_tokens_entry(), list_setup_entry<kShortListCapacity>(),
-        list_setup_entry<kLongListCapacity>()});
 }
 
 /// The device must be current.
@@ -161,17 +150,17 @@ Hardware measure_hardware(int device, CUcontext context) {
       .is_partial = sms < attribute(cudaDevAttrMultiProcessorCount, device)};
 
   const auto whole_sms = [](int size) {
-    return LaunchConfig({size, kKernels[0].threads(), size, Hardware::shared_bytes_per_cta(1)},
-                        {.pdl = false}, /*always_cluster=*/true);
+    return LaunchConfig({size, kWarpSize, size, Hardware::shared_bytes_per_cta(1)}, {.pdl = false},
+                        /*always_cluster=*/true);
   };
   int largest = 0;
-  check(cudaOccupancyMaxPotentialClusterSize(&largest, gemm_entry(0),
+  check(cudaOccupancyMaxPotentialClusterSize(&largest, kProbeKernel.function,
                                              whole_sms(kMaxClusterSize).get()),
         "query the device");
   hardware.clusters[1] = sms;
   for (int size = 2; size <= std::min(largest, kMaxClusterSize); ++size) {
     int clusters = 0;
-    check(cudaOccupancyMaxActiveClusters(&clusters, gemm_entry(0), whole_sms(size).get()),
+    check(cudaOccupancyMaxActiveClusters(&clusters, kProbeKernel.function, whole_sms(size).get()),
           "query the device");
     hardware.clusters[size] = std::min(clusters, sms / size);
   }
@@ -192,10 +181,6 @@ void require_hopper(int device, int major, int minor) {
               std::to_string(major) + "." + std::to_string(minor) +
               ", but Octile needs a Hopper GPU (9.0, such as an H100 or H200); use one, or move "
               "the tensors to the cpu");
-}
-
-const void* gemm_entry(int kernel) {
-  return shard_entry(kernel, std::make_integer_sequence<int, kGemmShards>{});
 }
 
 Gpu::Gpu(int index) : index_(index) {
@@ -229,11 +214,11 @@ Gpu::ContextRestorer::~ContextRestorer() {
 }
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current
-void Gpu::launch(const void* entry, const Grid& grid, const void* params,
-                 const LaunchOptions& options) const {
+void Gpu::launch_function(const void* function, const Grid& grid, const void* params,
+                          const LaunchOptions& options) const {
   bool pdl = options.pdl;
   std::array<void*, 2> arguments{const_cast<void*>(params), &pdl};
-  check(cudaLaunchKernelExC(LaunchConfig(grid, options).get(), entry, arguments.data()),
+  check(cudaLaunchKernelExC(LaunchConfig(grid, options).get(), function, arguments.data()),
         "launch a kernel");
 }
 
@@ -244,7 +229,7 @@ void Gpu::copy_to_host(std::span<std::byte> to, const void* from, Stream stream)
 }
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current
-const void* Gpu::load_gemm(const void* cubin) const {
+const void* Gpu::load_cubin(const void* cubin) const {
   const RelaxedCapture relaxed;
   cudaLibrary_t library = nullptr;
   check(cudaLibraryLoadData(&library, cubin, nullptr, nullptr, 0, nullptr, nullptr, 0),
@@ -262,8 +247,9 @@ void Gpu::encode(CUtensorMap& map, const MapGeometry& geometry, DType dtype, int
   std::array<cuuint64_t, 3> strides{};
   std::ranges::copy(geometry.sizes, sizes.begin());
   std::ranges::copy(geometry.stride_bytes, strides.begin());
-  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(k_per_stage(dtype)),
-                                      static_cast<cuuint32_t>(box_rows), 1, 1};
+  const std::array<cuuint32_t, 4> box{
+      static_cast<cuuint32_t>(kSwizzleRowBytes / element_bytes(dtype)),
+      static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
   check(driver().encode_map(
             &map, map_type(dtype), geometry.rank, const_cast<void*>(geometry.address), sizes.data(),
@@ -275,17 +261,6 @@ void Gpu::encode(CUtensorMap& map, const MapGeometry& geometry, DType dtype, int
 }
 
 }  // namespace detail
-
-BuildInfo build_info() {
-#ifdef OCTILE_WATCHDOG
-  constexpr bool kWatchdog = true;
-#else
-  constexpr bool kWatchdog = false;
-#endif
-  return {OCTILE_VERSION,
-          std::to_string(CUDART_VERSION / 1000) + "." + std::to_string(CUDART_VERSION % 1000 / 10),
-          detail::kKernelCount, kWatchdog};
-}
 
 std::vector<GpuInfo> gpus() {
   int count = 0;

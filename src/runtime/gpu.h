@@ -7,9 +7,10 @@
 #include <cstddef>
 #include <span>
 
-#include "gemm/core/map_geometry.h"
-#include "runtime/hardware.h"
 #include "octile/launch.h"
+#include "runtime/hardware.h"
+#include "runtime/kernel.h"
+#include "sm90/tensor_map.h"
 
 namespace octile::detail {
 
@@ -31,15 +32,18 @@ class Gpu {
   /// The part of the GPU that `stream` runs on. In a green context that is not all of it.
   [[nodiscard]] const Hardware& hardware(Stream stream) const;
 
-  /// `params` points to the kernel's first argument. The second is `options.pdl`.
-  void launch(const void* entry, const Grid& grid, const void* params,
-              const LaunchOptions& options) const;
+  template <class Params>
+  void launch(Kernel<Params> kernel, const Grid& grid, const Params& params,
+              const LaunchOptions& options) const {
+    launch_function(kernel.function, grid, &params, options);
+  }
 
   /// Waits for the stream. Only the binding's opt-in checks do that.
   void copy_to_host(std::span<std::byte> to, const void* from, Stream stream) const;
 
-  /// The entry of a cubin's only kernel. It stays loaded, since a graph may hold on to it.
-  [[nodiscard]] const void* load_gemm(const void* cubin) const;
+  /// The function of a cubin's only kernel, which may use all of an SM's shared memory. It stays
+  /// loaded, since a graph may hold on to it.
+  [[nodiscard]] const void* load_cubin(const void* cubin) const;
 
   /// A map with 128-byte swizzled boxes of `box_rows` rows.
   void encode(CUtensorMap& map, const MapGeometry& geometry, DType dtype, int box_rows,
@@ -53,6 +57,9 @@ class Gpu {
     ~ContextRestorer();
   };
 
+  void launch_function(const void* function, const Grid& grid, const void* params,
+                       const LaunchOptions& options) const;
+
   ContextRestorer context_;
   int index_;
 };
@@ -60,6 +67,6 @@ class Gpu {
 /// Throws unless the compute capability is the one that the kernels are built for.
 void require_hopper(int device, int major, int minor);
 
-const void* gemm_entry(int kernel);
+extern const Kernel<int> kProbeKernel;
 
 }  // namespace octile::detail

@@ -1,12 +1,11 @@
-// What the planner knows about a GPU, or about the part of one that a stream has.
+// The facts about a GPU, or about the part of one that a stream has.
 #pragma once
 
-#include <algorithm>
 #include <array>
 
-#include "gemm/core/plan.h"
-
 namespace octile::detail {
+
+inline constexpr int kMaxClusterSize = 8;
 
 struct Hardware {
   /// Each resident CTA also takes 1 KB that the system reserves.
@@ -30,9 +29,8 @@ struct Hardware {
   static constexpr int shared_bytes_per_cta(int ctas_per_sm) {
     return kSharedBytesPerSm / ctas_per_sm - kReservedSharedBytes;
   }
-  static int ctas_that_fit(const Plan& plan) {
-    const int resident_bytes = plan.shared().total_bytes + kReservedSharedBytes;
-    return std::min(plan.shape().ctas_per_sm, kSharedBytesPerSm / resident_bytes);
+  static constexpr int ctas_that_fit(int shared_bytes) {
+    return kSharedBytesPerSm / (shared_bytes + kReservedSharedBytes);
   }
   friend bool operator==(const Hardware&, const Hardware&) = default;
 };

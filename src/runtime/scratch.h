@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <span>
 
-#include "core/portable.h"
 #include "check/checker.h"
+#include "core/portable.h"
 
 namespace octile::detail {
 

@@ -3,8 +3,8 @@
 
 #include <cuda/ptx>
 
-#include "gemm/core/shared_memory.h"
 #include "sm90/grid.cuh"
+#include "sm90/shared_memory.h"
 
 namespace octile::detail {
 

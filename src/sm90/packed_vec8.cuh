@@ -3,14 +3,14 @@
 
 #include <type_traits>
 
-#include "quantize/quantization.h"
+#include "core/quantized.h"
 #include "sm90/vec8.cuh"
 
 namespace octile::detail {
 
 /// Eight inputs, as they lie in memory. 16-bit ones stay packed, to leave room for more CTAs.
 template <DType kType>
-class RawOctet {
+class PackedVec8 {
  public:
   OCTILE_DEVICE void load_vector(const Matrix& matrix, int64_t offset) {
     const auto* source =
@@ -22,7 +22,7 @@ class RawOctet {
   OCTILE_DEVICE void load_elements(const Matrix& matrix, int64_t offset, int count) {
     const Element* source = static_cast<const Element*>(matrix.data) + offset;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i, source += matrix.col_stride) {
+    for (int i = 0; i < kVecSize; ++i, source += matrix.col_stride) {
       if (i < count) words_[i / kPerWord] |= uint32_t{*source} << (i % kPerWord * 16);
     }
   }
@@ -37,13 +37,13 @@ class RawOctet {
   }
 
   /// Keeps, in each place, the larger of this magnitude and the other's.
-  OCTILE_DEVICE void raise_to(const RawOctet& other) {
+  OCTILE_DEVICE void raise_to(const PackedVec8& other) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) words_[i] = larger(words_[i], other.words_[i]);
   }
 
   [[nodiscard]] OCTILE_DEVICE uint32_t amax_bits() const {
-    RawOctet all;
+    PackedVec8 all;
 #pragma unroll
     for (const uint32_t word : words_) all.words_[0] = larger(all.words_[0], word);
     return greater(magnitude_bits(all[0]), magnitude_bits(all[kPerWord - 1]));
@@ -51,7 +51,7 @@ class RawOctet {
 
  private:
   static constexpr int kPerWord = 4 / element_bytes(kType);
-  static constexpr int kWords = kOctet / kPerWord;
+  static constexpr int kWords = kVecSize / kPerWord;
   using Element = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
 
   /// Of `magnitudes` and the magnitudes of `values`. A NaN is the largest.

@@ -6,7 +6,7 @@
 
 namespace octile::detail {
 
-using Octet = float[kOctet];
+using Vec8 = float[kVecSize];
 
 /// Two BF16 or FP16 values in one register.
 template <DType kType>
@@ -34,7 +34,7 @@ OCTILE_DEVICE uint4 pack_halves(const float* values) {
 }
 
 template <DType kType>
-OCTILE_DEVICE void unpack_halves(uint4 packed, Octet& values) {
+OCTILE_DEVICE void unpack_halves(uint4 packed, Vec8& values) {
   const uint32_t pairs[] = {packed.x, packed.y, packed.z, packed.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -44,13 +44,13 @@ OCTILE_DEVICE void unpack_halves(uint4 packed, Octet& values) {
   }
 }
 
-OCTILE_DEVICE void unpack_quads(float4 low, float4 high, Octet& values) {
-  const Octet all = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+OCTILE_DEVICE void unpack_quads(float4 low, float4 high, Vec8& values) {
+  const Vec8 all = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) values[i] = all[i];
+  for (int i = 0; i < kVecSize; ++i) values[i] = all[i];
 }
 
-OCTILE_DEVICE uint2 pack_e4m3(const Octet& values) {
+OCTILE_DEVICE uint2 pack_e4m3(const Vec8& values) {
   return {__nv_fp8x4_e4m3(float4{values[0], values[1], values[2], values[3]}).__x,
           __nv_fp8x4_e4m3(float4{values[4], values[5], values[6], values[7]}).__x};
 }
@@ -62,12 +62,12 @@ OCTILE_DEVICE void store_e4m3(uint8_t* target, int64_t stride, uint2 packed, int
     *reinterpret_cast<uint2*>(target) = packed;
   } else {
 #pragma unroll 1
-    for (int i = 0; i < lesser(count, int{kOctet}); ++i)
+    for (int i = 0; i < lesser(count, int{kVecSize}); ++i)
       target[i * stride] = __byte_perm(packed.x, packed.y, i);
   }
 }
 
-OCTILE_DEVICE void load_octet(const void* data, int64_t index, DType dtype, Octet& values) {
+OCTILE_DEVICE void load_vec8(const void* data, int64_t index, DType dtype, Vec8& values) {
   if (dtype == DType::kFloat32) {
     const auto* quads = reinterpret_cast<const float4*>(static_cast<const float*>(data) + index);
     unpack_quads(quads[0], quads[1], values);
@@ -82,7 +82,7 @@ OCTILE_DEVICE void load_octet(const void* data, int64_t index, DType dtype, Octe
   }
 }
 
-OCTILE_DEVICE void store_octet(void* data, int64_t index, DType dtype, const Octet& values) {
+OCTILE_DEVICE void store_vec8(void* data, int64_t index, DType dtype, const Vec8& values) {
   if (dtype == DType::kBFloat16) {
     *reinterpret_cast<uint4*>(static_cast<uint16_t*>(data) + index) =
         pack_halves<DType::kBFloat16>(values);
@@ -99,22 +99,22 @@ OCTILE_DEVICE void store_octet(void* data, int64_t index, DType dtype, const Oct
 }
 
 /// Loads up to `count` elements in any strides, and zeros after them. `col` is a multiple of 8.
-OCTILE_DEVICE void load_partial_octet(const Matrix& matrix, int row, int col, int count,
-                                      Octet& values) {
-  if (count >= kOctet && matrix.has_aligned_octets()) {
-    return load_octet(matrix.data, matrix.offset(0, row, col), matrix.dtype, values);
+OCTILE_DEVICE void load_partial_vec8(const Matrix& matrix, int row, int col, int count,
+                                     Vec8& values) {
+  if (count >= kVecSize && matrix.has_aligned_vec8s()) {
+    return load_vec8(matrix.data, matrix.offset(0, row, col), matrix.dtype, values);
   }
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) values[i] = i < count ? matrix.load(0, row, col + i) : 0.0F;
+  for (int i = 0; i < kVecSize; ++i) values[i] = i < count ? matrix.load(0, row, col + i) : 0.0F;
 }
 
-OCTILE_DEVICE void store_partial_octet(const Matrix& matrix, int row, int col, int count,
-                                       const Octet& values) {
-  if (count >= kOctet && matrix.has_aligned_octets()) {
-    return store_octet(matrix.data, matrix.offset(0, row, col), matrix.dtype, values);
+OCTILE_DEVICE void store_partial_vec8(const Matrix& matrix, int row, int col, int count,
+                                      const Vec8& values) {
+  if (count >= kVecSize && matrix.has_aligned_vec8s()) {
+    return store_vec8(matrix.data, matrix.offset(0, row, col), matrix.dtype, values);
   }
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
+  for (int i = 0; i < kVecSize; ++i) {
     if (i < count) matrix.store(0, row, col + i, values[i]);
   }
 }

@@ -7,7 +7,7 @@
 //     d[4j + 2], d[4j + 3]    row l / 4 + 8,  the same columns
 #pragma once
 
-#include "gemm/core/shared_memory.h"
+#include "sm90/shared_memory.h"
 #include "sm90/wgmma_instruction.cuh"
 
 namespace octile::detail {
@@ -70,7 +70,7 @@ OCTILE_DEVICE void issue_dots(float (&dots)[kCount], MatrixDescriptor left,
                               MatrixDescriptor right) {
   constexpr int kBytesPerWgmma = 32;
 #pragma unroll
-  for (int k = 0; k < kStageRowBytes; k += kBytesPerWgmma) {
+  for (int k = 0; k < kSwizzleRowBytes; k += kBytesPerWgmma) {
     wgmma<2 * kCount, kOperands>(dots, (left + k).of_swizzled_rows(),
                                  (right + k).of_swizzled_rows(), /*add=*/k);
   }

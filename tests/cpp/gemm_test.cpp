@@ -1,4 +1,4 @@
-#include "gemm/plan/candidates.h"
+#include "gemm/select_plan.h"
 #include "support/device_test.h"
 #include "support/throws.h"
 

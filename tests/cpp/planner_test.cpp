@@ -7,6 +7,8 @@
 #include <cmath>
 
 #include "gemm/check.h"
+#include "gemm/plan/legality.h"
+#include "gemm/select_plan.h"
 #include "support/random.h"
 #include "support/throws.h"
 
@@ -71,7 +73,7 @@ void check_plans(const PlanRequest& request) {
   for (const Candidate& candidate : candidates) {
     ASSERT_NO_FATAL_FAILURE(check_candidate(candidate, request));
   }
-  ASSERT_TRUE(is_legal(choose_plan(request), request));
+  ASSERT_TRUE(is_legal(select_plan(request).plan, request));
 }
 
 TEST(Planner, OffersOnlySoundPlansAndAlwaysOne) {
@@ -101,7 +103,7 @@ TEST(Planner, FillsTheSmsOfALongProductWithFewRows) {
   for (const Candidate& candidate : candidate_plans(request)) {
     const Plan& plan = candidate.plan;
     const bool has_more_ctas_than_sms = plan.clusters * plan.cluster.size() > request.hardware.sms;
-    EXPECT_TRUE(has_more_ctas_than_sms || Hardware::ctas_that_fit(plan) == 1);
+    EXPECT_TRUE(has_more_ctas_than_sms || ctas_that_fit(plan) == 1);
   }
 }
 
@@ -111,7 +113,7 @@ TEST(Planner, RemembersNoPlanForAnotherRequest) {
     PlanRequest request = random_request(random);
     for (const bool batch_invariant : {false, true, false}) {
       request.batch_invariant = batch_invariant;
-      ASSERT_TRUE(is_legal(choose_plan(request), request)) << "seed " << seed;
+      ASSERT_TRUE(is_legal(select_plan(request).plan, request)) << "seed " << seed;
     }
   }
 }
@@ -128,9 +130,9 @@ TEST(Planner, TakesAForcedPlanOnlyWhereItIsLegal) {
   one_sm.num_sms = 1;
 
   plan_probe().forced = split->plan;
-  EXPECT_TRUE(choose_plan(request) == split->plan);
-  EXPECT_TRUE(throws("not legal", [&] { choose_plan(invariant); }));
-  EXPECT_TRUE(throws("not legal", [&] { choose_plan(one_sm); }));
+  EXPECT_TRUE(select_plan(request).plan == split->plan);
+  EXPECT_TRUE(throws("not legal", [&] { select_plan(invariant); }));
+  EXPECT_TRUE(throws("not legal", [&] { select_plan(one_sm); }));
   plan_probe().forced.reset();
 }
 

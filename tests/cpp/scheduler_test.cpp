@@ -57,9 +57,9 @@ struct Schedule {
     }
   }
 
-  [[nodiscard]] Queue queue_of(Seat seat) const {
+  [[nodiscard]] Queue queue_of(GridPosition position) const {
     Queue queue;
-    Scheduler<SingleLane> scheduler(groups, tiling, seat);
+    Scheduler<SingleLane> scheduler(groups, tiling, position);
     while (scheduler.advance()) {
       EXPECT_TRUE(scheduler.holds_tile());
       queue.push_back(scheduler.tile());
@@ -210,12 +210,12 @@ auto all_of(const Tile& tile) {
   return std::tuple{rows_of(tile), cols_of(tile), depth_of(tile), tile.padding_rows};
 }
 
-void check_shortcut(const Schedule& schedule, Seat seat) {
+void check_shortcut(const Schedule& schedule, GridPosition position) {
   const Groups& groups = schedule.workload.groups();
-  const Queue& expected = schedule.grid[seat.cluster][seat.rank];
-  const Tile first = first_tile(groups.count, groups.extent, schedule.tiling, seat);
+  const Queue& expected = schedule.grid[position.cluster][position.rank];
+  const Tile first = first_tile(groups.count, groups.extent, schedule.tiling, position);
   ASSERT_EQ(first.exists(), !expected.empty());
-  Scheduler<SingleLane> scheduler(groups, schedule.tiling, seat);
+  Scheduler<SingleLane> scheduler(groups, schedule.tiling, position);
   scheduler.skip_first();
   ASSERT_EQ(scheduler.advance(), expected.size() > 1);
   if (expected.empty()) return;
@@ -230,8 +230,8 @@ TEST(FirstTile, IsTheOneThatTheSchedulerWouldYield) {
     const Schedule schedule(Grouping::kUniform, seed);
     const auto clusters = static_cast<int>(schedule.grid.size());
     for (int cluster = 0; cluster < clusters; ++cluster) {
-      const Seat seat{cluster, clusters, cluster % schedule.tiling.cluster.size()};
-      ASSERT_NO_FATAL_FAILURE(check_shortcut(schedule, seat)) << "seed " << seed;
+      const GridPosition position{cluster, clusters, cluster % schedule.tiling.cluster.size()};
+      ASSERT_NO_FATAL_FAILURE(check_shortcut(schedule, position)) << "seed " << seed;
     }
   }
 }

@@ -1,11 +1,11 @@
-// The GEMM kernels that are compiled. To add one, add a line to kKernels.
+// The GEMM kernels that are compiled. To add one, add a line to kPlainKernels.
 #pragma once
 
 #include <array>
 
-#include "gemm/epilogue/kinds.h"
 #include "core/numeric.h"
 #include "gemm/core/tile.h"
+#include "gemm/epilogue/kinds.h"
 
 namespace octile::detail {
 
@@ -94,15 +94,6 @@ struct KernelShape {
   }
 };
 
-/// Such a tile's output is one block wide, so that it can be quantized on the spot.
-constexpr KernelShape activating(EpilogueKind epilogue, Layout layout, int math_groups) {
-  return {.layout = layout,
-          .math_groups = math_groups,
-          .slabs = 1,
-          .width = parts_of(epilogue) * kBlock,
-          .epilogue = epilogue};
-}
-
 constexpr KernelShape side_by_side(int slabs, int width) {
   return {.layout = Layout::kPerBlock,
           .math_groups = 2,
@@ -118,7 +109,7 @@ constexpr KernelShape for_lists(KernelShape shape, DType operands = DType::kFloa
 }
 
 /// Layout, warpgroups, slabs, width, and how many CTAs share an SM if more than one do.
-inline constexpr std::array kKernels = std::to_array<KernelShape>({
+inline constexpr std::array kPlainKernels = std::to_array<KernelShape>({
     {Layout::kSwapped, 1, 1, 16, 4},
     {Layout::kSwapped, 1, 1, 32, 4},
     {Layout::kPerBlock, 1, 1, 32, 4},
@@ -147,9 +138,6 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     {Layout::kPerRow, 2, 1, 128},
     {Layout::kPerRow, 2, 2, 96},
     {Layout::kPerRow, 3, 1, 128},
-    activating(EpilogueKind::kGated, Layout::kPerBlock, 1),
-    activating(EpilogueKind::kGated, Layout::kPerBlock, 2),
-    activating(EpilogueKind::kGated, Layout::kPerRow, 2),
     for_lists({Layout::kSwapped, 2, 1, 64}),
     for_lists({Layout::kPerBlock, 2, 1, 128}),
     for_lists({Layout::kPerBlock, 2, 1, 256}),
@@ -157,10 +145,30 @@ inline constexpr std::array kKernels = std::to_array<KernelShape>({
     for_lists(side_by_side(2, 128)),
     for_lists({Layout::kPerBlock, 2, 1, 256}, DType::kBFloat16),
     for_lists({Layout::kPerBlock, 2, 1, 256}, DType::kFloat16),
-    activating(EpilogueKind::kSquaredRelu, Layout::kPerBlock, 1),
-    activating(EpilogueKind::kSquaredRelu, Layout::kPerBlock, 2),
-    activating(EpilogueKind::kSquaredRelu, Layout::kPerRow, 2),
 });
+
+/// These are compiled for each epilogue with an activation. Their output is one block wide, so that
+/// it can be quantized on the spot.
+inline constexpr std::array kActivatingKernels = std::to_array<KernelShape>({
+    {Layout::kPerBlock, 1, 1, kBlock},
+    {Layout::kPerBlock, 2, 1, kBlock},
+    {Layout::kPerRow, 2, 1, kBlock},
+});
+
+inline constexpr auto kKernels = [] {
+  constexpr int kCount = kPlainKernels.size() + (Epilogues::kCount - 1) * kActivatingKernels.size();
+  std::array<KernelShape, kCount> all{};
+  int next = 0;
+  for (const KernelShape& shape : kPlainKernels) all[next++] = shape;
+  for (int position = 1; position < Epilogues::kCount; ++position) {
+    for (KernelShape shape : kActivatingKernels) {
+      shape.epilogue = EpilogueKind{position};
+      shape.width *= shape.parts();
+      all[next++] = shape;
+    }
+  }
+  return all;
+}();
 
 inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
 

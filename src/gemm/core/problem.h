@@ -1,10 +1,10 @@
-// A validated product, in the one form that the planner and both back ends take.
+// One product's matrices and sizes, in the form that the kernels and the CPU back end share.
 #pragma once
 
-#include "gemm/epilogue/kinds.h"
 #include "core/groups.h"
 #include "core/matrix.h"
 #include "gemm/core/output.h"
+#include "gemm/epilogue/kinds.h"
 
 namespace octile::detail {
 

@@ -1,7 +1,7 @@
 // Deals the jobs of all groups out to the clusters, like cards.
 //
-// Sorted groups are dealt in passes, one for each grade. Then clusters get much the same work, and
-// neighbours, which read the same weights, stay in step.
+// Sorted groups are dealt in passes, one for each height class. Then clusters get much the same
+// work, and neighbours, which read the same weights, stay in step.
 #pragma once
 
 #include "core/groups.h"
@@ -10,20 +10,22 @@
 namespace octile::detail {
 
 /// A CTA's place in the grid.
-struct Seat {
+struct GridPosition {
   int cluster;
   int clusters;
   int rank;
 };
 
 /// A CTA's first tile when all `count` groups have one extent, found without reading them in turn.
-OCTILE_PORTABLE Tile first_tile(int count, const Extent& extent, const Tiling& tiling, Seat seat) {
+OCTILE_PORTABLE Tile first_tile(int count, const Extent& extent, const Tiling& tiling,
+                                GridPosition position) {
   const int jobs = tiling.jobs(extent);
-  if (seat.cluster >= int64_t{count} * jobs) return {};
-  const int group = seat.cluster < jobs ? 0 : seat.cluster / jobs;
+  if (position.cluster >= int64_t{count} * jobs) return {};
+  const int group = position.cluster < jobs ? 0 : position.cluster / jobs;
   Tile tile = tiling.tile_of({.index = group, .extent = extent},
-                             {seat.cluster - group * jobs, seat.cluster, seat.clusters}, seat.rank);
-  tile.is_last = seat.cluster + seat.clusters >= int64_t{count} * jobs;
+                             {position.cluster - group * jobs, position.cluster, position.clusters},
+                             position.rank);
+  tile.is_last = position.cluster + position.clusters >= int64_t{count} * jobs;
   return tile;
 }
 
@@ -31,19 +33,19 @@ OCTILE_PORTABLE Tile first_tile(int count, const Extent& extent, const Tiling& t
 template <class Lanes>
 class Scheduler {
  public:
-  OCTILE_PORTABLE Scheduler(const Groups& groups, const Tiling& tiling, Seat seat)
+  OCTILE_PORTABLE Scheduler(const Groups& groups, const Tiling& tiling, GridPosition position)
       : reader_(groups),
         tiling_(tiling),
-        seat_(seat),
+        position_(position),
         is_sorted_(groups.is_sorted),
-        job_(seat.cluster - seat.clusters) {}
+        job_(position.cluster - position.clusters) {}
 
   /// For a caller that has it from `first_tile`.
-  OCTILE_PORTABLE void skip_first() { job_ += seat_.clusters; }
+  OCTILE_PORTABLE void skip_first() { job_ += position_.clusters; }
 
   /// Moves on to the next tile. Returns false when there is none.
   OCTILE_PORTABLE bool advance() {
-    job_ += seat_.clusters;
+    job_ += position_.clusters;
     while (job_ >= window_end_) {
       if (reader_.done() && !start_next_pass()) return false;
       group_ = reader_.next();
@@ -66,37 +68,37 @@ class Scheduler {
   }
 
   [[nodiscard]] OCTILE_PORTABLE Tile tile() const {
-    Tile tile =
-        tiling_.tile_of(group_, {job_ - group_jobs_.begin, job_, seat_.clusters}, seat_.rank);
-    tile.is_last = reader_.done() && grades_left_ == 0 && job_ + seat_.clusters >= window_end_;
+    Tile tile = tiling_.tile_of(group_, {job_ - group_jobs_.begin, job_, position_.clusters},
+                                position_.rank);
+    tile.is_last = reader_.done() && classes_left_ == 0 && job_ + position_.clusters >= window_end_;
     return tile;
   }
 
  private:
   OCTILE_PORTABLE bool start_next_pass() {
-    if (grades_left_ == 0) return false;
-    grade_ = grades_left_ & -grades_left_;
-    grades_left_ -= grade_;
+    if (classes_left_ == 0) return false;
+    class_ = classes_left_ & -classes_left_;
+    classes_left_ -= class_;
     reader_.restart();
     return true;
   }
 
-  /// Also notes the grades that later passes will take.
+  /// Also notes the height classes that later passes will take.
   OCTILE_PORTABLE int jobs_in_this_pass(const Extent& extent) {
     const int jobs = tiling_.jobs(extent);
     if (!is_sorted_) return jobs;
-    const unsigned grade = jobs > 0 ? 1U << tiling_.grade(extent) : 0;
-    grades_left_ |= Lanes::union_of(grade > grade_ ? grade : 0);
-    return grade == grade_ ? jobs : 0;
+    const unsigned bit = jobs > 0 ? 1U << tiling_.height_class(extent) : 0;
+    classes_left_ |= Lanes::union_of(bit > class_ ? bit : 0);
+    return bit == class_ ? jobs : 0;
   }
 
   GroupReader<Lanes> reader_;
   Tiling tiling_;
-  Seat seat_;
+  GridPosition position_;
   bool is_sorted_;
-  // With a bit for each grade.
-  unsigned grade_ = 1;
-  unsigned grades_left_ = 0;
+  // This pass's height class and those still to come, with a bit for each.
+  unsigned class_ = 1;
+  unsigned classes_left_ = 0;
   int job_;
   int window_end_ = 0;
   Group group_;

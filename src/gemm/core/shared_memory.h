@@ -10,26 +10,14 @@
 
 #include "gemm/core/kernel_table.h"
 #include "gemm/core/problem.h"
+#include "sm90/shared_memory.h"
 
 namespace octile::detail {
 
-/// An mbarrier. sm90/barrier.cuh has its operations.
-struct Barrier {
-  uint64_t state;
-};
-
-/// The 128-byte swizzle repeats every 8 rows, and a matrix must start where it does.
-inline constexpr int kSwizzleRows = 8;
-inline constexpr int kSwizzleBytes = kSwizzleRows * kStageRowBytes;
-
-/// Where a byte of a row lies: the row's 16-byte units are permuted, to spread a column over banks.
-OCTILE_PORTABLE constexpr int swizzled(int row, int byte) {
-  return byte ^ (row % kSwizzleRows * 16);
-}
+static_assert(kStageRowBytes == kSwizzleRowBytes);
 
 inline constexpr int kMaxStages = 32;
 inline constexpr int kMaxMathWarps = 12;
-inline constexpr int kMaxClusterSize = 8;
 
 struct alignas(16) TileSlot {
   Tile tile;

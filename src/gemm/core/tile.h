@@ -123,8 +123,9 @@ struct Tiling {
             lesser(units.end * tile.row_unit, extent.rows)};
   }
 
-  /// Groups of one grade have tiles of the same one or two heights. Grade 0 has only full ones.
-  [[nodiscard]] OCTILE_PORTABLE int grade(const Extent& extent) const {
+  /// Groups of one height class have tiles of the same one or two heights. In class 0 all tiles are
+  /// full.
+  [[nodiscard]] OCTILE_PORTABLE int height_class(const Extent& extent) const {
     const unsigned units = ceil_div(extent.rows, tile.row_unit);
     const unsigned tiles = greater(job_rows(extent) * cluster.rows, 1);
     return 2 * static_cast<int>(tile.rows / tile.row_unit - units / tiles) - (units % tiles != 0);

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <vector>
 
 #include "core/lanes.h"
 #include "gemm/core/scheduler.h"
-#include "runtime/parallel.h"
-#include "quantize/cpu.h"
 #include "gemm/cpu/tile_product.h"
+#include "runtime/parallel.h"
 
 namespace octile::detail::cpu {
 namespace {
@@ -30,7 +30,7 @@ void finish_row(const Problem& problem, const ActivationParams& activation, cons
     return finish_sum(sum, output.column_scales.load_or(1.0F, tile.group, 0, col),
                       output.bias.load_or(0.0F, tile.group, 0, col), scale);
   };
-  with_epilogue(problem.epilogue, [&]<class Kind>(Kind /*kind*/) {
+  Epilogues::with(problem.epilogue, [&]<class Kind>(Kind /*kind*/) {
     const bool is_plain = problem.epilogue == EpilogueKind::kPlain;
     for (int i = 0; i < tile.cols; ++i) {
       std::array<float, Kind::kParts> sums{};
@@ -52,7 +52,7 @@ void store(const Problem& problem, const ActivationParams& activation, const Til
     if (i == tile.rows) std::ranges::fill(values, 0.0F);
     if (activation.quantizes()) {
       activation.store_scale(tile.group, row, tile.first_col,
-                             divide_by_scale(activation.rule, values));
+                             activation.rule.divide_by_scale(values.data(), tile.cols));
     }
     for (int col = 0; col < tile.cols; ++col) {
       problem.output.store(tile.group, row, tile.first_col + col, values[col]);
@@ -96,8 +96,7 @@ void run_cluster(std::span<const Problem> problems, const Groups& groups, const 
   }
 }
 
-}  // namespace
-
+/// `problems` has one problem for each group of a list, and otherwise just one.
 void gemm(std::span<const Problem> problems, const Groups& groups, const Plan& plan,
           const ActivationParams& activation) {
   double operations = 0;
@@ -122,6 +121,7 @@ void unflatten(const Unflattening& job) {
   }
 }
 
+/// The memory of a RowRuns.
 std::vector<RowRun> find_row_runs(const RowIds& ids) {
   std::vector<RowRun> memory(1);
   for (int row = 0; row < ids.rows; ++row) {
@@ -132,6 +132,36 @@ std::vector<RowRun> find_row_runs(const RowIds& ids) {
   }
   *RowRuns::at(memory.data()).count = static_cast<int>(memory.size()) - 1;
   return memory;
+}
+
+}  // namespace
+
+void run(Product product, const Plan& plan, bool sorts_groups) {
+  product.groups.is_sorted = sorts_groups;
+  std::vector<std::byte> padded;
+  if (product.flat_k) {
+    Scratch sizer;
+    Product(product).unflatten_into(sizer);
+    padded.resize(sizer.used());
+    Scratch memory(padded.data());
+    for (const Unflattening& job : product.unflatten_into(memory)) unflatten(job);
+  }
+  std::vector<RowRun> runs;
+  if (product.groups.grouping == Grouping::kRuns) {
+    runs = find_row_runs(product.row_ids());
+    product.groups.routing = runs.data();
+  }
+  gemm({&product.problem, 1}, product.groups, plan, product.activation);
+}
+
+void run_list(std::span<const Problem> problems, const Plan& plan) {
+  std::vector<Extent> extents;
+  extents.reserve(problems.size());
+  for (const Problem& problem : problems) extents.push_back(problem.extent());
+  const Groups groups{.grouping = Grouping::kList,
+                      .count = static_cast<int>(problems.size()),
+                      .routing = extents.data()};
+  gemm(problems, groups, plan, {});
 }
 
 }  // namespace octile::detail::cpu

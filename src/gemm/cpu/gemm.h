@@ -2,22 +2,13 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
-#include "gemm/epilogue/kinds.h"
-#include "gemm/core/flat_groups.h"
 #include "gemm/core/plan.h"
-#include "gemm/core/problem.h"
+#include "gemm/core/product.h"
 
 namespace octile::detail::cpu {
 
-/// `problems` has one problem for each group of a list, and otherwise just one.
-void gemm(std::span<const Problem> problems, const Groups& groups, const Plan& plan,
-          const ActivationParams& activation = {});
-
-void unflatten(const Unflattening& job);
-
-/// The memory of a RowRuns.
-std::vector<RowRun> find_row_runs(const RowIds& ids);
+void run(Product product, const Plan& plan, bool sorts_groups);
+void run_list(std::span<const Problem> problems, const Plan& plan);
 
 }  // namespace octile::detail::cpu

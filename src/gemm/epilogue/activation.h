@@ -1,9 +1,19 @@
 // The settings of the epilogues that apply an activation, and of the quantization that may follow.
 #pragma once
 
-#include "quantize/quantization.h"
+#include "core/quantized.h"
 
 namespace octile::detail {
+
+/// An activation that an epilogue computes, as `Gate::activation` names it.
+struct Activation {
+  const char* name;
+  bool takes_alpha = false;
+  bool takes_beta = false;
+  // What ActivationParams gets. A gate's own alpha multiplies this one.
+  float alpha = 1.0F;
+  float cubic = 0.0F;
+};
 
 struct ActivationParams {
   // A sigmoid is taken of `alpha * g + cubic * g^3`.

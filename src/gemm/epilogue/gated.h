@@ -13,6 +13,14 @@ namespace octile::detail {
 struct Gated {
   static constexpr const char* kName = "gated";
   static constexpr int kParts = 2;
+  static constexpr float kGeluSlope = 1.59576912F;  // 2 * sqrt(2 / pi)
+  static constexpr Activation kActivations[] = {
+      {.name = "silu", .takes_alpha = true, .takes_beta = true},
+      {.name = "gelu_tanh",
+       .takes_beta = true,
+       .alpha = kGeluSlope,
+       .cubic = 0.044715F * kGeluSlope},
+  };
 
   template <class Math, int kCount>
   OCTILE_PORTABLE static void apply(const ActivationParams& params, float* sums) {

@@ -8,6 +8,7 @@ namespace octile::detail {
 struct SquaredRelu {
   static constexpr const char* kName = "relu2";
   static constexpr int kParts = 1;
+  static constexpr Activation kActivations[] = {{.name = "relu2"}};
 
   template <class Math, int kCount>
   OCTILE_PORTABLE static void apply(const ActivationParams& params, float* sums) {

@@ -2,55 +2,18 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
-#include "gemm/core/map_geometry.h"
-#include "runtime/bounded_cache.h"
 #include "gemm/plan/correction.h"
-#include "gemm/plan/cost_model.h"
-#include "gemm/plan/fields.h"
-#include "gemm/tuning/tuning.h"
-#include "octile/error.h"
+#include "gemm/plan/legality.h"
 
 namespace octile::detail {
 namespace {
-
-bool knows_most_jobs(const PlanRequest& request) {
-  return request.grouping == Grouping::kUniform || request.has_few_rows;
-}
-
-int most_jobs(const Plan& plan, const PlanRequest& request) {
-  Extent extent = request.extent();
-  if (request.has_few_rows) extent.rows = PlanRequest::kFewRows;
-  return request.groups * plan.tiling().jobs(extent);
-}
-
-bool suits_scales(const KernelShape& shape, const PlanRequest& request) {
-  switch (shape.layout) {
-    case Layout::kPerBlock: return !request.per_row_weight_scales;
-    case Layout::kPerRow: return request.per_row_weight_scales;
-    case Layout::kOuter: return request.per_row_weight_scales && !request.batch_invariant;
-    default: return true;
-  }
-}
-
-bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
-  return shape.is_list == (request.grouping == Grouping::kList) &&
-         shape.operands == request.operands && shape.epilogue == request.epilogue &&
-         suits_scales(shape, request);
-}
 
 constexpr std::array kSharingClusters =
     std::to_array<ClusterShape>({{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}});
 
 constexpr std::array kOutputBuffers{OutputBuffer::kOneSlot, OutputBuffer::kWholeTile,
                                     OutputBuffer::kInStages, OutputBuffer::kForFeeder};
-
-/// Each CTA's part of a shared operand must start where the swizzle pattern does.
-bool divides_operands(const ClusterShape& cluster, const TileShape& tile) {
-  return tile.rows % (cluster.cols * kSwizzleRows) == 0 &&
-         tile.cols % (cluster.rows * kSwizzleRows) == 0;
-}
 
 /// How many clusters run at once when each SM holds `ctas_per_sm` of their CTAs.
 int cluster_capacity(const PlanRequest& request, int cluster_size, int ctas_per_sm) {
@@ -64,27 +27,6 @@ int choose_clusters(const Plan& plan, const PlanRequest& request, int capacity) 
   if (request.has_few_rows) return std::min(jobs, capacity);
   // The fewest clusters that finish in as few rounds.
   return ceil_div(jobs, ceil_div(jobs, capacity));
-}
-
-/// Whether it is certain that no CTA gets a second tile.
-bool has_one_round(const Plan& plan, const PlanRequest& request) {
-  return knows_most_jobs(request) && plan.clusters >= most_jobs(plan, request);
-}
-
-bool can_buffer_output(const Plan& plan, const PlanRequest& request) {
-  switch (plan.output_buffer) {
-    case OutputBuffer::kOneSlot:
-    case OutputBuffer::kWholeTile: return true;
-    case OutputBuffer::kInStages: return has_one_round(plan, request);
-    // With split K, a CTA's slots hold only a part of its tile.
-    case OutputBuffer::kForFeeder:
-      return plan.shape().feeder_can_store() && plan.cluster.k_splits == 1;
-    default: return false;
-  }
-}
-
-int least_stages(const Plan& plan) {
-  return plan.output_buffer == OutputBuffer::kInStages ? std::max(2, plan.shape().math_groups) : 2;
 }
 
 /// Gives the plan as many stages as it can use and `budget_bytes` hold, which may be too few.
@@ -146,8 +88,7 @@ void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
 
 /// Whether each CTA has an SM to itself, and leaves room on it for one of the next kernel's.
 bool leaves_room(const Plan& plan, const PlanRequest& request) {
-  return plan.clusters * plan.cluster.size() <= request.hardware.sms &&
-         Hardware::ctas_that_fit(plan) > 1;
+  return plan.clusters * plan.cluster.size() <= request.hardware.sms && ctas_that_fit(plan) > 1;
 }
 
 /// Where every SM has room for the next kernel, it should be there before any CTA leaves, or two of
@@ -189,12 +130,12 @@ bool invites_crowding(const Plan& plan, const PlanRequest& request) {
   return rounds > 1 && rounds * request.k_blocks > kMostBlocks;
 }
 
-struct AnalyzedPlan {
+struct EstimatedPlan {
   Plan plan;
-  Analysis analysis;
+  Estimate estimate;
 };
 
-void add_candidates(std::vector<AnalyzedPlan>& plans, const PlanRequest& request, int kernel,
+void add_candidates(std::vector<EstimatedPlan>& plans, const PlanRequest& request, int kernel,
                     ClusterShape cluster) {
   const auto first = std::ssize(plans);
   // An SM is divided into `shares`. Taking only some leaves room for the next kernel to start.
@@ -211,9 +152,9 @@ void add_candidates(std::vector<AnalyzedPlan>& plans, const PlanRequest& request
         fill_with_stages(plan, request, Hardware::shared_bytes_per_cta(shares));
         if (shares > 1 && (is_starved(plan, request) || invites_crowding(plan, request))) continue;
         plan.handover_blocks = choose_handover(plan, request);
-        const auto is_same = [&](const AnalyzedPlan& other) { return other.plan == plan; };
+        const auto is_same = [&](const EstimatedPlan& other) { return other.plan == plan; };
         if (is_legal(plan, request) && std::none_of(plans.begin() + first, plans.end(), is_same)) {
-          plans.push_back({plan, analyze(plan, request)});
+          plans.push_back({plan, Estimate(plan, request)});
         }
       }
     }
@@ -222,59 +163,26 @@ void add_candidates(std::vector<AnalyzedPlan>& plans, const PlanRequest& request
 
 /// Corrects only the plans that the rough model puts near the front. That saves time, and bounds
 /// the harm that the correction can do on a product unlike any that it was fitted to.
-std::vector<Candidate> ranked(const std::vector<AnalyzedPlan>& plans) {
+std::vector<Candidate> ranked(const std::vector<EstimatedPlan>& plans, const PlanRequest& request) {
   constexpr double kNearness = 1.3;
   double least_us = HUGE_VAL;
-  for (const auto& [plan, analysis] : plans) least_us = std::min(least_us, analysis.rough_us);
+  for (const auto& [plan, estimate] : plans) least_us = std::min(least_us, estimate.total_us);
   std::vector<Candidate> candidates;
   candidates.reserve(plans.size());
-  for (const auto& [plan, analysis] : plans) {
-    const bool is_near = analysis.rough_us <= kNearness * least_us;
-    const double factor = is_near ? correction(analysis.traits) : kGreatestCorrection;
-    candidates.push_back({plan, analysis.rough_us * factor});
+  for (const auto& [plan, estimate] : plans) {
+    const bool is_near = estimate.total_us <= kNearness * least_us;
+    const double factor =
+        is_near ? correction(features_of(plan, request, estimate)) : kGreatestCorrection;
+    candidates.push_back({plan, estimate.total_us * factor});
   }
   std::ranges::stable_sort(candidates, {}, &Candidate::estimated_us);
   return candidates;
 }
 
-int row_alignment(const Problem& problem) {
-  const Matrix& weights = problem.weights;
-  if (!tma_can_address(weights, problem.weight_rows())) return kStageRowBytes;  // once repacked
-  return static_cast<int>(
-      std::gcd(weights.row_stride * element_bytes(weights.dtype), kStageRowBytes));
-}
-
-struct RequestHash {
-  size_t operator()(const PlanRequest& request) const {
-    size_t hash = 0;
-    std::apply([&](auto... field) { ((hash = hash * 1000003 + static_cast<int>(field)), ...); },
-               request_fields(request));
-    return hash;
-  }
-};
-
 }  // namespace
 
-PlanRequest request_for(const Problem& problem, const Hardware& hardware,
-                        const ExecutionOptions& options) {
-  const Output& output = problem.output;
-  // So that a part of a GPU neither takes nor replaces the plans that were tuned on all of it.
-  const bool fills_part = hardware.is_partial && options.num_sms == 0;
-  return {.hardware = hardware,
-          .rows = problem.m,
-          .cols = problem.n,
-          .k_blocks = problem.extent().k_blocks,
-          .operands = problem.tokens.dtype,
-          .output_bytes = element_bytes(output.values.dtype) * (output.accumulate ? 2 : 1),
-          .per_row_weight_scales = problem.weight_scales.differ_within_block(),
-          .batch_invariant = options.batch_invariant,
-          .num_sms = fills_part ? hardware.sms : options.num_sms,
-          .epilogue = problem.epilogue,
-          .row_alignment = row_alignment(problem)};
-}
-
 std::vector<Candidate> candidate_plans(const PlanRequest& request) {
-  std::vector<AnalyzedPlan> plans;
+  std::vector<EstimatedPlan> plans;
   for (int kernel = 0; kernel < kKernelCount; ++kernel) {
     if (!kernel_serves(kKernels[kernel], request)) continue;
     const TileShape tile = kKernels[kernel].tile();
@@ -292,55 +200,7 @@ std::vector<Candidate> candidate_plans(const PlanRequest& request) {
       }
     }
   }
-  return ranked(plans);
-}
-
-bool is_legal(const Plan& plan, const PlanRequest& request) {
-  const auto within = [](int value, int low, int high) { return low <= value && value <= high; };
-  const auto is_side = [](int ctas) { return ctas == 1 || ctas == 2 || ctas == 4; };
-  const ClusterShape& cluster = plan.cluster;
-  const bool well_formed = within(plan.kernel, 0, kKernelCount - 1) && is_side(cluster.rows) &&
-                           is_side(cluster.cols) &&
-                           within(cluster.k_splits, 1, kMaxClusterSize / cluster.sharers()) &&
-                           within(plan.clusters, 1, 1 << 16) && plan.band >= 1 &&
-                           plan.prefetch_blocks >= 0 && plan.handover_blocks >= 0;
-  if (!well_formed || !kernel_serves(plan.shape(), request)) return false;
-  if (request.hardware.clusters[cluster.size()] == 0) return false;
-  if (!divides_operands(cluster, plan.shape().tile())) return false;
-  if (!within(plan.stages, least_stages(plan), kMaxStages)) return false;
-  if (!can_buffer_output(plan, request)) return false;
-  if (plan.shared().total_bytes > Hardware::shared_bytes_per_cta(1)) return false;
-  if (request.limits_sms() && plan.clusters * cluster.size() > request.num_sms) return false;
-  return cluster.k_splits == 1 ||
-         (plan.shape().can_split_k() && !request.batch_invariant && has_one_round(plan, request));
-}
-
-Choice choose(const PlanRequest& request) {
-  PlanProbe& probe = plan_probe();
-  probe.last_request = request;
-  if (probe.forced) {
-    if (!is_legal(*probe.forced, request)) {
-      throw InvalidArgument("the forced plan is not legal for this problem");
-    }
-    return probe.last_choice = {*probe.forced, probe.forced_kernel};
-  }
-
-  // Room for a model's few shapes at every token count of a long prefill, in about 25 MB.
-  thread_local BoundedCache<PlanRequest, Choice, RequestHash> cache(1 << 17);
-  thread_local int cache_epoch = 0;
-  if (const int epoch = tuning_epoch.load(std::memory_order_relaxed); epoch != cache_epoch) {
-    cache.clear();
-    cache_epoch = epoch;
-  }
-  return probe.last_choice = cache.get(request, [&] {
-    const std::optional<Choice> tuned = tuned_choice(request);
-    return tuned ? *tuned : Choice{candidate_plans(request).front().plan};
-  });
-}
-
-PlanProbe& plan_probe() {
-  thread_local PlanProbe probe;
-  return probe;
+  return ranked(plans, request);
 }
 
 }  // namespace octile::detail

@@ -8,8 +8,15 @@ namespace {
 
 template <size_t kInputs, size_t kOutputs>
 struct Layer {
-  float weights[kInputs * kOutputs];  // a row for each input
-  float biases[kOutputs];
+  std::array<float, kInputs * kOutputs> weights;  // a row for each input
+  std::array<float, kOutputs> biases;
+
+  /// `values` are the weights and then the biases, in ten-thousandths.
+  constexpr explicit Layer(const int16_t (&values)[(kInputs + 1) * kOutputs]) {
+    const auto scaled = [](int16_t value) { return static_cast<float>(value) / 10000; };
+    std::transform(values, values + weights.size(), weights.begin(), scaled);
+    std::transform(values + weights.size(), std::end(values), biases.begin(), scaled);
+  }
 };
 
 #include "gemm/plan/correction_weights.inc"
@@ -17,7 +24,7 @@ struct Layer {
 template <size_t kInputs, size_t kOutputs>
 std::array<float, kOutputs> through(const Layer<kInputs, kOutputs>& layer,
                                     const std::array<float, kInputs>& inputs) {
-  std::array<float, kOutputs> outputs = std::to_array(layer.biases);
+  std::array<float, kOutputs> outputs = layer.biases;
   for (size_t input = 0; input < kInputs; ++input) {
     if (inputs[input] == 0) continue;
     for (size_t i = 0; i < kOutputs; ++i)
@@ -33,8 +40,10 @@ auto rectified(auto values) {
 
 }  // namespace
 
-double correction(const Traits& traits) {
-  const auto hidden = rectified(through(kLayer1, rectified(through(kLayer0, traits))));
+double correction(const Features& features) {
+  std::array<float, std::tuple_size_v<Features>> inputs{};
+  std::ranges::transform(features, inputs.begin(), &Feature::value);
+  const auto hidden = rectified(through(kLayer1, rectified(through(kLayer0, inputs))));
   return std::exp(std::tanh(through(kLayer2, hidden)[0]));
 }
 

@@ -3,13 +3,13 @@
 
 #include <numbers>
 
-#include "gemm/plan/cost_model.h"
+#include "gemm/plan/features.h"
 
 namespace octile::detail {
 
 inline constexpr double kGreatestCorrection = std::numbers::e;
 
 /// A factor for the rough time.
-double correction(const Traits& traits);
+double correction(const Features& features);
 
 }  // namespace octile::detail

@@ -4,7 +4,7 @@
 
 #include <tuple>
 
-#include "gemm/plan/candidates.h"
+#include "gemm/plan/request.h"
 
 namespace octile::detail {
 

@@ -1,28 +1,18 @@
 #include "gemm/sm90/descriptors.h"
 
 #include <algorithm>
-#include <utility>
+
+#include "gemm/core/map_geometry.h"
 
 namespace octile::detail {
 namespace {
-
-std::optional<RepackParams> plan_repack(Matrix& operand, int groups, int rows, int k,
-                                        Scratch& scratch) {
-  if (rows == 0 || k == 0 || tma_can_address(operand, rows)) return std::nullopt;
-  const int matrices = operand.group_stride != 0 ? groups : 1;
-  const int64_t pitch = round_up(k, k_per_stage(operand.dtype));
-  const int64_t matrix_size = rows * pitch;
-  const Matrix copy{scratch.take(matrices * matrix_size * element_bytes(operand.dtype)),
-                    matrices > 1 ? matrix_size : 0, pitch, 1, operand.dtype};
-  return RepackParams{std::exchange(operand, copy), copy, matrices, rows, k};
-}
 
 bool heads_are_multiples_of(const Output& output, int cols) {
   return output.head_gap == 0 || (output.head_cols % cols == 0 && output.head_left % cols == 0);
 }
 
 /// The rows that tiles can have of an operand, in ascending order.
-using Heights = std::array<int, Binding::kTokenRungs>;
+using Heights = std::array<int, Descriptors::kTokenBoxes>;
 
 Heights token_heights(const Problem& problem, const Tiling& tiling, bool rows_are_known) {
   const int full = tiling.tile.rows;
@@ -46,42 +36,21 @@ Heights weight_heights(const Problem& problem, int full, bool cols_are_known) {
   return {problem.n % full, std::min(problem.n, full)};
 }
 
-template <int kRungs>
-void bind_operand(CUtensorMap (&maps)[kRungs], BoxLadder<kRungs>& ladder, const Gpu& gpu,
-                  const MapGeometry& geometry, DType dtype, const Heights& heights, int sharers,
-                  bool fetch_ahead) {
+template <int kCapacity>
+void encode_operand(CUtensorMap (&maps)[kCapacity], BoxHeights<kCapacity>& boxes, const Gpu& gpu,
+                    const MapGeometry& geometry, DType dtype, const Heights& heights, int sharers,
+                    bool fetch_ahead) {
   int tallest = 0;
   for (const int rows : heights) {
     // Each part of a shared operand must start where the swizzle does.
     const int box_rows = sharers > 1 ? round_up(ceil_div(rows, sharers), kSwizzleRows) : rows;
     if (box_rows <= tallest) continue;
-    gpu.encode(maps[ladder.rungs], geometry, dtype, box_rows, fetch_ahead);
-    ladder.box_rows[ladder.rungs++] = tallest = box_rows;
+    gpu.encode(maps[boxes.count], geometry, dtype, box_rows, fetch_ahead);
+    boxes.box_rows[boxes.count++] = tallest = box_rows;
   }
 }
 
 }  // namespace
-
-Repacks::Repacks(Problem& problem, int groups, Scratch& scratch)
-    : tokens(plan_repack(problem.tokens, groups, problem.m, problem.k, scratch)),
-      weights(plan_repack(problem.weights, groups, problem.weight_rows(), problem.k, scratch)) {}
-
-int copy_ctas(const Gpu& gpu, const ExecutionOptions& options) {
-  constexpr int kCtasPerSm = 8;
-  const int sms = gpu.hardware(options.stream).sms;
-  return options.num_sms > 0 && options.num_sms < sms ? options.num_sms : sms * kCtasPerSm;
-}
-
-void Repacks::launch(const Gpu& gpu, const ExecutionOptions& options) const {
-  for (const auto& job : {tokens, weights}) {
-    if (!job) continue;
-    const int most_ctas = copy_ctas(gpu, options);
-    const int64_t tiles = int64_t{job->matrices} * ceil_div(job->rows, RepackParams::kTile) *
-                          ceil_div(job->cols, RepackParams::kTile);
-    gpu.launch(repack_entry(), {std::min<int64_t>(tiles, most_ctas), RepackParams::kThreads}, &*job,
-               options);
-  }
-}
 
 bool suits_tma_store(const Problem& problem, const KernelShape& shape) {
   const Output& output = problem.output;
@@ -98,39 +67,29 @@ bool suits_tma_store(const Problem& problem, const KernelShape& shape) {
 }
 
 void note_alignment(Output& output) {
-  output.vectorized = output.values.has_aligned_octets() &&
-                      heads_are_multiples_of(output, kOctet) && output.head_gap % kOctet == 0;
+  output.vectorized = output.values.has_aligned_vec8s() &&
+                      heads_are_multiples_of(output, kVecSize) && output.head_gap % kVecSize == 0;
 }
 
-void bind(Binding& binding, const Gpu& gpu, const Problem& problem, int groups, const Plan& plan,
-          bool rows_are_known) {
-  binding.describe(problem, suits_tma_store(problem, plan.shape()));
+void encode_descriptors(Descriptors& descriptors, const Gpu& gpu, const Problem& problem,
+                        int groups, const Plan& plan, bool rows_are_known) {
+  descriptors.describe(problem, suits_tma_store(problem, plan.shape()));
   const Tiling tiling = plan.tiling();
   if (problem.k > 0) {
-    bind_operand(binding.token_maps, binding.token_boxes, gpu,
-                 operand_geometry(problem.tokens, groups, problem.m, problem.k),
-                 problem.tokens.dtype, token_heights(problem, tiling, rows_are_known),
-                 plan.cluster.cols, plan.fetch_ahead);
-    bind_operand(binding.weight_maps, binding.weight_boxes, gpu,
-                 operand_geometry(problem.weights, groups, problem.weight_rows(), problem.k),
-                 problem.weights.dtype,
-                 weight_heights(problem, tiling.tile.cols, !plan.shape().is_list),
-                 plan.cluster.rows, plan.fetch_ahead);
+    encode_operand(descriptors.token_maps, descriptors.token_boxes, gpu,
+                   operand_geometry(problem.tokens, groups, problem.m, problem.k),
+                   problem.tokens.dtype, token_heights(problem, tiling, rows_are_known),
+                   plan.cluster.cols, plan.fetch_ahead);
+    encode_operand(descriptors.weight_maps, descriptors.weight_boxes, gpu,
+                   operand_geometry(problem.weights, groups, problem.weight_rows(), problem.k),
+                   problem.weights.dtype,
+                   weight_heights(problem, tiling.tile.cols, !plan.shape().is_list),
+                   plan.cluster.rows, plan.fetch_ahead);
   }
-  if (binding.has_output_map) {
-    gpu.encode(binding.output_map, output_geometry(problem, groups), problem.output.values.dtype,
-               kWarpRows, /*fetch_ahead=*/false);
+  if (descriptors.has_output_map) {
+    gpu.encode(descriptors.output_map, output_geometry(problem, groups),
+               problem.output.values.dtype, kWarpRows, /*fetch_ahead=*/false);
   }
-}
-
-void launch_gemm(const Gpu& gpu, GemmParams& params, const LaunchOptions& options,
-                 const void* specialized) {
-  const Plan& plan = params.plan;
-  params.shared = plan.shared();
-  gpu.launch(specialized != nullptr ? specialized : gemm_entry(plan.kernel),
-             {int64_t{plan.clusters} * plan.cluster.size(), plan.shape().threads(),
-              plan.cluster.size(), params.shared.total_bytes},
-             &params, options);
 }
 
 }  // namespace octile::detail

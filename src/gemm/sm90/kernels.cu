@@ -1,25 +1,28 @@
 // Compiles one shard of the kernel table.
+#include "gemm/sm90/kernels.h"
+
 #include <utility>
 
-#include "gemm/sm90/setup/kernels.h"
 #include "gemm/sm90/kernel/gemm_kernel.cuh"
 
 namespace octile::detail {
 namespace {
 
-template <int kShard, int... kPosition>
-const void* entry(int position, std::integer_sequence<int, kPosition...> /*positions*/) {
-  const std::array kernels{&gemm_kernel<Config<kShard + kPosition * kGemmShards>>...};
-  return reinterpret_cast<const void*>(kernels[position]);
+template <int... kPosition>
+auto register_shard(std::integer_sequence<int, kPosition...> /*positions*/) noexcept {
+  return std::array{register_kernel(gemm_kernel<Config<OCTILE_SHARD + kPosition * kGemmShards>>,
+                                    SharedMemory::kDynamic)...};
 }
+
+const auto kShardKernels = register_shard(
+    std::make_integer_sequence<int, ceil_div(kKernelCount - OCTILE_SHARD, kGemmShards)>{});
 
 }  // namespace
 
 template <int kShard>
-const void* gemm_shard_entry(int position) {
-  constexpr int kCount = ceil_div(kKernelCount - kShard, kGemmShards);
-  return entry<kShard>(position, std::make_integer_sequence<int, kCount>{});
+Kernel<GemmParams> kernel_in_shard(int position) {
+  return kShardKernels[position];
 }
-template const void* gemm_shard_entry<OCTILE_SHARD>(int position);
+template Kernel<GemmParams> kernel_in_shard<OCTILE_SHARD>(int position);
 
 }  // namespace octile::detail

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "gemm/plan/candidates.h"
+#include "gemm/plan/request.h"
 
 namespace octile::detail {
 

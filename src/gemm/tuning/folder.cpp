@@ -5,10 +5,10 @@
 #include <cstdlib>
 #include <utility>
 
-#include "runtime/files.h"
-#include "runtime/sources.h"
 #include "octile/error.h"
 #include "octile/info.h"
+#include "runtime/files.h"
+#include "runtime/sources.h"
 
 namespace octile::detail {
 namespace {

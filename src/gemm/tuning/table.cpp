@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "gemm/plan/fields.h"
+#include "gemm/plan/legality.h"
 #include "octile/error.h"
 
 namespace octile::detail {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "gemm/plan/candidates.h"
+#include "gemm/plan/request.h"
 
 namespace octile::detail {
 

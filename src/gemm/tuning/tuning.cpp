@@ -6,10 +6,10 @@
 #include <set>
 #include <utility>
 
-#include "runtime/files.h"
-#include "runtime/gpu.h"
 #include "gemm/tuning/folder.h"
 #include "octile/error.h"
+#include "runtime/files.h"
+#include "runtime/gpu.h"
 
 namespace octile::detail {
 namespace {
@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 const void* load_on_gpu(int device, const std::string& cubin) {
   try {
-    return Gpu(device).load_gemm(cubin.data());
+    return Gpu(device).load_cubin(cubin.data());
   } catch (const Error& error) {
     throw Error(std::string("was refused (") + error.what() + ')');
   }
@@ -83,13 +83,13 @@ void save_tuned(const PlanRequest& request, const Plan& plan, std::string_view c
   memory().forget();
 }
 
-std::optional<Choice> tuned_choice(const PlanRequest& request) {
+std::optional<SelectedPlan> tuned_plan(const PlanRequest& request) {
   const std::scoped_lock lock(memory().mutex);
   if (!memory().enabled) return std::nullopt;
   const int device = request.hardware.device;
   const TunedPlan* entry = memory().table(device).find(request);
   if (entry == nullptr) return std::nullopt;
-  return Choice{entry->plan, memory().kernels[{device, entry->cubin}]};
+  return SelectedPlan{entry->plan, memory().kernels[{device, entry->cubin}]};
 }
 
 bool use_tuning(bool enabled) {

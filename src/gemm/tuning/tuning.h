@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "gemm/plan/candidates.h"
+#include "gemm/plan/request.h"
 
 namespace octile::detail {
 
@@ -15,7 +15,7 @@ void save_tuned(const PlanRequest& request, const Plan& plan, std::string_view c
 
 /// A device's first call reads its table and loads its kernels, so that no later call has to.
 /// Faults are reported on stderr.
-std::optional<Choice> tuned_choice(const PlanRequest& request);
+std::optional<SelectedPlan> tuned_plan(const PlanRequest& request);
 
 /// Makes every thread forget its plans and the tables. Returns the previous setting.
 bool use_tuning(bool enabled);

@@ -6,18 +6,24 @@
 
 namespace octile::detail {
 
+struct TmaLoader;
+
 template <int kKernel>
 struct Config {
   static constexpr KernelShape kShape = kKernels[kKernel];
   using Stage = detail::Stage<kKernel>;
+  /// How the operands reach a stage. tma_loader.cuh says what a loader provides.
+  using Loader = TmaLoader;
+  /// What is made of the sums: one of gemm/epilogue/kinds.h.
+  using Epilogue = EpilogueOf<kShape.epilogue>;
 
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr bool kIsOuter = kShape.layout == Layout::kOuter;
   static constexpr bool kReadsColumnScales = kSwapped || kShape.layout == Layout::kPerRow;
   static constexpr bool kSideBySide = kShape.side_by_side;
   static constexpr bool kIsList = kShape.is_list;
-  static constexpr EpilogueKind kEpilogue = kShape.epilogue;
-  static constexpr int kParts = kShape.parts();
+  static constexpr bool kHasActivation = kShape.epilogue != EpilogueKind::kPlain;
+  static constexpr int kParts = Epilogue::kParts;
   static constexpr bool kCanSplitK = kShape.can_split_k();
   static constexpr bool kFeederCanStore = kShape.feeder_can_store();
   template <DType kOutput>
@@ -38,7 +44,7 @@ struct Config {
   static constexpr int kTileRows = kShape.tile().rows;
   static constexpr int kTileCols = kShape.tile().cols;
   static constexpr int kRowUnit = kShape.tile().row_unit;
-  static_assert(2 * kTileRows / kRowUnit < 32, "the scheduler has a bit for each grade");
+  static_assert(2 * kTileRows / kRowUnit < 32, "the scheduler has a bit for each height class");
 
   // Every thread starts with an equal share of the SM's registers. The producer warpgroup then
   // gives most of its share to the math warpgroups.
@@ -63,11 +69,11 @@ struct Config {
   /// For a whole warp.
   OCTILE_DEVICE static int k_blocks(const Tile& tile) { return uniform(tile.k_blocks); }
 
-  OCTILE_DEVICE static const Binding& binding(const GemmParams& params, const Tile& tile) {
+  OCTILE_DEVICE static const Descriptors& descriptors(const GemmParams& params, const Tile& tile) {
     if constexpr (kIsList) {
       return params.list[tile.group];
     } else {
-      return params.binding;
+      return params.descriptors;
     }
   }
 

@@ -5,13 +5,13 @@
 // A large tile's output may take a last step through the feeder.
 #pragma once
 
-#include "gemm/sm90/kernel/epilogue.cuh"
 #include "gemm/sm90/kernel/mainloop.cuh"
-#include "gemm/sm90/kernel/tma_loader.cuh"
-#include "gemm/sm90/kernel/zero_fill.cuh"
+#include "gemm/sm90/kernel/output_writer.cuh"
 #include "gemm/sm90/kernel/scale_loader.cuh"
 #include "gemm/sm90/kernel/split_k.cuh"
 #include "gemm/sm90/kernel/tile_feeder.cuh"
+#include "gemm/sm90/kernel/tma_loader.cuh"
+#include "gemm/sm90/kernel/zero_fill.cuh"
 
 namespace octile::detail {
 
@@ -19,7 +19,7 @@ template <class Config>
 OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
   Mainloop<Config> mainloop(params, warp);
   const SplitK<Config> split_k(params, warp);
-  const Epilogue<Config> epilogue(params, warp);
+  const OutputWriter<Config> writer(params, warp);
   wait_for_cluster_headers();
   wait_for_previous_kernel();
 
@@ -30,8 +30,8 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
     // Read again, to spare the mainloop registers.
     const Tile share = Config::share_of(tiles.current(), warp);
     next = tiles.second();  // now, so that the epilogue hides the read
-    epilogue.wait_for_buffer(tiles.position());
-    if (epilogue.has_rows(share) && split_k.reduce(share, sums)) epilogue.store(share, sums);
+    writer.wait_for_buffer(tiles.position());
+    if (writer.has_rows(share) && split_k.reduce(share, sums)) writer.store(share, sums);
   }
   if (!Config::kIsList && uniform(tiles.current().leaves_rows_to_zero)) {
     zero_unused_rows<Config>(params, warp);
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
     init_barriers<Config>(params, warp);
   } else if (!Config::kIsList) {
     if (warp == kFeeder) place_first_tile<Config>(params);
-    if (warp == kLoader) prefetch_maps(params.binding);
+    if (warp == kLoader) Config::Loader::template warm_up<Config>(params);
   }
   publish_header();
 
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
     } else if (warp == kFeeder) {
       feed_tiles<Config>(params);
     } else {
-      load_operands<Config>(params, pdl);
+      Config::Loader::template run<Config>(params, pdl);
     }
   }
 }

@@ -38,8 +38,8 @@ struct OutputChunks {
   OCTILE_DEVICE static int repeated_cols(int chunk) {
     return chunk % kPerSlab * kCols - first_col(chunk);
   }
-  OCTILE_DEVICE static bool are_added(const Binding& binding) {
-    return kType == DType::kFloat32 && binding.output.accumulate;
+  OCTILE_DEVICE static bool are_added(const Descriptors& descriptors) {
+    return kType == DType::kFloat32 && descriptors.output.accumulate;
   }
 };
 
@@ -47,13 +47,13 @@ struct OutputChunks {
 template <class Config>
 class OutputBoxes {
  public:
-  OCTILE_DEVICE OutputBoxes(const Binding& binding, const Tile& share)
-      : binding_(binding),
-        group_(share.group * binding.output_group_step),
+  OCTILE_DEVICE OutputBoxes(const Descriptors& descriptors, const Tile& share)
+      : descriptors_(descriptors),
+        group_(share.group * descriptors.output_group_step),
         first_row_(share.first_row),
         rows_(Config::left_rows(share)),
-        first_col_(binding.output.column(share.first_col)),
-        policy_(binding.streams_output ? CachePolicy::kEvictFirst : CachePolicy::kNormal) {}
+        first_col_(descriptors.output.column(share.first_col)),
+        policy_(descriptors.streams_output ? CachePolicy::kEvictFirst : CachePolicy::kNormal) {}
 
   /// For one thread, when `slot` holds that chunk of that warp's share.
   template <DType kType>
@@ -64,12 +64,12 @@ class OutputBoxes {
     if (rows <= 0) return;
     const int origin[] = {first_col_ + Chunks::first_col(chunk), kWarpRows - rows,
                           first_row_ + row + rows, group_};
-    Chunks::are_added(binding_) ? add_box(binding_.output_map, origin, &slot)
-                                : store_box(binding_.output_map, origin, &slot, policy_);
+    Chunks::are_added(descriptors_) ? add_box(descriptors_.output_map, origin, &slot)
+                                    : store_box(descriptors_.output_map, origin, &slot, policy_);
   }
 
  private:
-  const Binding& binding_;
+  const Descriptors& descriptors_;
   int group_;
   int first_row_;
   int rows_;
@@ -81,7 +81,8 @@ template <class Config, DType kType>
 OCTILE_DEVICE void send_all_slots(const GemmParams& params, const Tile& tile) {
 #pragma unroll 1
   for (int first = 0; first < Config::kMathWarps; first += kWarpsPerGroup) {
-    const OutputBoxes<Config> boxes(Config::binding(params, tile), Config::share_of(tile, first));
+    const OutputBoxes<Config> boxes(Config::descriptors(params, tile),
+                                    Config::share_of(tile, first));
     const OutputSlot* slots = slots_of<Config>(params, first);
 #pragma unroll
     for (int warp = 0; warp < kWarpsPerGroup; ++warp) {
@@ -98,10 +99,10 @@ OCTILE_DEVICE void send_all_slots(const GemmParams& params, const Tile& tile) {
 /// the slots at once, so those warps have stored them, as they have anything that TMA cannot.
 template <class Config>
 OCTILE_DEVICE void store_for_math_warps(const GemmParams& params, const Tile& tile) {
-  const Binding& binding = Config::binding(params, tile);
-  const int bytes = element_bytes(binding.output.values.dtype);
-  if (binding.has_output_map && bytes <= 2) {
-    if (Config::kIsList) acquire_map(binding.output_map);
+  const Descriptors& descriptors = Config::descriptors(params, tile);
+  const int bytes = element_bytes(descriptors.output.values.dtype);
+  if (descriptors.has_output_map && bytes <= 2) {
+    if (Config::kIsList) acquire_map(descriptors.output_map);
     bytes == 2 ? send_all_slots<Config, DType::kBFloat16>(params, tile)
                : send_all_slots<Config, DType::kFloat8E4M3>(params, tile);
     commit_stores();

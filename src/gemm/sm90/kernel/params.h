@@ -13,18 +13,18 @@ namespace octile::detail {
 /// A tile takes the lowest box that covers its rows. One full-height box would be simpler, but a
 /// group's padding is not worth loading, and TMA fills rows beyond a tensor's end far more slowly
 /// than it loads real ones.
-template <int kRungs>
-struct BoxLadder {
-  int box_rows[kRungs];  // ascending
-  int rungs;
-  int group_step;  // 0 if all groups use one matrix, otherwise 1
+template <int kCapacity>
+struct BoxHeights {
+  int box_rows[kCapacity];  // ascending
+  int count;                // of them that are in use
+  int group_step;           // 0 if all groups use one matrix, otherwise 1
 
-  [[nodiscard]] OCTILE_PORTABLE int rung_for(int rows) const {
-    int rung = 0;
-    for (int lower = 0; lower < kRungs - 1; ++lower) {
-      if (lower + 1 < rungs && box_rows[lower] < rows) rung = lower + 1;
+  [[nodiscard]] OCTILE_PORTABLE int lowest_covering(int rows) const {
+    int box = 0;
+    for (int lower = 0; lower < kCapacity - 1; ++lower) {
+      if (lower + 1 < count && box_rows[lower] < rows) box = lower + 1;
     }
-    return rung;
+    return box;
   }
 };
 
@@ -55,16 +55,16 @@ struct ScaleSource {
   }
 };
 
-/// One problem's tensors, ready for the kernel.
-struct Binding {
-  static constexpr int kTokenRungs = 8;
-  static constexpr int kWeightRungs = 2;
+/// One problem's tensors, described for the kernel.
+struct Descriptors {
+  static constexpr int kTokenBoxes = 8;
+  static constexpr int kWeightBoxes = 2;
 
-  CUtensorMap token_maps[kTokenRungs];
-  CUtensorMap weight_maps[kWeightRungs];
+  CUtensorMap token_maps[kTokenBoxes];
+  CUtensorMap weight_maps[kWeightBoxes];
   CUtensorMap output_map;
-  BoxLadder<kTokenRungs> token_boxes;
-  BoxLadder<kWeightRungs> weight_boxes;
+  BoxHeights<kTokenBoxes> token_boxes;
+  BoxHeights<kWeightBoxes> weight_boxes;
   ScaleSource token_scales;
   ScaleSource weight_scales;
   Output output;
@@ -89,8 +89,8 @@ struct Binding {
 };
 
 struct GemmParams {
-  Binding binding;
-  const Binding* list;  // one for each group, in place of `binding`
+  Descriptors descriptors;
+  const Descriptors* list;  // one for each group, in place of `descriptors`
   Groups groups;
   Plan plan;
   SharedLayout shared;

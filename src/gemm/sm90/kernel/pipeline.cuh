@@ -104,7 +104,7 @@ class TileCursor {
 /// cycles for each.
 template <class Config>
 OCTILE_DEVICE void init_barriers(const GemmParams& params, int warp) {
-  constexpr int kLoaders = 1 + kScaleWarps;
+  constexpr int kLoaders = Config::Loader::kArrivals + kScaleWarps;
   const int stage_count = Config::shared(params).stages;
   const int readers = Config::kMathWarps * Config::plan(params).cluster.sharers();
   auto* stages = reinterpret_cast<typename Config::Stage*>(&header() + 1);

@@ -1,23 +1,14 @@
 // What a CTA asks the caches for ahead of time. L2 may be asked while the previous kernel still
-// runs, since it sees that kernel's writes. L1 may not. A whole warp calls each of these.
+// runs, since it sees that kernel's writes. L1 may not.
 #pragma once
 
-#include "gemm/sm90/kernel/operand_box.cuh"
+#include "gemm/sm90/kernel/config.cuh"
+#include "sm90/grid.cuh"
 
 namespace octile::detail {
 
-OCTILE_DEVICE void prefetch_maps(const Binding& binding) {
-  if (elect_one()) {
-#pragma unroll 1
-    for (int i = 0; i < binding.weight_boxes.rungs; ++i) prefetch_map(binding.weight_maps[i]);
-#pragma unroll 1
-    for (int i = 0; i < binding.token_boxes.rungs; ++i) prefetch_map(binding.token_maps[i]);
-    if (binding.has_output_map) prefetch_map(binding.output_map);
-  }
-  __syncwarp();
-}
-
-/// Asks for the routing values, which the scheduler would otherwise wait for 32 at a time.
+/// Asks for the routing values, which the scheduler would otherwise wait for 32 at a time. For
+/// a whole warp.
 template <class Prefetch>
 OCTILE_DEVICE void prefetch_routing(const Groups& groups, Prefetch prefetch) {
   constexpr int kValuesPerSector = 8;
@@ -36,17 +27,21 @@ OCTILE_DEVICE void prefetch_routing(const Groups& groups, Prefetch prefetch) {
   }
 }
 
-/// Keeps memory busy with the start of a tile, less what the loader takes straight into stages.
-template <class Config>
-OCTILE_DEVICE void prefetch_weights(const GemmParams& params, const Tile& tile) {
-  if (elect_one()) {
-    const WeightBoxes<Config, true> weights(params, tile);
-    const int first = Config::groups(params).is_routed() ? 0 : early_loads<Config>(params);
-    const int end = lesser(tile.k_blocks, Config::plan(params).prefetch_blocks);
+/// Asks L2 for a tile of the output, so that adding to it does not wait for memory. kLanes
+/// threads share the work.
+template <class Config, int kLanes>
+OCTILE_DEVICE void prefetch_old_output(const Output& output, const Tile& tile) {
+  constexpr int kLineBytes = 128;
+  const Matrix& matrix = output.values;
+  if (matrix.col_stride != 1 || output.head_gap != 0) return;
+  const int bytes = element_bytes(matrix.dtype);
 #pragma unroll 1
-    for (int block = first; block < end; ++block) weights.prefetch(k_of<Config>(tile, block));
+  for (int row = static_cast<int>(threadIdx.x % kLanes); row < tile.rows; row += kLanes) {
+    const uint8_t* start = static_cast<const uint8_t*>(matrix.data) +
+                           matrix.offset(tile.group, tile.first_row + row, tile.first_col) * bytes;
+#pragma unroll 1
+    for (int byte = 0; byte < tile.cols * bytes; byte += kLineBytes) prefetch_to_l2(start + byte);
   }
-  __syncwarp();
 }
 
 }  // namespace octile::detail

@@ -2,7 +2,7 @@
 // whole block.
 #pragma once
 
-#include "quantize/quantization.h"
+#include "core/quantized.h"
 #include "sm90/warp.cuh"
 
 namespace octile::detail {

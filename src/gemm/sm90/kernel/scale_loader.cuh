@@ -6,8 +6,9 @@
 // a vector where the scales are row-major, while the round before it is stored.
 #pragma once
 
-#include "gemm/sm90/kernel/zero_fill.cuh"
 #include "gemm/sm90/kernel/pipeline.cuh"
+#include "gemm/sm90/kernel/prefetch.cuh"
+#include "gemm/sm90/kernel/zero_fill.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace octile::detail {
@@ -123,7 +124,7 @@ class TileScales {
 
   // Rounds start on multiples of their length, to keep vectors aligned.
   OCTILE_DEVICE TileScales(const GemmParams& params, const Tile& tile)
-      : binding_(Config::binding(params, tile)),
+      : descriptors_(Config::descriptors(params, tile)),
         skipped_(uniform(tile.k_blocks > 0 ? tile.first_k_block % kRound : 0)),
         blocks_(uniform(skipped_ + tile.k_blocks)),
         left_(gather<Left, Config::kSwapped>(tile)),
@@ -132,8 +133,8 @@ class TileScales {
 
   /// Fills in a stage for each of the tile's K blocks.
   OCTILE_DEVICE void fill(StageCursor<Stage>& stage) {
-    const ScaleSource& tokens = binding_.token_scales;
-    const ScaleSource& weights = binding_.weight_scales;
+    const ScaleSource& tokens = descriptors_.token_scales;
+    const ScaleSource& weights = descriptors_.weight_scales;
     if (blocks_ == 0) return;
     if (kRound > 1 && tokens.has_vectors && weights.has_vectors) {
       fill_by<ScaleAccess::kVectors>(stage);
@@ -170,8 +171,9 @@ class TileScales {
   OCTILE_DEVICE Gather gather(const Tile& tile, int row_offset = 0) const {
     const int block = tile.first_k_block - skipped_;
     if (kWeights)
-      return {binding_.weight_scales, tile.group, tile.first_col + row_offset, tile.cols, block};
-    return {binding_.token_scales, tile.group, tile.first_row, tile.rows, block};
+      return {descriptors_.weight_scales, tile.group, tile.first_col + row_offset, tile.cols,
+              block};
+    return {descriptors_.token_scales, tile.group, tile.first_row, tile.rows, block};
   }
 
   template <ScaleAccess kAccess>
@@ -206,7 +208,7 @@ class TileScales {
     }
   }
 
-  const Binding& binding_;
+  const Descriptors& descriptors_;
   int skipped_;  // K blocks at the start of the first round that are not the tile's
   int blocks_;   // those, and the tile's
   Left left_;
@@ -229,7 +231,7 @@ OCTILE_DEVICE void load_scales(const GemmParams& params) {
     }
     scales.fill(stage);
     // These warps are a few stages ahead of the math, and have the time.
-    const Output& output = Config::binding(params, tile).output;
+    const Output& output = Config::descriptors(params, tile).output;
     if (output.accumulate) prefetch_old_output<Config, kScaleLanes>(output, tile);
     if (!Config::kIsList) zero_padding<Config, kScaleLanes>(output, tile);
     tiles.pop_as_warp();

@@ -16,7 +16,9 @@ OCTILE_DEVICE Tiling tiling_of(const GemmParams& params) {
           Config::plan(params).band};
 }
 
-OCTILE_DEVICE Seat own_seat() { return {cluster_index(), cluster_count(), cluster_rank()}; }
+OCTILE_DEVICE GridPosition own_position() {
+  return {cluster_index(), cluster_count(), cluster_rank()};
+}
 
 /// Everyone waits for the first tile, so it is worked out while the barriers are being set up. For
 /// routed groups this is a guess, which serves only to prefetch.
@@ -28,14 +30,15 @@ OCTILE_DEVICE void place_first_tile(const GemmParams& params) {
     prefetch_routing(groups, prefetch_to_l2);
     extent.rows = params.likely_rows;
   }
-  const Tile tile = first_tile(groups.count, extent, tiling_of<Config>(params), own_seat());
+  const Tile tile = first_tile(groups.count, extent, tiling_of<Config>(params), own_position());
   if (lane_index() == 0) header().tiles[0].tile = tile;
   __syncwarp();
 }
 
 template <class Config>
 OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
-  if (!Config::kIsList) prefetch_weights<Config>(params, header().tiles[0].tile);
+  if (!Config::kIsList)
+    Config::Loader::template prefetch_weights<Config>(params, header().tiles[0].tile);
   wait_for_cluster_headers();
   const Groups& groups = Config::groups(params);
   if (groups.is_routed()) {
@@ -43,7 +46,7 @@ OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
     params.constant_routing ? __threadfence() : wait_for_previous_kernel();
     prefetch_routing(groups, prefetch_to_l1);
   }
-  Scheduler<WarpLanes> scheduler(groups, tiling_of<Config>(params), own_seat());
+  Scheduler<WarpLanes> scheduler(groups, tiling_of<Config>(params), own_position());
   TileCursor tiles;
   if (!groups.is_routed()) {
     scheduler.skip_first();

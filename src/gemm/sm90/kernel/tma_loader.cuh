@@ -1,19 +1,120 @@
-// The thread that fills stages with tokens and weights, through TMA.
+// The operand loader that fills stages with tokens and weights through TMA. `TmaLoader`, at the
+// end, is all that the rest of the kernel knows of a loader.
 //
-// A lone thread takes a dozen cycles over each dependent instruction, and a small tile uses up a K
-// block in a few hundred. So everything is decided once for a tile, and a block costs one wait and
-// one box for each operand.
+// One thread does the work. It takes a dozen cycles over each dependent instruction, and a small
+// tile uses up a K block in a few hundred. So everything is decided once for a tile, and a block
+// costs one wait and one box for each operand.
 #pragma once
 
-#include "gemm/sm90/kernel/operand_box.cuh"
 #include "gemm/sm90/kernel/pipeline.cuh"
+#include "sm90/tma.cuh"
 
 namespace octile::detail {
 
-template <class Config, bool kSharesTokens, bool kSharesWeights>
-class OperandLoader {
+/// This CTA's box of one operand. CTAs that share the operand load a part each, for all.
+template <bool kShared>
+class OperandBox {
  public:
-  OCTILE_DEVICE OperandLoader(const GemmParams& params, bool pdl)
+  template <int kCapacity>
+  OCTILE_DEVICE OperandBox(const CUtensorMap (&maps)[kCapacity], const BoxHeights<kCapacity>& boxes,
+                           Sharing sharing, int group, int first_row, int rows)
+      : group_(group * boxes.group_step), rank_mask_(sharing.rank_mask) {
+    const int box =
+        boxes.lowest_covering(kShared ? ClusterShape::divide_up(rows, sharing.ctas) : rows);
+    const int box_rows = boxes.box_rows[box];
+    map_ = &maps[box];
+    stage_row_ = kShared ? sharing.part * box_rows : 0;
+    // A tile without rows loads a few all the same, which is cheaper than asking every time.
+    row_ = rows > 0 ? first_row + stage_row_ : 0;
+    bytes_ = (kShared ? sharing.ctas : 1) * box_rows * kStageRowBytes;
+  }
+
+  /// What arrives in each stage, whoever asks for it.
+  [[nodiscard]] OCTILE_DEVICE int bytes() const { return bytes_; }
+  [[nodiscard]] OCTILE_DEVICE const CUtensorMap& map() const { return *map_; }
+
+  OCTILE_DEVICE void load(uint8_t (*stage_rows)[kStageRowBytes], int k, Barrier& full,
+                          CachePolicy policy) const {
+    if constexpr (kShared) {
+      multicast_box(stage_rows[stage_row_], *map_, {k, row_, group_}, full, policy, rank_mask_);
+    } else {
+      load_box(stage_rows[0], *map_, {k, row_, group_}, full, policy);
+    }
+  }
+
+  [[nodiscard]] OCTILE_DEVICE OperandBox moved_down(int rows) const {
+    OperandBox moved = *this;
+    moved.row_ += rows;
+    return moved;
+  }
+
+  OCTILE_DEVICE void prefetch(int k, CachePolicy policy) const {
+    prefetch_box(*map_, {k, row_, group_}, policy);
+  }
+
+ private:
+  const CUtensorMap* map_;
+  int group_;
+  uint16_t rank_mask_;
+  int row_;
+  int stage_row_;
+  int bytes_;
+};
+
+/// The same for the weights, of which a gated tile has two boxes.
+template <class Config, bool kShared>
+class WeightBoxes {
+ public:
+  OCTILE_DEVICE WeightBoxes(const GemmParams& params, const Tile& tile)
+      : first_(Config::descriptors(params, tile).weight_maps,
+               Config::descriptors(params, tile).weight_boxes,
+               Config::plan(params).cluster.weight_sharing(cluster_rank()), tile.group,
+               tile.first_col, tile.cols),
+        rows_to_up_(params.groups.extent.cols),
+        policy_(greater(tile.rows, 1) <= Config::plan(params).streaming_rows
+                    ? CachePolicy::kEvictFirst
+                    : CachePolicy::kNormal) {}
+
+  [[nodiscard]] OCTILE_DEVICE int bytes() const { return Config::kParts * first_.bytes(); }
+  [[nodiscard]] OCTILE_DEVICE const CUtensorMap& map() const { return first_.map(); }
+
+  OCTILE_DEVICE void load(uint8_t (*stage_rows)[kStageRowBytes], int k, Barrier& full) const {
+    first_.load(stage_rows, k, full, policy_);
+    if (Config::kParts > 1) up().load(stage_rows + Config::kOutWidth, k, full, policy_);
+  }
+
+  OCTILE_DEVICE void prefetch(int k) const {
+    first_.prefetch(k, policy_);
+    if (Config::kParts > 1) up().prefetch(k, policy_);
+  }
+
+ private:
+  [[nodiscard]] OCTILE_DEVICE OperandBox<kShared> up() const {
+    return first_.moved_down(rows_to_up_);
+  }
+
+  OperandBox<kShared> first_;
+  int rows_to_up_;
+  CachePolicy policy_;
+};
+
+/// Where one of a tile's K blocks starts.
+template <class Config>
+OCTILE_DEVICE int k_of(const Tile& tile, int block) {
+  return (tile.first_k_block + block) * k_per_stage(Config::kOperands);
+}
+
+/// How many K blocks of weights go straight into stages while the previous kernel ends.
+template <class Config>
+OCTILE_DEVICE int early_loads(const GemmParams& params) {
+  if (!params.constant_weights) return 0;
+  return lesser(Config::plan(params).prefetch_blocks, Config::shared(params).stages);
+}
+
+template <class Config, bool kSharesTokens, bool kSharesWeights>
+class StageFiller {
+ public:
+  OCTILE_DEVICE StageFiller(const GemmParams& params, bool pdl)
       : params_(params), pdl_(pdl), stage_(Config::shared(params)) {}
 
   OCTILE_DEVICE void run() {
@@ -46,8 +147,8 @@ class OperandLoader {
     WeightBoxes<Config, kSharesWeights> weights;
 
     OCTILE_DEVICE Boxes(const GemmParams& params, const Tile& tile)
-        : tokens(Config::binding(params, tile).token_maps,
-                 Config::binding(params, tile).token_boxes,
+        : tokens(Config::descriptors(params, tile).token_maps,
+                 Config::descriptors(params, tile).token_boxes,
                  Config::plan(params).cluster.token_sharing(cluster_rank()), tile.group,
                  tile.first_row, tile.rows),
           weights(params, tile) {}
@@ -104,18 +205,52 @@ class OperandLoader {
   StageCursor<Stage> stage_;
 };
 
-template <class Config>
-OCTILE_DEVICE void load_operands(const GemmParams& params, bool pdl) {
-  wait_for_cluster_headers();
-  if (!elect_one()) return;
-  const ClusterShape cluster = Config::plan(params).cluster;
-  if (cluster.cols > 1) {
-    cluster.rows > 1 ? OperandLoader<Config, true, true>(params, pdl).run()
-                     : OperandLoader<Config, true, false>(params, pdl).run();
-  } else {
-    cluster.rows > 1 ? OperandLoader<Config, false, true>(params, pdl).run()
-                     : OperandLoader<Config, false, false>(params, pdl).run();
+/// A whole warp calls each of these.
+struct TmaLoader {
+  /// How often it arrives on a stage's `full` barrier, and on a tile's `empty` one.
+  static constexpr int kArrivals = 1;
+
+  /// While the barriers are being set up.
+  template <class Config>
+  OCTILE_DEVICE static void warm_up(const GemmParams& params) {
+    const Descriptors& all = params.descriptors;
+    if (elect_one()) {
+#pragma unroll 1
+      for (int i = 0; i < all.weight_boxes.count; ++i) prefetch_map(all.weight_maps[i]);
+#pragma unroll 1
+      for (int i = 0; i < all.token_boxes.count; ++i) prefetch_map(all.token_maps[i]);
+      if (all.has_output_map) prefetch_map(all.output_map);
+    }
+    __syncwarp();
   }
-}
+
+  /// Asks L2 for the start of a tile, less what `run` takes straight into stages.
+  template <class Config>
+  OCTILE_DEVICE static void prefetch_weights(const GemmParams& params, const Tile& tile) {
+    if (elect_one()) {
+      const WeightBoxes<Config, true> weights(params, tile);
+      const int first = Config::groups(params).is_routed() ? 0 : early_loads<Config>(params);
+      const int end = lesser(tile.k_blocks, Config::plan(params).prefetch_blocks);
+#pragma unroll 1
+      for (int block = first; block < end; ++block) weights.prefetch(k_of<Config>(tile, block));
+    }
+    __syncwarp();
+  }
+
+  /// Fills a stage for each K block of each tile, and then lets the next kernel start.
+  template <class Config>
+  OCTILE_DEVICE static void run(const GemmParams& params, bool pdl) {
+    wait_for_cluster_headers();
+    if (!elect_one()) return;
+    const ClusterShape cluster = Config::plan(params).cluster;
+    if (cluster.cols > 1) {
+      cluster.rows > 1 ? StageFiller<Config, true, true>(params, pdl).run()
+                       : StageFiller<Config, true, false>(params, pdl).run();
+    } else {
+      cluster.rows > 1 ? StageFiller<Config, false, true>(params, pdl).run()
+                       : StageFiller<Config, false, false>(params, pdl).run();
+    }
+  }
+};
 
 }  // namespace octile::detail

@@ -1,4 +1,4 @@
-// Writes a list's bindings into scratch memory. It runs on the device because the addresses may
+// Writes a list's descriptors into scratch memory. It runs on the device because the addresses may
 // exist only there.
 #include "gemm/core/map_geometry.h"
 #include "gemm/sm90/setup/kernels.h"
@@ -40,14 +40,14 @@ OCTILE_DEVICE void set_geometry(CUtensorMap& map, const MapGeometry& geometry) {
   editor.set_stride<2>(geometry.stride_bytes[1]);
 }
 
-template <int kRungs>
-OCTILE_DEVICE void set_geometry(CUtensorMap (&maps)[kRungs], const MapGeometry& geometry) {
+template <int kCapacity>
+OCTILE_DEVICE void set_geometry(CUtensorMap (&maps)[kCapacity], const MapGeometry& geometry) {
 #pragma unroll 1
   for (CUtensorMap& map : maps) set_geometry(map, geometry);
 }
 
-OCTILE_DEVICE void copy_as_warp(Binding& to, const Binding& from) {
-  for (unsigned i = lane_index(); i < sizeof(Binding) / sizeof(uint4); i += kWarpSize) {
+OCTILE_DEVICE void copy_as_warp(Descriptors& to, const Descriptors& from) {
+  for (unsigned i = lane_index(); i < sizeof(Descriptors) / sizeof(uint4); i += kWarpSize) {
     reinterpret_cast<uint4*>(&to)[i] = reinterpret_cast<const uint4*>(&from)[i];
   }
   __syncwarp();
@@ -56,8 +56,8 @@ OCTILE_DEVICE void copy_as_warp(Binding& to, const Binding& from) {
 template <int kCapacity>
 __global__ void __launch_bounds__(kWarpSize)
     list_setup_kernel(const __grid_constant__ ListSetupParams<kCapacity> params, bool pdl) {
-  __shared__ alignas(Binding) uint8_t draft_bytes[sizeof(Binding)];
-  Binding& draft = *reinterpret_cast<Binding*>(draft_bytes);
+  __shared__ alignas(Descriptors) uint8_t draft_bytes[sizeof(Descriptors)];
+  Descriptors& draft = *reinterpret_cast<Descriptors*>(draft_bytes);
   const ListSetupHeader& header = params.header;
   const int index = header.first + static_cast<int>(blockIdx.x);
   copy_as_warp(draft, header.blank);
@@ -75,17 +75,15 @@ __global__ void __launch_bounds__(kWarpSize)
   wait_for_previous_kernel();
   let_next_kernel_start(pdl);
   if (lane_index() == 0) header.extents[index] = params.items[blockIdx.x].problem.extent();
-  copy_as_warp(header.bindings[index], draft);
+  copy_as_warp(header.descriptors[index], draft);
   release_maps();
 }
 
 }  // namespace
 
-template <int kCapacity>
-const void* list_setup_entry() {
-  return reinterpret_cast<const void*>(list_setup_kernel<kCapacity>);
-}
-template const void* list_setup_entry<kShortListCapacity>();
-template const void* list_setup_entry<kLongListCapacity>();
+const Kernel<ListSetupParams<kShortListCapacity>> kShortListSetupKernel =
+    register_kernel(list_setup_kernel<kShortListCapacity>);
+const Kernel<ListSetupParams<kLongListCapacity>> kLongListSetupKernel =
+    register_kernel(list_setup_kernel<kLongListCapacity>);
 
 }  // namespace octile::detail

@@ -51,6 +51,6 @@ __global__ void __launch_bounds__(RepackParams::kThreads)
 
 }  // namespace
 
-const void* repack_entry() { return reinterpret_cast<const void*>(repack_kernel); }
+const Kernel<RepackParams> kRepackKernel = register_kernel(repack_kernel);
 
 }  // namespace octile::detail

@@ -111,6 +111,6 @@ __global__ void __launch_bounds__(RowRunsParams::kThreads)
 
 }  // namespace
 
-const void* row_runs_entry() { return reinterpret_cast<const void*>(row_runs_kernel); }
+const Kernel<RowRunsParams> kRowRunsKernel = register_kernel(row_runs_kernel);
 
 }  // namespace octile::detail

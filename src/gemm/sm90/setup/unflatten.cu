@@ -35,6 +35,6 @@ __global__ void __launch_bounds__(UnflattenParams::kThreads, 4)
 
 }  // namespace
 
-const void* unflatten_entry() { return reinterpret_cast<const void*>(unflatten_kernel); }
+const Kernel<UnflattenParams> kUnflattenKernel = register_kernel(unflatten_kernel);
 
 }  // namespace octile::detail

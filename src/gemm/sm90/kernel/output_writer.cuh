@@ -1,4 +1,4 @@
-// From a math warp's sums to global memory.
+// From a math warp's sums to global memory, through the bias, the scales and `Config::Epilogue`.
 //
 // There are two ways out. Where TMA can address the output, a warp converts chunks into its slots
 // and moves on while they drain (see output_boxes.cuh). Everything else goes through a slot as
@@ -12,11 +12,11 @@
 namespace octile::detail {
 
 template <class Config>
-class Epilogue {
+class OutputWriter {
  public:
   using SlabSums = typename Config::SlabSums;
 
-  OCTILE_DEVICE Epilogue(const GemmParams& params, int warp)
+  OCTILE_DEVICE OutputWriter(const GemmParams& params, int warp)
       : params_(params), warp_(warp), slots_(slots_of<Config>(params, warp)) {}
 
   /// Until the slots are free: of the last tile's output, or of operands that others still read.
@@ -33,24 +33,25 @@ class Epilogue {
   }
 
   OCTILE_DEVICE void store(const Tile& tile, typename Config::Sums& sums) const {
-    const Binding& binding = Config::binding(params_, tile);
-    const Output& output = binding.output;
-    if constexpr (Config::kEpilogue != EpilogueKind::kPlain) {
+    const Descriptors& descriptors = Config::descriptors(params_, tile);
+    const Output& output = descriptors.output;
+    if constexpr (Config::kHasActivation) {
       finish_activated(output, tile, sums);
     } else {
       if constexpr (Config::template kCanStoreByTma<DType::kBFloat16>) {
-        if (binding.is_plain_bf16) return store_by_tma<DType::kBFloat16>(binding, tile, sums);
+        if (descriptors.is_plain_bf16)
+          return store_by_tma<DType::kBFloat16>(descriptors, tile, sums);
       }
       const float out_scale = output.load_scale();
       output.has_column_terms() ? finish(output, tile, out_scale, sums) : scale(out_scale, sums);
     }
-    if (Config::kSwapped || !binding.has_output_map) return store_by_lanes(output, tile, sums);
+    if (Config::kSwapped || !descriptors.has_output_map) return store_by_lanes(output, tile, sums);
 
     const DType dtype = output.values.dtype;
-    if (dtype == DType::kBFloat16) return store_by_tma<DType::kBFloat16>(binding, tile, sums);
-    if (dtype == DType::kFloat16) return store_by_tma<DType::kFloat16>(binding, tile, sums);
-    if (dtype == DType::kFloat32) return store_by_tma<DType::kFloat32>(binding, tile, sums);
-    store_by_tma<DType::kFloat8E4M3>(binding, tile, sums);
+    if (dtype == DType::kBFloat16) return store_by_tma<DType::kBFloat16>(descriptors, tile, sums);
+    if (dtype == DType::kFloat16) return store_by_tma<DType::kFloat16>(descriptors, tile, sums);
+    if (dtype == DType::kFloat32) return store_by_tma<DType::kFloat32>(descriptors, tile, sums);
+    store_by_tma<DType::kFloat8E4M3>(descriptors, tile, sums);
   }
 
  private:
@@ -110,9 +111,7 @@ class Epilogue {
                                       typename Config::Sums& sums) const {
     const ActivationParams& activation = params_.activation;
     if (output.has_column_terms()) finish(output, tile, 1.0F, sums);
-    with_epilogue(Config::kEpilogue, [&]<class Kind>(Kind /*kind*/) {
-      Kind::template apply<QuickMath, kWidth / 2>(activation, sums[0]);
-    });
+    Config::Epilogue::template apply<QuickMath, kWidth / 2>(activation, sums[0]);
     if (output.changes_sums()) scale(output.load_scale(), sums);
     if (!activation.quantizes()) return;
     const float2 scales = quantize_rows(activation.rule, tile.cols, sums[0]);
@@ -127,22 +126,22 @@ class Epilogue {
   }
 
   template <DType kType>
-  OCTILE_DEVICE void store_by_tma(const Binding& binding, const Tile& tile,
+  OCTILE_DEVICE void store_by_tma(const Descriptors& descriptors, const Tile& tile,
                                   const typename Config::Sums& sums) const {
     if constexpr (Config::template kCanStoreByTma<kType>) {
       using Chunks = OutputChunks<Config, kType>;
       if (element_bytes(kType) <= 2 && feeder_stores<Config>(params_))
         return leave_to_feeder<kType>(sums);
       const bool has_one_slot = Config::plan(params_).output_buffer == OutputBuffer::kOneSlot;
-      const OutputBoxes<Config> boxes(binding, tile);
-      if (Config::kIsList) acquire_map(binding.output_map);
+      const OutputBoxes<Config> boxes(descriptors, tile);
+      if (Config::kIsList) acquire_map(descriptors.output_map);
 #pragma unroll
       for (int chunk = 0; chunk < Chunks::kCount; ++chunk) {
         const int slot = has_one_slot ? 0 : chunk % Config::kSlotsPerTile;
         if (chunk > 0 && slot == 0) wait_for_slots();
         // Columns that TMA adds a second time must be zeros then.
         fill<kType>(slot, chunk, sums,
-                    Chunks::are_added(binding) ? Chunks::repeated_cols(chunk) : 0);
+                    Chunks::are_added(descriptors) ? Chunks::repeated_cols(chunk) : 0);
         fence_shared_for_async_reads();
         __syncwarp();
         if (elect_one()) {
@@ -214,25 +213,25 @@ class Epilogue {
     constexpr int kFloats = kWarpRows * (Config::kSwapped ? lesser(kWidth, 32) : kSlotFloatCols);
     const Matrix& matrix = output.values;
 #pragma unroll 1
-    for (int index = lane_index() * kOctet; index < kFloats; index += kWarpSize * kOctet) {
+    for (int index = lane_index() * kVecSize; index < kFloats; index += kWarpSize * kVecSize) {
       const int row = area.first_row + index / kCols;
       const int col = area.first_col + index % kCols;
       const int count = index / kCols < area.rows ? area.cols - index % kCols : 0;
-      if (output.vectorized && count >= kOctet) {
-        Octet values;
+      if (output.vectorized && count >= kVecSize) {
+        Vec8 values;
         unpack_quads(reinterpret_cast<float4&>(slot_float(*slots_, index)),
                      reinterpret_cast<float4&>(slot_float(*slots_, index + 4)), values);
         const int64_t offset = matrix.offset(group, row, 0) + output.column(col);
         if (output.accumulate) {
-          Octet old;
-          load_octet(matrix.data, offset, matrix.dtype, old);
+          Vec8 old;
+          load_vec8(matrix.data, offset, matrix.dtype, old);
 #pragma unroll
-          for (int i = 0; i < kOctet; ++i) values[i] += old[i];
+          for (int i = 0; i < kVecSize; ++i) values[i] += old[i];
         }
-        store_octet(matrix.data, offset, matrix.dtype, values);
+        store_vec8(matrix.data, offset, matrix.dtype, values);
       } else {
 #pragma unroll 1
-        for (int i = 0; i < lesser(count, int{kOctet}); ++i) {
+        for (int i = 0; i < lesser(count, int{kVecSize}); ++i) {
           output.store(group, row, col + i, slot_float(*slots_, index + i));
         }
       }

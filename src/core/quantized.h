@@ -1,0 +1,73 @@
+// How a block's scale is chosen, and a matrix with its scales. Both back ends share the arithmetic.
+#pragma once
+
+#include "core/groups.h"
+#include "core/matrix.h"
+
+namespace octile::detail {
+
+/// Magnitudes are compared as integers, which puts NaN above infinity, so that neither is lost.
+OCTILE_PORTABLE uint32_t magnitude_bits(float value) {
+  return bit_cast<uint32_t>(value) & 0x7FFFFFFFU;
+}
+
+struct ScaleRule {
+  float amax_floor = 0.0F;
+  bool power_of_two = false;
+
+  [[nodiscard]] OCTILE_PORTABLE float scale_for(uint32_t amax_bits) const {
+    constexpr uint32_t kMantissa = 0x007FFFFF;
+    const auto amax = bit_cast<float>(greater(amax_bits, magnitude_bits(amax_floor)));
+    if (!(amax <= kFloatMax)) return amax;
+    // A subnormal scale has no finite reciprocal, and would turn zeros into NaN.
+    const float scale = greater(amax / kE4M3Max, kLeastNormalFloat);
+    if (!power_of_two) return scale;
+    return bit_cast<float>((bit_cast<uint32_t>(scale) + kMantissa) & ~kMantissa);
+  }
+
+  /// Readies one block of values for their cast to e4m3, and returns its scale. For the CPU.
+  float divide_by_scale(float* values, int count) const {
+    uint32_t amax = 0;
+    for (int i = 0; i < count; ++i) amax = greater(amax, magnitude_bits(values[i]));
+    const float scale = scale_for(amax);
+    const float inverse = 1.0F / scale;
+    for (int i = 0; i < count; ++i) values[i] *= inverse;
+    return scale;
+  }
+};
+
+/// One orientation of a quantizer's output. It is not wanted if `data` has no address.
+struct QuantizedMatrix {
+  Matrix data;
+  Scales scales;
+
+  [[nodiscard]] OCTILE_PORTABLE bool wanted() const { return data.data != nullptr; }
+  [[nodiscard]] OCTILE_PORTABLE bool per_block() const { return scales.row_shift != 0; }
+
+  /// Zeroes some rows of one K block, of which the data have `cols` columns, and the scales that
+  /// only those rows have. `threads` threads share the work.
+  OCTILE_PORTABLE void zero(int matrix, Span rows, int k_block, int cols, int thread,
+                            int threads) const {
+    if (rows.size() <= 0) return;
+    constexpr int kPiecesPerRow = kBlock / kVecSize;
+    const bool is_aligned = data.has_aligned_rows(kVecSize);
+    uint8_t* start =
+        static_cast<uint8_t*>(data.data) + data.offset(matrix, rows.begin, k_block * kBlock);
+    for (int piece = thread; piece < rows.size() * kPiecesPerRow; piece += threads) {
+      const int col = piece % kPiecesPerRow * kVecSize;
+      uint8_t* row = start + piece / kPiecesPerRow * data.row_stride;
+      if (is_aligned && col + kVecSize <= cols) {
+        *reinterpret_cast<uint64_t*>(row + col) = 0;
+      } else {
+        for (int i = col; i < lesser(cols, col + kVecSize); ++i) row[i * data.col_stride] = 0;
+      }
+    }
+    const Matrix& values = scales.values;
+    for (int row = rows.begin + thread; row < rows.end; row += threads) {
+      if (per_block() && row % kBlock != 0) continue;
+      static_cast<float*>(values.data)[values.offset(matrix, row >> scales.row_shift, k_block)] = 0;
+    }
+  }
+};
+
+}  // namespace octile::detail

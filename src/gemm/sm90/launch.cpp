@@ -1,0 +1,71 @@
+#include "gemm/sm90/launch.h"
+
+#include <utility>
+
+#include "gemm/sm90/descriptors.h"
+#include "gemm/sm90/kernels.h"
+#include "gemm/sm90/setup/setup.h"
+
+namespace octile::detail {
+namespace {
+
+template <int... kShard>
+Kernel<GemmParams> compiled_kernel(int kernel, std::integer_sequence<int, kShard...> /*shards*/) {
+  return std::array{&kernel_in_shard<kShard>...}[kernel % kGemmShards](kernel / kGemmShards);
+}
+
+/// For a guess at the first tiles. A wrong one wastes memory's time, so few groups may be empty.
+int likely_rows(const Product& product, const PlanRequest& request) {
+  constexpr int kFewestRows = 4;
+  const Groups& groups = product.groups;
+  if (!request.has_unequal_rows() || product.has_ready_weights_and_routing) return 0;
+  const bool are_occupied =
+      groups.grouping == Grouping::kCounts
+          ? product.expected_rows > 0
+          : request.groups == groups.count && request.rows >= groups.alignment / 2;
+  return are_occupied && request.rows >= kFewestRows ? request.rows : 0;
+}
+
+}  // namespace
+
+size_t setup_bytes(Product product) {
+  Scratch sizer;
+  const Setup setup(product, sizer);
+  return sizer.used();
+}
+
+void launch(const Gpu& gpu, Product product, const PlanRequest& request,
+            const SelectedPlan& selected, Scratch scratch, const ExecutionOptions& options) {
+  GemmParams params{};
+  params.likely_rows = likely_rows(product, request);
+  const Setup setup(product, scratch);
+  note_alignment(product.problem.output);
+  const Grouping grouping = product.groups.grouping;
+  encode_descriptors(params.descriptors, gpu, product.problem, product.groups.count, selected.plan,
+                     grouping == Grouping::kUniform || grouping == Grouping::kKOffsets);
+  params.descriptors.streams_output = request.streams_output();
+  params.groups = product.groups;
+  params.groups.is_sorted = request.sorts_groups();
+  params.activation = product.activation;
+  params.constant_routing = product.has_ready_weights_and_routing;
+  params.constant_weights =
+      (options.constant_weights || product.has_ready_weights_and_routing) && !setup.repacks.weights;
+  setup.launch(gpu, options);
+  launch_gemm(gpu, params, selected, options);
+}
+
+void launch_gemm(const Gpu& gpu, GemmParams& params, const SelectedPlan& selected,
+                 const LaunchOptions& options) {
+  const Plan& plan = selected.plan;
+  params.plan = plan;
+  params.shared = plan.shared();
+  const Kernel<GemmParams> kernel =
+      selected.specialized != nullptr
+          ? Kernel<GemmParams>{selected.specialized}
+          : compiled_kernel(plan.kernel, std::make_integer_sequence<int, kGemmShards>{});
+  const Grid grid{int64_t{plan.clusters} * plan.cluster.size(), plan.shape().threads(),
+                  plan.cluster.size(), params.shared.total_bytes};
+  gpu.launch(kernel, grid, params, options);
+}
+
+}  // namespace octile::detail
