@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from octile._runtime.kinds import INPUTS, RESULTS, Fields, Kind
+from octile._runtime.visibility import surely_plain
 
 # The commonest call, on plain tensors and with `out`, goes from here straight to the library.
 _ENTRY = """
@@ -18,13 +19,13 @@ def {name}{signature}:
     {take_out_apart}
     if {out_dtype} is not None:
         operation.check_dtype(({outputs},), {out_dtype})
-    if not is_compiling() and is_plain(({tensors},)):
+    if not is_compiling() and ({surely_plain} or is_plain(({tensors},))):
         if needed := library(GIVEN, None, {outputs}, {inputs}):
             operation.write_with_scratch(needed, ({outputs}, {inputs}))
         mark_written(({outputs},))
     else:
         operation.write(({outputs},), ({inputs},))
-    return pack({outputs})
+    return pack({outputs}) if {allocates} else None
 """
 
 
@@ -90,6 +91,8 @@ class Declaration:
         for name, kind in {**self._inputs, "out": self.results}.items():
             names |= {f"unpack_{name}": kind.unpack, f"absent_{name}": kind.absent}
         fields = self.result_fields | self.input_fields
+        tensors = {_variables([name]): fields[name] for name in fields if "Tensor" in fields[name]}
+        test, names_in_test = surely_plain(tensors)
         bare = [inspect.Parameter(name, each.kind) for name, each in self._parameters.items()]
         source = _ENTRY.format(
             name=self.name,
@@ -101,9 +104,10 @@ class Declaration:
             take_out_apart=self._taking_apart("out", self.results._replace(absent=None)),
             inputs=_variables(self.input_fields),
             outputs=_variables(self.result_fields),
-            tensors=_variables(name for name in fields if fields[name].startswith("Tensor")),
+            tensors=", ".join(tensors),
+            surely_plain=test,
         )
-        names |= {"pack": self.results.pack, "no_dtype": None}
+        names |= {"pack": self.results.pack, "no_dtype": None, **names_in_test}
         exec(compile(source, f"<octile.{self.name}>", "exec"), names)
         entry: Any = names[self.name]
         entry.__defaults__ = self._function.__defaults__

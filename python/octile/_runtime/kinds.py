@@ -183,6 +183,7 @@ INPUTS: dict[object, Kind] = {
         _unpack_scales,
         lambda number, tensor, *lists: _SCALE_LIST.pack(*lists) or _SCALE.pack(number, tensor),
     ),
+    Sequence[int] | None: _list_of(_single("SymInt")),
     Sequence[Operand]: _list_of(_OPERAND)._replace(absent=None),
     Sequence[Tensor | None] | None: _list_of(_single("Tensor?")),
 }

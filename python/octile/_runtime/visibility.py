@@ -32,7 +32,14 @@ else:
         return False
 
 
-__all__ = ["concerns_torch", "is_compiling", "is_plain", "mark_written", "memory_of"]
+__all__ = [
+    "concerns_torch",
+    "is_compiling",
+    "is_plain",
+    "mark_written",
+    "memory_of",
+    "surely_plain",
+]
 
 _dtype_of = operator.attrgetter("dtype")
 
@@ -65,6 +72,33 @@ def is_plain(tensors: Iterable[Any], ignore_gradients: bool = False) -> bool:
         elif kind is not list or not is_plain(tensor):
             return False
     return True
+
+
+def surely_plain(schemas: dict[str, str]) -> tuple[str, dict[str, object]]:
+    """The commonest case of `is_plain` as source, and the names in it. It takes half as long.
+
+    `schemas` has each tensor's variable, with the output's first. Only that is asked whether it is
+    a meta tensor: the others cannot be passed to the library if they are.
+    """
+    if not HAS_TORCH or any(schema.endswith("[]") for schema in schemas.values()):
+        return "False", {}
+    watchers = (
+        _is_torch_function_mode_enabled,
+        _len_torch_dispatch_stack,
+        _is_tracing,
+        _are_functorch_transforms_active,
+    )
+    names: dict[str, object] = {watcher.__name__: watcher for watcher in watchers}
+    tests = [f"not {name}()" for name in names] + ["forward_ad._current_level < 0"]
+    for tensor, schema in schemas.items():
+        test = (
+            f"type({tensor}) in plain_types and not {tensor}.is_neg() "
+            f"and not ({tensor}.requires_grad and is_grad_enabled())"
+        )
+        tests.append(f"({tensor} is None or {test})" if schema.endswith("?") else test)
+    tests.append(f"not {next(iter(schemas))}.is_meta")
+    names |= {"forward_ad": forward_ad, "is_grad_enabled": is_grad_enabled}
+    return " and ".join(tests), names | {"plain_types": (Tensor, Parameter)}
 
 
 def concerns_torch(tensors: Iterable[Any]) -> bool:

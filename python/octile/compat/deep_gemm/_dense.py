@@ -2,88 +2,43 @@
 
 from torch import Tensor
 
-from octile._ops.gemm import gemm
-from octile.compat.deep_gemm._arguments import (
-    Block,
-    Pair,
-    Recipe,
-    check_recipe,
-    launch,
-    scaled,
-    transposed,
-)
+from octile.compat.deep_gemm._arguments import Block, Pair, Recipe, block_rows, factor
+from octile.compat.deep_gemm._operations import LAYOUTS, fp8_gemm, fp8_gemm_skip_head_mid
+from octile.compat.deep_gemm._serving import Unserved
+from octile.compat.deep_gemm._settings import settings
 
-# For each expression, the axes of a, b and d in the order of [h, M, K], [h, N, K] and [h, M, N].
-_EINSUM_AXES = {
-    "bhr,hdr->bhd": ((1, 0, 2), (0, 1, 2), (1, 0, 2)),
-    "bhd,hdr->bhr": ((1, 0, 2), (0, 2, 1), (1, 0, 2)),
-    "bhd,bhr->hdr": ((1, 2, 0), (1, 2, 0), (0, 1, 2)),
-}
+_EXPRESSIONS = {name: layout for layout, name in enumerate(LAYOUTS) if "->" in name}
 
 
-def fp8_gemm_nt(
-    a: Pair,
-    b: Pair,
-    d: Tensor,
-    c: Tensor | None = None,
-    recipe: Recipe | None = None,
-    recipe_a: Block | None = None,
-    recipe_b: Block | None = None,
-    compiled_dims: str = "nk",
-    disable_ue8m0_cast: bool = False,
-) -> None:
-    """`d = a @ b.T + c`, for `a` `[M, K]` and `b` `[N, K]`."""
-    call = "fp8_gemm_nt"
-    a, b = scaled(call, "a", a), scaled(call, "b", b)
-    if recipe or recipe_a or recipe_b:
-        check_recipe(call, a, b, recipe, recipe_a, recipe_b)
-    launch(call, gemm, a, b, d, c)
+class Dense:
+    """`layout` says how `a` and `b` lie: "nt" is `[M, K]` and `[N, K]`, and "tn" the reverse."""
 
+    def __init__(self, layout: str) -> None:
+        self._layout = LAYOUTS.index(layout)
 
-def fp8_gemm_nn(
-    a: Pair,
-    b: Pair,
-    d: Tensor,
-    c: Tensor | None = None,
-    recipe: Recipe | None = None,
-    recipe_a: Block | None = None,
-    recipe_b: Block | None = None,
-    compiled_dims: str = "nk",
-    disable_ue8m0_cast: bool = False,
-) -> None:
-    """`d = a @ b + c`, for `a` `[M, K]` and `b` `[K, N]`."""
-    fp8_gemm_nt(a, transposed("fp8_gemm_nn", "b", b), d, c, recipe, recipe_a, recipe_b)
-
-
-def fp8_gemm_tn(
-    a: Pair,
-    b: Pair,
-    d: Tensor,
-    c: Tensor | None = None,
-    recipe: Recipe | None = None,
-    recipe_a: Block | None = None,
-    recipe_b: Block | None = None,
-    compiled_dims: str = "mn",
-    disable_ue8m0_cast: bool = False,
-) -> None:
-    """`d = a.T @ b + c`, for `a` `[K, M]` and `b` `[K, N]`."""
-    a, b = transposed("fp8_gemm_tn", "a", a), transposed("fp8_gemm_tn", "b", b)
-    fp8_gemm_nt(a, b, d, c, recipe, recipe_a, recipe_b)
-
-
-def fp8_gemm_tt(
-    a: Pair,
-    b: Pair,
-    d: Tensor,
-    c: Tensor | None = None,
-    recipe: Recipe | None = None,
-    recipe_a: Block | None = None,
-    recipe_b: Block | None = None,
-    compiled_dims: str = "mn",
-    disable_ue8m0_cast: bool = False,
-) -> None:
-    """`d = a.T @ b.T + c`, for `a` `[K, M]` and `b` `[N, K]`."""
-    fp8_gemm_nt(transposed("fp8_gemm_tt", "a", a), b, d, c, recipe, recipe_a, recipe_b)
+    def product(
+        self,
+        a: Pair,
+        b: Pair,
+        d: Tensor,
+        c: Tensor | None = None,
+        recipe: Recipe | None = None,
+        recipe_a: Block | None = None,
+        recipe_b: Block | None = None,
+        compiled_dims: str = "",
+        disable_ue8m0_cast: bool = False,
+        alpha: float | None = None,
+        epilogue: object = None,
+    ) -> None:
+        """`d = alpha * a @ b + c`, where a "t" in the call's name transposes `a` or `b`."""
+        a_rows = b_rows = 0
+        if recipe is not None or recipe_a is not None or recipe_b is not None:
+            a_rows, b_rows = block_rows(recipe, recipe_a, recipe_b)
+        fp8_gemm(
+            d, None if c is d else c, a, b, self._layout, c is not None,
+            1.0 if alpha is None and epilogue is None else factor(epilogue, alpha), a_rows, b_rows,
+            settings.packed,
+        )  # fmt: skip
 
 
 def fp8_gemm_nt_skip_head_mid(
@@ -96,13 +51,11 @@ def fp8_gemm_nt_skip_head_mid(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """Writes each head's `left + right` columns of `a @ b.T` around `mid` untouched ones."""
-    call = "fp8_gemm_nt_skip_head_mid"
-    a, b = scaled(call, "a", a), scaled(call, "b", b)
-    if recipe:
-        check_recipe(call, a, b, recipe, None, None)
-    if len(head_splits) != 3 or head_splits[0] is None:
-        raise ValueError(f"{call}: head_splits is {head_splits}; it must be (left, mid, right)")
-    launch(call, gemm, a, b, d, None, head_splits=head_splits)
+    if head_splits is None:
+        raise ValueError("head_splits is None; it must be (left, mid, right)")
+    fp8_gemm_skip_head_mid(
+        d, a, b, head_splits, *block_rows(recipe, None, None), settings.packed,
+    )  # fmt: skip
 
 
 def fp8_einsum(
@@ -112,14 +65,16 @@ def fp8_einsum(
     d: Tensor,
     c: Tensor | None = None,
     recipe: Recipe = (1, 128, 128),
+    epilogue: object = None,
+    use_128x4_sfd_layout: bool = False,
 ) -> None:
     """`d = einsum(expr, a, b) + c`, where `h` is a batch of products."""
-    call = "fp8_einsum"
-    if expr not in _EINSUM_AXES:
-        raise ValueError(f"{call}: expr is {expr!r}; it must be one of {list(_EINSUM_AXES)}")
-    a_axes, b_axes, d_axes = _EINSUM_AXES[expr]
-    a, b = scaled(call, "a", a), scaled(call, "b", b)
-    a = a[0].permute(a_axes), a[1].permute(a_axes)
-    b = b[0].permute(b_axes), b[1].permute(b_axes)
-    check_recipe(call, a, b, recipe, None, None)
-    launch(call, gemm, a, b, d.permute(d_axes), None if c is None else c.permute(d_axes))
+    if expr not in _EXPRESSIONS:
+        raise Unserved(f"expr is {expr!r}, and not one of {list(_EXPRESSIONS)}")
+    if use_128x4_sfd_layout:
+        raise Unserved("use_128x4_sfd_layout is set, which is for a quantized output")
+    a_rows, b_rows = block_rows(recipe, None, None)
+    fp8_gemm(
+        d, None if c is d else c, a, b, _EXPRESSIONS[expr], c is not None,
+        1.0 if epilogue is None else factor(epilogue), a_rows, b_rows, settings.packed,
+    )  # fmt: skip

@@ -2,20 +2,14 @@
 
 from torch import Tensor
 
-from octile._ops.gemm import grouped_gemm
-from octile.compat.deep_gemm._arguments import (
-    Block,
-    Pair,
-    Recipe,
-    check_recipe,
-    launch,
-    scaled,
-    transposed,
-)
+from octile.compat.deep_gemm._arguments import Block, Pair, Recipe, block_rows, either, factor
+from octile.compat.deep_gemm._operations import LAYOUTS, fp8_gemm_contiguous, fp8_gemm_masked
 from octile.compat.deep_gemm._settings import settings
 
+_NT, _NN = LAYOUTS.index("nt"), LAYOUTS.index("nn")
 
-def m_grouped_fp8_gemm_nt_contiguous(
+
+def nt_contiguous(
     a: Pair,
     b: Pair,
     d: Tensor,
@@ -28,6 +22,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
+    epilogue: object = None,
     *,
     m_indices: Tensor | None = None,
 ) -> None:
@@ -36,24 +31,19 @@ def m_grouped_fp8_gemm_nt_contiguous(
     `grouped_layout`, once called `m_indices`, is an expert for each row, or -1 for padding. With
     `use_psum_layout` it is each group's end, and the next group starts on the alignment.
     """
-    call = "m_grouped_fp8_gemm_nt_contiguous"
-    a, b = scaled(call, "a", a), scaled(call, "b", b)
-    if recipe or recipe_a or recipe_b:
-        check_recipe(call, a, b, recipe, recipe_a, recipe_b)
-    if (grouped_layout is None) == (m_indices is None):
-        raise TypeError(f"{call}: pass either grouped_layout or its earlier name, m_indices")
-    # With an expert for each row DeepGEMM writes the padding whatever ensure_zero_padding says,
-    # and callers read it.
-    zero_padding = ensure_zero_padding or not use_psum_layout
-    layout = grouped_layout if m_indices is None else m_indices
-    launch(
-        call, grouped_gemm, a, b, d, None, alignment=settings.alignment, zero_padding=zero_padding,
-        expected_rows=expected_m_for_psum_layout,
-        **{"offsets" if use_psum_layout else "indices": layout},
+    a_rows = b_rows = 0
+    if recipe is not None or recipe_a is not None or recipe_b is not None:
+        a_rows, b_rows = block_rows(recipe, recipe_a, recipe_b)
+    if grouped_layout is None or m_indices is not None:
+        grouped_layout = either("grouped_layout", grouped_layout, "m_indices", m_indices)
+    fp8_gemm_contiguous(
+        d, a, b, _NT, grouped_layout, use_psum_layout, ensure_zero_padding,
+        expected_m_for_psum_layout, 1.0 if epilogue is None else factor(epilogue), a_rows, b_rows,
+        settings.packed,
     )  # fmt: skip
 
 
-def m_grouped_fp8_gemm_nn_contiguous(
+def nn_contiguous(
     a: Pair,
     b: Pair,
     d: Tensor,
@@ -65,18 +55,19 @@ def m_grouped_fp8_gemm_nn_contiguous(
     disable_ue8m0_cast: bool = False,
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
+    epilogue: object = None,
     *,
     m_indices: Tensor | None = None,
 ) -> None:
     """As `m_grouped_fp8_gemm_nt_contiguous`, for `b` `[G, K, N]`."""
-    m_grouped_fp8_gemm_nt_contiguous(
-        a, transposed("m_grouped_fp8_gemm_nn_contiguous", "b", b), d, grouped_layout, recipe,
-        recipe_a, recipe_b, use_psum_layout=use_psum_layout,
-        ensure_zero_padding=ensure_zero_padding, m_indices=m_indices,
+    fp8_gemm_contiguous(
+        d, a, b, _NN, either("grouped_layout", grouped_layout, "m_indices", m_indices),
+        use_psum_layout, ensure_zero_padding, None, factor(epilogue),
+        *block_rows(recipe, recipe_a, recipe_b), settings.packed,
     )  # fmt: skip
 
 
-def m_grouped_fp8_gemm_nt_masked(
+def nt_masked(
     a: Pair,
     b: Pair,
     d: Tensor,
@@ -87,10 +78,13 @@ def m_grouped_fp8_gemm_nt_masked(
     recipe_b: Block | None = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    epilogue: object = None,
 ) -> None:
     """Multiplies the first `masked_m[g]` rows of `a[g]` by expert `g`. `expected_m` is a hint."""
-    call = "m_grouped_fp8_gemm_nt_masked"
-    a, b = scaled(call, "a", a), scaled(call, "b", b)
-    if recipe or recipe_a or recipe_b:
-        check_recipe(call, a, b, recipe, recipe_a, recipe_b)
-    launch(call, grouped_gemm, a, b, d, None, counts=masked_m, expected_rows=expected_m)
+    a_rows = b_rows = 0
+    if recipe is not None or recipe_a is not None or recipe_b is not None:
+        a_rows, b_rows = block_rows(recipe, recipe_a, recipe_b)
+    fp8_gemm_masked(
+        d, a, b, masked_m, expected_m, 1.0 if epilogue is None else factor(epilogue), a_rows,
+        b_rows, settings.packed,
+    )  # fmt: skip

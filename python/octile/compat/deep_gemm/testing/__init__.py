@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from octile.compat.deep_gemm._fallback import forwarder
+from octile.compat.deep_gemm._missing_names import forwarder
 
 __all__ = ["calc_diff"]
 __getattr__ = forwarder(globals())

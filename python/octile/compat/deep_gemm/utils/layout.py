@@ -1,6 +1,6 @@
 """`deep_gemm.utils.layout`."""
 
-from octile.compat.deep_gemm._fallback import forwarder
+from octile.compat.deep_gemm._missing_names import forwarder
 from octile.compat.deep_gemm._scale_layout import (
     get_col_major_tma_aligned_tensor,
     get_mn_major_tma_aligned_tensor,

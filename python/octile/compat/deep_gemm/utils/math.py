@@ -7,7 +7,9 @@ from torch.nn.functional import pad
 from octile._operands import BLOCK
 from octile._ops.quantize import quantize
 from octile.compat.deep_gemm._arguments import Block, Pair, require_tensor
-from octile.compat.deep_gemm._fallback import forwarder
+from octile.compat.deep_gemm._missing_names import forwarder
+from octile.compat.deep_gemm._serving import Unserved, refuse_obstacles, serving
+from octile.compat.deep_gemm._settings import settings
 
 __all__ = [
     "align",
@@ -21,6 +23,7 @@ __getattr__ = forwarder(globals())
 
 _FRACTION_BITS = 23
 _AMAX_FLOOR = 1e-4
+_SCALES_IN_AN_INT32 = 4
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -38,50 +41,67 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
     return ((magnitudes.view(torch.int32) + fraction) & ~fraction).view(torch.float32)
 
 
-def _cast(call: str, x: Tensor, block: Block, power_of_two: bool) -> Pair:
-    if x.ndim != 2:
-        raise ValueError(f"{call}: x has shape {list(x.shape)}; it must be a matrix")
+def _quantize(x: Tensor, block: Block, power_of_two: bool) -> Pair:
+    data, scales = quantize(
+        x, block, amax_floor=_AMAX_FLOOR, power_of_two=power_of_two, pdl=settings.pdl
+    )
+    return data, scales
+
+
+def _matrix(x: Tensor) -> Tensor:
+    if require_tensor("x", x).ndim != 2:
+        raise ValueError(f"x has shape {list(x.shape)}; it must be a matrix")
+    if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise Unserved(f"x has dtype {x.dtype}, and not bfloat16, float16 or float32")
+    refuse_obstacles(x=x)
+    return x
+
+
+def _cast(x: Tensor, block: Block, power_of_two: bool) -> Pair:
     height, width = block
     if width == BLOCK:
-        return quantize(x, block, amax_floor=_AMAX_FLOOR, power_of_two=power_of_two)
-    if not 0 < width < BLOCK:
-        raise ValueError(f"{call}: gran_k is {width}; it must be 1 to 128")
+        return _quantize(x, block, power_of_two)
+    if width < 1:
+        raise ValueError(f"gran_k is {width}; it must be positive")
+    if width > BLOCK:
+        raise Unserved(f"gran_k is {width}, which is over 128")
     # Each smaller block becomes a matrix of its own, which then gets one scale.
     rows, columns = x.shape
     grid = ceil_div(rows, height), ceil_div(columns, width)
     padded = pad(x, (0, -columns % width, 0, -rows % height))
     tiles = padded.reshape(grid[0], height, grid[1], width).transpose(1, 2).flatten(0, 1)
-    data, scales = quantize(
-        tiles, (BLOCK, BLOCK), amax_floor=_AMAX_FLOOR, power_of_two=power_of_two
-    )
+    data, scales = _quantize(tiles, (BLOCK, BLOCK), power_of_two)
     data = data.unflatten(0, grid).transpose(1, 2).reshape(padded.shape)
     return data[:rows, :columns].contiguous(), scales.view(grid)
 
 
+def _packed(scales: Tensor) -> Tensor:
+    """Each row is first filled up with scales of 1."""
+    rows, words = scales.shape[0], ceil_div(scales.shape[1], _SCALES_IN_AN_INT32)
+    padded = pad(scales, (0, -scales.shape[1] % _SCALES_IN_AN_INT32), value=1.0)
+    exponents = (padded.view(torch.int32) >> _FRACTION_BITS).to(torch.uint8)
+    return exponents.view(rows * words, _SCALES_IN_AN_INT32).view(torch.int32).view(rows, words)
+
+
+@serving
 def per_token_cast_to_fp8(
     x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> Pair:
     """One scale for each `gran_k` columns of a row. Packed scales are four exponents an int32."""
-    call = "per_token_cast_to_fp8"
-    data, scales = _cast(call, require_tensor(call, "x", x), (1, gran_k), use_ue8m0)
-    if not use_packed_ue8m0:
-        return data, scales
-    if not use_ue8m0 or scales.shape[1] % 4 != 0:
-        raise ValueError(
-            f"{call}: use_ue8m0 is {use_ue8m0} and a row has {scales.shape[1]} scales; "
-            "use_packed_ue8m0 needs use_ue8m0 and a multiple of 4"
-        )
-    return data, scales.to(torch.float8_e8m0fnu).view(torch.int32)
+    if use_packed_ue8m0 and not use_ue8m0:
+        raise ValueError("use_packed_ue8m0 is set but use_ue8m0 is not; set both")
+    data, scales = _cast(_matrix(x), (1, gran_k), use_ue8m0)
+    return data, _packed(scales) if use_packed_ue8m0 else scales
 
 
+@serving
 def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> Pair:
     """One scale for each `gran_k` x `gran_k` block."""
-    call = "per_block_cast_to_fp8"
-    return _cast(call, require_tensor(call, "x", x), (gran_k, gran_k), use_ue8m0)
+    return _cast(_matrix(x), (gran_k, gran_k), use_ue8m0)
 
 
+@serving
 def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> Pair:
     """One scale for each `gran_k` rows of a column."""
-    call = "per_channel_cast_to_fp8"
-    data, scales = _cast(call, require_tensor(call, "x", x).t(), (1, gran_k), use_ue8m0)
+    data, scales = _cast(_matrix(x).T, (1, gran_k), use_ue8m0)
     return data.T.contiguous(), scales.T.contiguous()
