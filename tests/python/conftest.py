@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import pytest
@@ -51,3 +52,22 @@ def tuning_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("OCTILE_TUNING_DIR", str(tmp_path / "tuning"))
     with tuning.in_use(True):
         yield tmp_path / "tuning"
+
+
+@pytest.fixture
+def fresh_deep_gemm(monkeypatch):
+    """The DeepGEMM layer with no real one behind it. Its settings are put back afterwards."""
+    from octile.compat.deep_gemm import _fallback, _settings
+
+    def import_nothing(may_be_vllms):
+        raise ModuleNotFoundError(name="deep_gemm")
+
+    monkeypatch.setattr(_fallback, "import_package", import_nothing)
+    monkeypatch.setattr(_fallback, "_real", None)
+    monkeypatch.setattr(_fallback, "_settings_so_far", {})
+    _fallback._try_to_load.cache_clear()
+    for name, value in dataclasses.asdict(_settings.settings).items():
+        monkeypatch.setattr(_settings.settings, name, value)
+    yield
+    _fallback._try_to_load.cache_clear()
+    torch.compiler.reset()  # graphs remember whether there was a real one

@@ -1,28 +1,40 @@
-"""The DeepGEMM layer's products, helpers and settings."""
+"""The DeepGEMM layer's products."""
 
-import dataclasses
+import inspect
+import types
 
 import pytest
 import torch
 
 import oracle
-from octile._runtime import planner
+from deep_gemm_support import contiguous_case, flat, flipped, k_groups, stacked
 from octile.compat import deep_gemm
-from octile.compat.deep_gemm._settings import settings
-from oracle import grouped_product, product
+from oracle import product
 from support import Guarded, assert_same, int32, integers, per_block, per_row
 
+pytestmark = pytest.mark.usefixtures("fresh_deep_gemm")
 
-@pytest.fixture(autouse=True)
-def _restore_settings():
-    before = dataclasses.asdict(settings)
-    yield
-    for name, value in before.items():
-        setattr(settings, name, value)
+RECIPES = "recipe recipe_a recipe_b compiled_dims disable_ue8m0_cast"
+CONTIGUOUS = f"a b d grouped_layout {RECIPES} use_psum_layout ensure_zero_padding"
+OVER_K = "a b d ks_cpu grouped_layout c recipe compiled_dims use_psum_layout use_padded_sf_layout"
+# As in sgl-deep-gemm 0.2.5 and vLLM 0.36, taken together.
+ARGUMENTS = {
+    "fp8_gemm_nt": f"a b d c {RECIPES} alpha epilogue",
+    "fp8_fp4_gemm_tn": f"a b d c {RECIPES} alpha epilogue",
+    "fp8_einsum": "expr a b d c recipe epilogue use_128x4_sfd_layout",
+    "m_grouped_fp8_gemm_nt_contiguous": f"{CONTIGUOUS} expected_m_for_psum_layout epilogue",
+    "m_grouped_fp8_gemm_nn_contiguous": f"{CONTIGUOUS} epilogue",
+    "m_grouped_fp8_gemm_nt_masked": f"a b d masked_m expected_m {RECIPES} epilogue",
+    "k_grouped_fp8_gemm_nt_contiguous": f"{OVER_K} epilogue",
+    "k_grouped_fp8_gemm_tn_contiguous": f"{OVER_K} epilogue",
+}
 
 
-def flipped(operand):
-    return tuple(part.mT.contiguous() for part in operand)
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_arguments_come_in_deep_gemms_order(name):
+    parameters = inspect.signature(getattr(deep_gemm, name)).parameters.values()
+    positional = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
+    assert positional == ARGUMENTS[name].split()
 
 
 @pytest.mark.parametrize("spelling", ["fp8", "fp8_fp4"])
@@ -52,19 +64,6 @@ def test_c_is_added(device, dtype, c_is):
     assert_same(d, expected)
 
 
-def test_a_refused_call_does_not_copy_c(device):
-    a, (b, b_scales) = per_row(5, 256), per_row(8, 256)
-    c, d = torch.ones(1, 5, 8), torch.zeros(1, 5, 8)
-    not_fp8 = b.float()
-    with pytest.raises(ValueError, match="float32"):
-        deep_gemm.fp8_gemm_nt(a, (not_fp8, b_scales), d[0], c[0])
-    with pytest.raises(ValueError, match="float32"):
-        deep_gemm.k_grouped_fp8_gemm_nt_contiguous(
-            a, (not_fp8, b_scales), d, [256], int32([256]), c
-        )
-    assert not d.any()
-
-
 def test_skip_head_mid(device):
     a, b, output = per_row(5, 128), per_block(48, 128), Guarded(5, 2 * 32)
     deep_gemm.fp8_gemm_nt_skip_head_mid(a, b, output.out, (16, 8, 8))
@@ -89,15 +88,6 @@ def test_einsum(device, expr, a_axes, b_axes, d_axes):
     deep_gemm.fp8_einsum(expr, left, right, d, c)
     values = oracle.values(a).permute(a_axes), oracle.values(b).permute(b_axes)
     assert_same(d, torch.einsum(expr, *values) + c)
-
-
-def contiguous_case(alignment):
-    """Groups of 5, 0 and 70 rows, and then 9 rows past the last group's padding."""
-    ids = [0] * 5 + [-1] * (-5 % alignment) + [2] * 70
-    ends = int32([5, 5 + -5 % alignment, len(ids)])
-    ids = int32(ids + [-1] * (-len(ids) % alignment + 9))
-    a, b = per_row(len(ids), 256), per_block(3, 40, 256)
-    return a, b, ids, ends, grouped_product(a, b, ids)
 
 
 @pytest.mark.parametrize("alignment", [128, 32])
@@ -147,22 +137,6 @@ def test_masked(device, name, expected_m):
     output.check(product(a, b).masked_fill(unused[..., None], torch.nan))
 
 
-def k_groups(ks):
-    a, b = [per_row(24, k) for k in ks], [per_row(40, k) for k in ks]
-    return a, b, torch.stack([product(*pair) for pair in zip(a, b, strict=True)])
-
-
-def flat(groups):
-    data = torch.cat([data.float().flatten() for data, _ in groups]).to(oracle.E4M3)
-    return data, torch.cat([scales for _, scales in groups], 1)
-
-
-def stacked(groups, alignment=1):
-    pad = torch.nn.functional.pad
-    data = [pad(data.float(), (0, -data.shape[1] % alignment)) for data, _ in groups]
-    return flipped((torch.cat(data, 1).to(oracle.E4M3), flat(groups)[1]))
-
-
 @pytest.mark.parametrize("ks", [[256, 0, 128], [100, 0, 129, 16]])
 @pytest.mark.parametrize("with_c", [False, True])
 @pytest.mark.parametrize(("layout", "arrange"), [("nt", flat), ("tn", stacked)])
@@ -204,129 +178,56 @@ def test_earlier_k_grouped_wgrad(device):
     assert_same(out, expected + 1)
 
 
+@pytest.mark.parametrize("alpha", [None, 0.0, -0.5, 2])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_alpha_multiplies_the_product_but_not_c(device, alpha, in_place):
+    a, b, c = per_row(9, 256), per_block(40, 256), integers(9, 40, dtype=torch.float32)
+    expected = (1 if alpha is None else alpha) * product(a, b) + c
+    d = c if in_place else torch.empty_like(c)
+    deep_gemm.fp8_gemm_nt(a, b, d, c, alpha=alpha, epilogue=None)
+    assert_same(d, expected)
+
+
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("make_epilogue", "factor"),
     [
-        ({"recipe": (1, 1, 128)}, r"b's scales has shape \[2, 2\].*1x128 blocks need \[256, 2\]"),
-        ({"recipe_a": (128, 128)}, r"a's scales has shape \[6, 2\].*need \[1, 2\]"),
-        ({"recipe": (1, 128, 32)}, "the recipe gives a a scale for each 1x32 block"),
-        ({"recipe_b": (200, 128)}, "the recipe gives b a scale for each 200x128 block"),
-        ({"recipe": (1, 128)}, r"recipe is \(1, 128\)"),
-        ({"recipe": (1, 128, 128), "recipe_a": (1, 128)}, "got recipe as well as"),
+        pytest.param(lambda: None, 1, id="None"),
+        pytest.param(lambda: deep_gemm.epilogue.Identity(), 1, id="Identity"),
+        pytest.param(lambda: deep_gemm.epilogue.Alpha(0.5), 0.5, id="Alpha"),
+        pytest.param(lambda: types.SimpleNamespace(_kind=2, alpha=4.0), 4, id="SGLang's"),
+        pytest.param(lambda: types.SimpleNamespace(kind=1, alpha=None), 1, id="vLLM's"),
     ],
 )
-def test_a_recipe_that_contradicts_the_scales(device, arguments, message):
-    a, b, d = per_row(6, 256), per_block(256, 256), torch.full((6, 256), torch.nan)
-    with pytest.raises(ValueError, match=f"^fp8_gemm_nt: {message}"):
-        deep_gemm.fp8_gemm_nt(a, b, d, torch.zeros_like(d), **arguments)
-    experts = tuple(part[None] for part in b)
-    with pytest.raises(ValueError, match="recipe"):
-        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, experts, d, int32([0] * 6), **arguments)
-    with pytest.raises(ValueError, match="recipe"):
-        deep_gemm.m_grouped_fp8_gemm_nt_masked(
-            tuple(part[None] for part in a), experts, d[None], int32([6]), 6, **arguments
-        )
-    assert d.isnan().all()
-
-
-def test_other_errors_name_the_call(device):
-    a, b, d = per_row(2, 128), per_block(8, 128), torch.empty(2, 8)
-    with pytest.raises(ValueError, match=r"^fp8_gemm_nt: .*b has K = 256"):
-        deep_gemm.fp8_gemm_nt(a, per_block(8, 256), d)
-    with pytest.raises(ValueError, match=r"^fp8_gemm_nt: c has shape \[8\]"):
-        deep_gemm.fp8_gemm_nt(a, b, d, torch.ones(8))
-    with pytest.raises(ValueError, match=r"^fp8_einsum: expr is 'mk,nk->mn'"):
-        deep_gemm.fp8_einsum("mk,nk->mn", a, b, d)
-    with pytest.raises(TypeError, match="pass either grouped_layout or"):
-        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, d)
-    with pytest.raises(ValueError, match=r"a has 256 elements but ks_cpu is \[256\]"):
-        deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a, b, d[None], [256], int32([256]))
-
-
-def test_a_row_keeps_its_bits_whatever_the_batch(device):
-    x = deep_gemm.per_token_cast_to_fp8(torch.randn(300, 4096), False)
-    w = deep_gemm.per_block_cast_to_fp8(torch.randn(128, 4096), False)
-
-    def first_row(m):
-        d = torch.empty(m, 128)
-        deep_gemm.fp8_gemm_nt((x[0][:m], x[1][:m]), w, d)
-        assert planner.last_plan().k_splits == 1
-        return d[0]
-
-    for m in (31, 33, 300):
-        assert_same(first_row(m), first_row(1))
-
-
-def test_num_sms_limits_the_launch(device):
-    a, b, d = per_row(512, 128), per_block(1024, 128), torch.empty(512, 1024)
-    everything = deep_gemm.get_num_sms()
-    deep_gemm.set_num_sms(3)
-    deep_gemm.fp8_gemm_nt(a, b, d)
-    assert deep_gemm.get_num_sms() == 3
-    assert planner.last_plan().clusters <= 6  # Small tiles run two to an SM.
-    deep_gemm.set_num_sms(0)
-    deep_gemm.fp8_gemm_nt(a, b, d)
-    assert planner.last_plan().clusters > 6
-    assert deep_gemm.get_num_sms() == everything
-
-
-def test_compile_mode_writes_nothing(device):
-    a, b, d = per_row(2, 128), per_block(8, 128), torch.full((2, 8), torch.nan)
-    before = deep_gemm.get_compile_mode()
-    deep_gemm.set_compile_mode(1)
-    deep_gemm.fp8_gemm_nt(a, b, d, torch.ones(2, 8))
-    assert d.isnan().all()
-    deep_gemm.set_compile_mode(before)
-    deep_gemm.fp8_gemm_nt(a, b, d)
-    assert_same(d, product(a, b))
-
-
-@pytest.mark.parametrize("use_ue8m0", [False, True])
-def test_casts(device, use_ue8m0):
-    x = torch.randn(130, 300).bfloat16()
-    x[:128, :128] *= 1e-6  # under the floor
-    for actual, expected in (
-        (deep_gemm.per_token_cast_to_fp8(x, use_ue8m0), oracle.quantize(x, 1, 1e-4, use_ue8m0)),
-        (deep_gemm.per_block_cast_to_fp8(x, use_ue8m0), oracle.quantize(x, 128, 1e-4, use_ue8m0)),
-        (
-            deep_gemm.per_channel_cast_to_fp8(x, use_ue8m0),
-            flipped(oracle.quantize(x.T, 1, 1e-4, use_ue8m0)),
-        ),
+def test_epilogues(device, make_epilogue, factor):
+    a, b = per_row(1, 5, 128), per_row(1, 8, 128)
+    a_matrix, b_matrix = ((data[0], scales[0]) for data, scales in (a, b))
+    a_by_head = tuple(part.transpose(0, 1) for part in a)
+    ids, over_k = int32([0] * 5), ([128], int32([128]), None, (1, 1, 128), "mn", False)
+    epilogue, d = make_epilogue(), torch.empty(1, 5, 8)
+    for name, *arguments in (
+        ("fp8_gemm_nt", a_matrix, b_matrix, d[0]),
+        ("fp8_einsum", "bhr,hdr->bhd", a_by_head, b, d.transpose(0, 1), None, (1, 1, 128)),
+        ("m_grouped_fp8_gemm_nt_contiguous", a_matrix, b, d[0], ids),
+        ("m_grouped_fp8_gemm_nn_contiguous", a_matrix, flipped(b), d[0], ids),
+        ("m_grouped_fp8_gemm_nt_masked", a, b, d, int32([5]), 5),
+        ("k_grouped_fp8_gemm_nt_contiguous", a_matrix, b_matrix, d, *over_k),
     ):
-        for part, expected_part in zip(actual, expected, strict=True):
-            assert part.is_contiguous()
-            assert_same(part, expected_part)
+        d.fill_(torch.nan)
+        getattr(deep_gemm, name)(*arguments, epilogue=epilogue)
+        assert_same(d, factor * product(a, b), name)
+    # vLLM's copy has no use_padded_sf_layout, so its epilogue comes one place sooner.
+    d.fill_(torch.nan)
+    deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a_matrix, b_matrix, d, *over_k, epilogue)
+    assert_same(d, factor * product(a, b))
 
 
-def test_casts_in_smaller_blocks(device):
-    x = torch.randn(40, 100)
-    data, scales = deep_gemm.per_block_cast_to_fp8(x, False, gran_k=32)
-    corner, corner_scale = oracle.quantize(x[32:, 64:96], 128)
-    assert (data.shape, scales.shape) == (x.shape, (2, 4))
-    assert_same(data[32:, 64:96], corner)
-    assert_same(scales[1:, 2:3], corner_scale)
-    _, packed = deep_gemm.per_token_cast_to_fp8(x, True, 32, use_packed_ue8m0=True)
-    _, first = oracle.quantize(x[:, :32], power_of_two=True)
-    assert_same(packed & 0xFF, first.view(torch.int32) >> 23)
-
-
-def test_rounding_helpers(device):
-    rounded = deep_gemm.ceil_to_ue8m0(torch.tensor([0, 1, 1.01, -3, torch.inf]))
-    assert_same(rounded, torch.tensor([2.0**-126, 1, 2, 4, 2.0**127]))
-    assert [deep_gemm.align(x, 128) for x in (0, 1, 128)] == [0, 128, 128]
-    x = torch.tensor([3.0, 4.0])
-    assert [float(deep_gemm.testing.calc_diff(x, y)) for y in (x, -x, 0 * x)] == [0, 2, 1]
-    assert deep_gemm.testing.calc_diff(0 * x, 0 * x) == 0
-
-
-def test_scale_layouts(device):
-    rows, weights = per_row(2, 7, 384)[1], per_block(2, 256, 384)[1]
-    transform = deep_gemm.transform_sf_into_required_layout
-    result = transform(rows, 7, 384, (1, 128, 128), num_groups=2, is_sfa=True)
-    assert result.stride() == (24, 1, 8)
-    assert_same(result, rows)
-    assert deep_gemm.get_col_major_tma_aligned_tensor(result) is result
-    assert transform(rows[0], 7, 384, (1, 128)).stride() == (1, 8)
-    assert transform(weights, 256, 384, (1, 128, 128), 2, is_sfa=False) is weights
-    with pytest.raises(ValueError, match="blocks need"):
-        transform(weights, 256, 384, (1, 128), 2)
+@pytest.mark.parametrize("alignment", [128, 32])
+@pytest.mark.parametrize(("layout", "arrange"), [("nt", flat), ("tn", stacked)])
+def test_padded_scales_over_k(device, alignment, layout, arrange):
+    ks = [160, 0, 128]
+    a, b, expected = k_groups(ks)
+    d = torch.empty(expected.shape)
+    deep_gemm.set_mk_alignment_for_contiguous_layout(alignment)
+    run = getattr(deep_gemm, f"k_grouped_fp8_gemm_{layout}_contiguous")
+    run(arrange(a), arrange(b), d, ks=ks, grouped_layout=int32(ks), use_padded_sf_layout=True)
+    assert_same(d, expected)

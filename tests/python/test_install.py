@@ -15,14 +15,15 @@ SWITCH_FILE = Path(__file__).parents[2] / "python" / "octile_deep_gemm.pth"
 REAL_FILES = {
     "__init__.py": """
         from deep_gemm.utils import only_real_helper
-        from . import mega
+        from . import epilogue, mega
         calls = []
-        def fp8_gemm_nt(): return "real"
+        def fp8_gemm_nt(*args, **kwargs): return "real"
         def bf16_gemm_nt(): return "real"
         def set_num_sms(count): calls.append(("num_sms", count))
         def set_pdl(enable): calls.append(("pdl", enable))
     """,
     "utils/__init__.py": "def only_real_helper(): return 'real'",
+    "epilogue.py": "def Alpha(alpha): return 'real', alpha",
     "mega.py": "NAME = 'mega'",
     "late.py": "from deep_gemm import fp8_gemm_nt",
 }
@@ -68,6 +69,8 @@ def test_install_without_a_real_deep_gemm(run):
         assert deep_gemm is layer and importlib.util.find_spec("deep_gemm") is not None
         assert sys.modules["deep_gemm.utils.layout"] is layer.utils.layout
         assert get_tma_aligned_size is layer.get_tma_aligned_size
+        from deep_gemm.epilogue import Alpha
+        assert Alpha is deep_gemm.epilogue.Alpha
         with pytest.raises(AttributeError, match="deep_gemm.bf16_gemm_nt .* no real DeepGEMM is"):
             deep_gemm.bf16_gemm_nt
         with pytest.raises(ModuleNotFoundError, match="deep_gemm.mega .* no real DeepGEMM is"):
@@ -94,8 +97,10 @@ def test_missing_names_and_settings_go_to_a_real_deep_gemm(run, tmp_path, real_c
         from deep_gemm.mega import NAME
         import deep_gemm.late
         assert deep_gemm is layer and deep_gemm.late.fp8_gemm_nt() == "real"
+        assert deep_gemm.fp8_gemm_nt(None, None, None, recipe=(1, 32, 32)) == "real"
+        assert deep_gemm.epilogue.Alpha(2) == ("real", 2)
         assert deep_gemm.fp8_gemm_nt.__module__.startswith("octile.")
-        with pytest.raises(AttributeError, match="nor of the installed DeepGEMM"):
+        with pytest.raises(AttributeError, match="the installed DeepGEMM lacks it too"):
             deep_gemm.no_such_name
     """)
 
@@ -106,8 +111,10 @@ def test_a_broken_deep_gemm_is_reported(run, tmp_path):
         import octile, pytest
         octile.compat.install()
         import deep_gemm
-        with pytest.raises(AttributeError, match="failed to import .*no toolkit"):
+        with pytest.raises(AttributeError, match="failed to load .*no toolkit"):
             deep_gemm.bf16_gemm_nt
+        with pytest.raises(ValueError, match="cannot serve that, .*failed to load .*no toolkit"):
+            deep_gemm.fp8_gemm_nt(None, None, None, recipe=(1, 32, 32))
         assert sys.modules["deep_gemm"] is octile.compat.deep_gemm
     """)
 

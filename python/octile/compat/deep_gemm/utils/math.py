@@ -13,11 +13,14 @@ from octile.compat.deep_gemm._settings import settings
 
 __all__ = [
     "align",
+    "cast_back_from_fp8",
     "ceil_div",
     "ceil_to_ue8m0",
+    "pack_ue8m0_to_int",
     "per_block_cast_to_fp8",
     "per_channel_cast_to_fp8",
     "per_token_cast_to_fp8",
+    "unpack_ue8m0_from_int",
 ]
 __getattr__ = forwarder(globals())
 
@@ -77,10 +80,35 @@ def _cast(x: Tensor, block: Block, power_of_two: bool) -> Pair:
 
 def _packed(scales: Tensor) -> Tensor:
     """Each row is first filled up with scales of 1."""
-    rows, words = scales.shape[0], ceil_div(scales.shape[1], _SCALES_IN_AN_INT32)
-    padded = pad(scales, (0, -scales.shape[1] % _SCALES_IN_AN_INT32), value=1.0)
+    *leading, count = scales.shape
+    words = ceil_div(count, _SCALES_IN_AN_INT32)
+    padded = pad(scales, (0, -count % _SCALES_IN_AN_INT32), value=1.0)
     exponents = (padded.view(torch.int32) >> _FRACTION_BITS).to(torch.uint8)
-    return exponents.view(rows * words, _SCALES_IN_AN_INT32).view(torch.int32).view(rows, words)
+    return exponents.reshape(-1, _SCALES_IN_AN_INT32).view(torch.int32).view(*leading, words)
+
+
+def pack_ue8m0_to_int(x: Tensor) -> Tensor:
+    """The exponents of float32 powers of two, four to an int32. It waits for the GPU."""
+    label = "pack_ue8m0_to_int: x"
+    if (
+        require_tensor(label, x).dtype != torch.float32
+        or x.ndim == 0
+        or x.shape[-1] % _SCALES_IN_AN_INT32 != 0
+    ):
+        raise ValueError(
+            f"{label} is {x.dtype} of shape {list(x.shape)}; it must be float32, with a multiple "
+            "of 4 columns"
+        )
+    packed = _packed(x)
+    if not torch.equal(unpack_ue8m0_from_int(packed), x):
+        raise ValueError(f"{label} has a value that is not a power of two; use ceil_to_ue8m0")
+    return packed
+
+
+def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
+    """The float32 scales whose exponents are the bytes of `packed_sf`."""
+    exponents = packed_sf.contiguous().view(torch.uint8)
+    return (exponents.int() << _FRACTION_BITS).view(torch.float32)
 
 
 @serving
@@ -105,3 +133,23 @@ def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> Pa
     """One scale for each `gran_k` rows of a column."""
     data, scales = _cast(_matrix(x).T, (1, gran_k), use_ue8m0)
     return data.T.contiguous(), scales.T.contiguous()
+
+
+@serving
+def cast_back_from_fp8(
+    x_fp8: Tensor, sf: Tensor, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> Tensor:
+    """The float32 values that a result of `per_token_cast_to_fp8` stands for."""
+    if require_tensor("x_fp8", x_fp8).ndim != 2:
+        raise ValueError(f"x_fp8 has shape {list(x_fp8.shape)}; it must be a matrix")
+    if gran_k < 1:
+        raise ValueError(f"gran_k is {gran_k}; it must be positive")
+    scales = unpack_ue8m0_from_int(sf) if use_packed_ue8m0 else sf
+    rows, columns = x_fp8.shape
+    blocks = ceil_div(columns, gran_k)
+    if scales.ndim != 2 or scales.shape[0] != rows or scales.shape[1] < blocks:
+        raise ValueError(
+            f"sf has {list(scales.shape)} scales but x_fp8 has shape {[rows, columns]}, for which "
+            f"1x{gran_k} blocks need {[rows, blocks]}; pass the gran_k that it was cast with"
+        )
+    return x_fp8.float() * scales.float().repeat_interleave(gran_k, 1)[:, :columns]
