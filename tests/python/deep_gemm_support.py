@@ -30,6 +30,11 @@ def flat(groups):
     return data, torch.cat([scales for _, scales in groups], 1)
 
 
+def flat_with_scales_by_block(groups):
+    data, scales = flat(groups)
+    return data, scales.T.contiguous()
+
+
 def stacked(groups, alignment=1):
     pad = torch.nn.functional.pad
     data = [pad(data.float(), (0, -data.shape[1] % alignment)) for data, _ in groups]
@@ -122,9 +127,7 @@ PRODUCTS = {
         lambda m: (per_row(m, 256), per_row(40, 256), zeros(m, 40)),
     ),
     "earlier over K": (
-        lambda a, b, d: deep_gemm.k_grouped_wgrad_gemm_fp8_fp8_fp32_nt(
-            (a[0], a[1].T), (b[0], b[1].T), d, [256, 100]
-        ),
-        lambda m: over_k(m, flat, [256, 100])[:3],
+        lambda a, b, d: deep_gemm.k_grouped_wgrad_gemm_fp8_fp8_fp32_nt(a, b, d, [256, 100]),
+        lambda m: over_k(m, flat_with_scales_by_block, [256, 100])[:3],
     ),
 }

@@ -7,7 +7,14 @@ import pytest
 import torch
 
 import oracle
-from deep_gemm_support import contiguous_case, flat, flipped, k_groups, stacked
+from deep_gemm_support import (
+    contiguous_case,
+    flat,
+    flat_with_scales_by_block,
+    flipped,
+    k_groups,
+    stacked,
+)
 from octile.compat import deep_gemm
 from oracle import product
 from support import Guarded, assert_same, int32, integers, per_block, per_row
@@ -172,7 +179,7 @@ def test_earlier_wgrad(device, m, k):
 def test_earlier_k_grouped_wgrad(device):
     ks = [100, 0, 256]
     a, b, expected = k_groups(ks)
-    lhs, rhs = ((data, scales.T.contiguous()) for data, scales in (flat(a), flat(b)))
+    lhs, rhs = flat_with_scales_by_block(a), flat_with_scales_by_block(b)
     out = torch.ones(expected.shape)
     deep_gemm.k_grouped_wgrad_gemm_fp8_fp8_fp32_nt(lhs, rhs, out, batch_sizes=ks)
     assert_same(out, expected + 1)

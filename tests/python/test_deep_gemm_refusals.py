@@ -99,7 +99,9 @@ def test_other_errors_name_the_call(device):
         deep_gemm.fp8_gemm_nt(a, b, d, torch.ones(8))
     with pytest.raises(ValueError, match=r"^fp8_einsum: expr is 'mk,nk->mn'"):
         deep_gemm.fp8_einsum("mk,nk->mn", a, b, d)
-    with pytest.raises(TypeError, match=r"^m_grouped_fp8_gemm_nt_contiguous: grouped_layout is None"):
+    with pytest.raises(
+        TypeError, match=r"^m_grouped_fp8_gemm_nt_contiguous: grouped_layout is None"
+    ):
         deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, d)
     with pytest.raises(ValueError, match=r"a has 256 elements .* 2 rows and ks_cpu adds up to 256"):
         deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a, b, d[None], [256], int32([256]))

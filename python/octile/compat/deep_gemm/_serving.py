@@ -109,8 +109,8 @@ def serving(function: _Function, *spellings: str) -> _Function:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            # Looking for obstacles would add a third to the host time, so it waits until the library
-            # refuses. But a compiler never gets that far, and a refusal is too slow to repeat.
+            # Looking for obstacles would add a third to the host time, so it waits for a refusal.
+            # But a compiler never gets that far, and a refusal is too slow to repeat.
             if (is_compiling() or route.has_handed_over) and (
                 cause := route.obstacle(args, kwargs)
             ):
