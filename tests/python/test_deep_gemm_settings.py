@@ -1,5 +1,6 @@
 """The DeepGEMM layer's settings."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -101,6 +102,15 @@ def test_pdl_reaches_the_products(gpu, enable):
             copy_early(attempt, d)
     torch.cuda.synchronize()
     assert seen.isnan().any() == enable
+
+
+def test_numpy_integers_as_settings(device):
+    function, make_arguments = PRODUCTS["contiguous"]
+    a, b, d, ids = make_arguments(7)
+    deep_gemm.set_num_sms(np.int16(100))
+    deep_gemm.set_mk_alignment_for_contiguous_layout(np.int16(128))
+    function(a, b, d, ids)
+    assert_same(d, product(a, b)[2])
 
 
 def test_keywords_of_each_release():

@@ -57,7 +57,7 @@ def set_num_sms(new_num_sms: int) -> None:
     """Limits the SMs that products occupy. 0 lifts the limit."""
     _check_range("set_num_sms: new_num_sms", new_num_sms, 0, _MOST_SMS)
     pass_on("set_num_sms", new_num_sms or _all_sms())  # the newest DeepGEMM refuses 0
-    settings.num_sms = new_num_sms
+    settings.num_sms = int(new_num_sms)
     settings.pack()
 
 
@@ -102,7 +102,7 @@ def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
     """Says on which multiple of rows the groups of a contiguous layout start."""
     _check_range("set_mk_alignment_for_contiguous_layout: new_value", new_value, 1)
     pass_on("set_mk_alignment_for_contiguous_layout", new_value)
-    settings.alignment = new_value
+    settings.alignment = int(new_value)
     settings.pack()
 
 

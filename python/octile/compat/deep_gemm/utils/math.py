@@ -74,7 +74,7 @@ def _cast(x: Tensor, block: Block, power_of_two: bool) -> Pair:
     padded = pad(x, (0, -columns % width, 0, -rows % height))
     tiles = padded.reshape(grid[0], height, grid[1], width).transpose(1, 2).flatten(0, 1)
     data, scales = _quantize(tiles, (BLOCK, BLOCK), power_of_two)
-    data = data.unflatten(0, grid).transpose(1, 2).reshape(padded.shape)
+    data = data.view(*grid, height, width).transpose(1, 2).reshape(padded.shape)
     return data[:rows, :columns].contiguous(), scales.view(grid)
 
 
@@ -152,4 +152,10 @@ def cast_back_from_fp8(
             f"sf has {list(scales.shape)} scales but x_fp8 has shape {[rows, columns]}, for which "
             f"1x{gran_k} blocks need {[rows, blocks]}; pass the gran_k that it was cast with"
         )
-    return x_fp8.float() * scales.float().repeat_interleave(gran_k, 1)[:, :columns]
+    # A part-filled block goes apart: in one loop with the others, inductor's CPU code skips it.
+    whole = columns // gran_k
+    values, scales = x_fp8.float(), scales.float()
+    head = values[:, : whole * gran_k] * scales[:, :whole].repeat_interleave(gran_k, 1)
+    if whole == blocks:
+        return head
+    return torch.cat([head, values[:, whole * gran_k :] * scales[:, whole:blocks]], 1)
