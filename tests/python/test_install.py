@@ -19,6 +19,9 @@ REAL_FILES = {
         calls = []
         def fp8_gemm_nt(*args, **kwargs): return "real"
         def bf16_gemm_nt(): return "real"
+        import sys
+        for function in (fp8_gemm_nt, bf16_gemm_nt):
+            sys.modules[f"{__name__}.{function.__name__}"] = function
         def set_num_sms(count): calls.append(("num_sms", count))
         def set_pdl(enable): calls.append(("pdl", enable))
     """,
@@ -95,7 +98,8 @@ def test_missing_names_and_settings_go_to_a_real_deep_gemm(run, tmp_path, real_c
         assert deep_gemm.calls == [("num_sms", 112), ("pdl", False)]
         from deep_gemm.utils import only_real_helper
         from deep_gemm.mega import NAME
-        import deep_gemm.late
+        import deep_gemm.late, deep_gemm.bf16_gemm_nt, deep_gemm.fp8_gemm_nt as product
+        assert product is layer.fp8_gemm_nt and deep_gemm.bf16_gemm_nt() == "real"
         assert deep_gemm is layer and deep_gemm.late.fp8_gemm_nt() == "real"
         assert deep_gemm.fp8_gemm_nt(None, None, None, recipe=(1, 32, 32)) == "real"
         assert deep_gemm.epilogue.Alpha(2) == ("real", 2)

@@ -73,9 +73,12 @@ class _SubmoduleFinder:
         if not name.startswith(f"{LAYER}."):
             return None
         submodule = name.removeprefix(LAYER)
-        module = real_module(submodule) or _find(submodule)
-        if isinstance(module, ModuleType):
+        real: object = real_module(submodule)
+        if isinstance(module := real or _find(submodule), ModuleType):
             return ModuleSpec(name, Alias(module))
+        if real is not None:  # SGLang's lets `import deep_gemm.name` reach a function
+            parent, _, function = name.rpartition(".")
+            return ModuleSpec(name, Alias(getattr(sys.modules[parent], function)))
         if load_failure() is None:
             return None
         raise ModuleNotFoundError(_explain(submodule), name=NAME + submodule)
