@@ -7,6 +7,8 @@ from octile._operands import BLOCK, Gate, HeadSplits, Operand, Out, OutScale, Qu
 from octile._ops.quantize import new_quantized
 from octile._runtime.operation import operation
 
+_PARTS = {"silu": 2, "gelu_tanh": 2}
+
 
 def refuse_accumulating(call: str, accumulate: bool) -> None:
     if accumulate:
@@ -20,16 +22,18 @@ def new_product(
     head_splits: HeadSplits | None = None,
     gate: Gate | None = None,
 ) -> Any:
-    tokens, columns = data_of(a), data_of(b).shape[-2]
-    if gate is not None and gate.activation != "relu2":
-        columns //= 2
+    tokens = data_of(a)
+    *leading, _ = tokens.shape
+    columns = data_of(b).shape[-2]
+    if gate is not None:
+        columns //= _PARTS.get(gate.activation, 1)
     if dtype is Quantized:
-        return new_quantized(tokens, (*tokens.shape[:-1], columns), (1, BLOCK))
+        return new_quantized(tokens, (*leading, columns), (1, BLOCK))
     if head_splits is None:
-        return empty(tokens, (*tokens.shape[:-1], columns), "output", dtype)
+        return empty(tokens, (*leading, columns), "output", dtype)
     left, gap, right = head_splits
     width = columns + columns // max(left + right, 1) * max(gap, 0)
-    out = empty(tokens, (*tokens.shape[:-1], width), "output", dtype)
+    out = empty(tokens, (*leading, width), "output", dtype)
     out[...] = 0  # for the gaps
     return out
 

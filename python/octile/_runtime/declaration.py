@@ -7,26 +7,42 @@ import typing
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from octile._frameworks import Tensor
+from octile._operands import Quantized
+from octile._runtime import visibility
 from octile._runtime.kinds import INPUTS, RESULTS, Fields, Kind
-from octile._runtime.visibility import surely_plain
 
-# The commonest call, on plain tensors and with `out`, goes from here straight to the library.
+# The commonest call, on plain tensors, goes from here straight to the library.
 _ENTRY = """
 def {name}{signature}:
     {take_inputs_apart}
+    is_direct = not is_compiling() and {inputs_are_plain}
     if out is None and {allocates}:
-        return operation.compute({out_dtype}, ({inputs},), ({arguments},))
+        if not is_direct:
+            return operation.compute({out_dtype}, ({inputs},), ({arguments},))
+        try:
+            out = allocate({arguments})
+        except Exception as failure:
+            operation.explain(failure, ({inputs},))
+        {take_out_apart}
+        if needed := library(NEW, None, {outputs}, {inputs}):
+            operation.run_with_scratch(needed, NEW, ({outputs}, {inputs}))
+        return out
     {take_out_apart}
     if {out_dtype} is not None:
         operation.check_dtype(({outputs},), {out_dtype})
-    if not is_compiling() and ({surely_plain} or is_plain(({tensors},))):
+    if is_direct and {outputs_are_plain}:
         if needed := library(GIVEN, None, {outputs}, {inputs}):
-            operation.write_with_scratch(needed, ({outputs}, {inputs}))
-        mark_written(({outputs},))
+            operation.run_with_scratch(needed, GIVEN, ({outputs}, {inputs}))
+        {mark_written}
     else:
         operation.write(({outputs},), ({inputs},))
     return pack({outputs}) if {allocates} else None
 """
+
+
+def _tensor_variables(fields: dict[str, str]) -> dict[str, str]:
+    return {_variables([name]): schema for name, schema in fields.items() if "Tensor" in schema}
 
 
 def _fields(name: str, kind: Kind) -> dict[str, str]:
@@ -90,9 +106,7 @@ class Declaration:
         """
         for name, kind in {**self._inputs, "out": self.results}.items():
             names |= {f"unpack_{name}": kind.unpack, f"absent_{name}": kind.absent}
-        fields = self.result_fields | self.input_fields
-        tensors = {_variables([name]): fields[name] for name in fields if "Tensor" in fields[name]}
-        test, names_in_test = surely_plain(tensors)
+        read, written = _tensor_variables(self.input_fields), _tensor_variables(self.result_fields)
         bare = [inspect.Parameter(name, each.kind) for name, each in self._parameters.items()]
         source = _ENTRY.format(
             name=self.name,
@@ -104,10 +118,12 @@ class Declaration:
             take_out_apart=self._taking_apart("out", self.results._replace(absent=None)),
             inputs=_variables(self.input_fields),
             outputs=_variables(self.result_fields),
-            tensors=", ".join(tensors),
-            surely_plain=test,
+            inputs_are_plain=visibility.source_testing_inputs(read),
+            outputs_are_plain=visibility.source_testing_tensors(written),
+            mark_written=visibility.source_marking_written(written),
         )
-        names |= {"pack": self.results.pack, "no_dtype": None, **names_in_test}
+        names |= visibility.NAMES_IN_SOURCE | {"Quantized": Quantized, "Tensor": Tensor}
+        names |= {"allocate": self.allocate, "pack": self.results.pack, "no_dtype": None}
         exec(compile(source, f"<octile.{self.name}>", "exec"), names)
         entry: Any = names[self.name]
         entry.__defaults__ = self._function.__defaults__
@@ -120,6 +136,8 @@ class Declaration:
         if kind.unpack is None:
             return f"{variables} = {name}"
         unpacked = f"unpack_{name}('{self.name}: {name}', {name})"
+        if kind.shortcut:
+            unpacked = f"{kind.shortcut.format(name)} else {unpacked}"
         if kind.absent is not None:
             unpacked = f"absent_{name} if {name} is None else {unpacked}"
         return f"{variables}, = {unpacked}"

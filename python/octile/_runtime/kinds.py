@@ -31,6 +31,8 @@ class Kind(NamedTuple):
     pack: Callable[..., Any] = lambda value: value
     absent: Fields | None = None
     """The fields of None, if that is allowed and has to be taken apart."""
+    shortcut: str = ""
+    """Source for "`fields` if `test`", which spares the usual value `{0}` the call of `unpack`."""
 
     def take_apart(self, label: str, value: object) -> Fields:
         if value is None and self.absent is not None:
@@ -134,8 +136,13 @@ def _list_of(kind: Kind) -> Kind:
 
 
 _TENSOR = _single("Tensor")
-_OPERAND = Kind({"": "Tensor", ".scales": "Tensor?"}, _unpack_operand, lambda *pair: pair)
-_PAIR = Kind({"": "Tensor", ".scales": "Tensor"}, _unpack_operand, Quantized)
+_PAIR = Kind(
+    {"": "Tensor", ".scales": "Tensor"},
+    _unpack_operand,
+    Quantized,
+    shortcut="{0} if type({0}) is Quantized or (type({0}) is tuple and len({0}) == 2)",
+)
+_OPERAND = _PAIR._replace(fields={"": "Tensor", ".scales": "Tensor?"}, pack=lambda *pair: pair)
 _GATE = Kind(
     {
         ".alpha": "float",
@@ -194,6 +201,7 @@ RESULTS: dict[object, Kind] = {
     Pair: _PAIR,
     Out: _OPERAND._replace(
         unpack=_unpack_out,
+        shortcut="({0}, None) if type({0}) is Tensor",
         pack=lambda data, scales=None: data if scales is None else Quantized(data, scales),
     ),
     tuple[Pair, Pair]: _parts(lambda *both: both, "two pairs", {"": _PAIR, ".transposed": _PAIR}),

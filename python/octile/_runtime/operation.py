@@ -9,7 +9,7 @@ src/ffi, and does all the checking.
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from octile._frameworks import HAS_TORCH, Tensor, empty, is_tensor
 from octile._operands import Quantized
@@ -17,7 +17,7 @@ from octile._runtime.arrays import call_with_arrays, is_read_only, leaves
 from octile._runtime.declaration import Declaration
 from octile._runtime.kinds import Fields
 from octile._runtime.native import library
-from octile._runtime.visibility import concerns_torch, is_compiling, is_plain, mark_written
+from octile._runtime.visibility import concerns_torch, is_compiling, mark_written
 
 if TYPE_CHECKING or HAS_TORCH:
     from octile._runtime.torch_ops import TorchOps
@@ -50,14 +50,7 @@ class Operation:
         return bound
 
     def entry(self) -> Callable[..., Any]:
-        return self.declaration.entry(
-            operation=self,
-            library=self._library,
-            is_compiling=is_compiling,
-            is_plain=is_plain,
-            mark_written=mark_written,
-            GIVEN=GIVEN,
-        )
+        return self.declaration.entry(operation=self, library=self._library, GIVEN=GIVEN, NEW=NEW)
 
     def write(self, outputs: Fields, inputs: Fields) -> None:
         fields = outputs + inputs
@@ -67,27 +60,27 @@ class Operation:
             self.run_with_arrays(self._library, outputs, inputs)
             mark_written([out for out in leaves(outputs) if isinstance(out, Tensor)])
 
-    def write_with_scratch(self, size: int, fields: Fields) -> None:
-        self._library(GIVEN, self._scratch(fields, size), *fields)
+    def run_with_scratch(self, size: int, results: int, fields: Fields) -> None:
+        self._library(results, self._scratch(fields, size), *fields)
 
     def compute(self, out_dtype: object, inputs: Fields, arguments: Fields) -> Any:
         """`arguments` are the same as `inputs`, but whole."""
-        if is_compiling():
-            return self._torch.compute(out_dtype, inputs)
-        tensors = self.tensors_of(self._no_results + inputs)
-        if is_plain(tensors):
-            return self._fill(self._library, inputs, arguments)
-        if concerns_torch(tensors):
+        if is_compiling() or concerns_torch(self.tensors_of(self._no_results + inputs)):
             return self._torch.compute(out_dtype, inputs)
         return self._fill(functools.partial(call_with_arrays, self._library), inputs, arguments)
 
     def allocate(self, inputs: Fields, arguments: Fields) -> Any:
         try:
             return self.declaration.allocate(*arguments)
-        except Exception as error:
-            failure = error
-        # The cause is usually a bad argument or a size past a limit, which the library can name.
-        call_with_arrays(self._library, UNALLOCATED, None, *self._no_results, *inputs)
+        except Exception as failure:
+            self.explain(failure, inputs)
+
+    def explain(self, failure: Exception, inputs: Fields) -> NoReturn:
+        """Results usually fail to be allocated for a bad argument, which the library can name."""
+        try:
+            call_with_arrays(self._library, UNALLOCATED, None, *self._no_results, *inputs)
+        except (TypeError, ValueError) as cause:
+            raise cause from None
         raise failure
 
     def run(self, function: _Library, results: int, fields: Fields) -> tuple[Any, Any]:

@@ -7,11 +7,11 @@ from octile._runtime.arrays import call_with_arrays, first_array, leaves
 from octile._runtime.kinds import Fields
 from octile._runtime.operation import GIVEN, Operation
 from octile._runtime.visibility import (
+    Snapshot,
     concerns_torch,
     is_compiling,
     is_plain,
     mark_written,
-    memory_of,
 )
 
 
@@ -31,7 +31,7 @@ class PreparedCall:
             self._launch, self._scratch = operation.run_with_arrays(prepare, outputs, inputs)
         elif not is_compiling() and is_plain(self._tensors, ignore_gradients=True):
             self._launch, self._scratch = operation.run(prepare, GIVEN, fields)
-            self._memory = memory_of(self._tensors)
+            self._snapshot = Snapshot(self._tensors)
             # A captured graph goes on using the old memory of a tensor that is given new.
             self._storages = [tensor.untyped_storage() for tensor in self._tensors]
 
@@ -40,7 +40,7 @@ class PreparedCall:
             self._operation.write(self._outputs, self._inputs)
         elif self._has_arrays:
             call_with_arrays(self._launch, GIVEN, None, first_array(self._tensors))
-        elif is_plain(self._tensors) and memory_of(self._tensors) == self._memory:
+        elif self._snapshot.is_current():
             self._launch(GIVEN, None, self._tensors[0])
             mark_written(self._outputs)
         else:

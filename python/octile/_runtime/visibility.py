@@ -4,8 +4,7 @@ Its dispatcher would double the host time of a small product. So a call goes str
 when nothing could tell the difference, and through its torch op otherwise.
 """
 
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from octile._frameworks import HAS_TORCH, Tensor
@@ -20,7 +19,9 @@ if TYPE_CHECKING or HAS_TORCH:
         _is_torch_function_mode_enabled,
         _is_tracing,
         _len_torch_dispatch_stack,
+        _tensors_data_ptrs_at_indices_equal,
     )
+    from torch._C._dynamo.guards import TensorGuards
     from torch.autograd import forward_ad
     from torch.compiler import is_dynamo_compiling as is_compiling
     from torch.nn import Parameter
@@ -32,16 +33,7 @@ else:
         return False
 
 
-__all__ = [
-    "concerns_torch",
-    "is_compiling",
-    "is_plain",
-    "mark_written",
-    "memory_of",
-    "surely_plain",
-]
-
-_dtype_of = operator.attrgetter("dtype")
+__all__ = ["is_compiling"]
 
 
 def is_plain(tensors: Iterable[Any], ignore_gradients: bool = False) -> bool:
@@ -74,31 +66,55 @@ def is_plain(tensors: Iterable[Any], ignore_gradients: bool = False) -> bool:
     return True
 
 
-def surely_plain(schemas: dict[str, str]) -> tuple[str, dict[str, object]]:
-    """The commonest case of `is_plain` as source, and the names in it. It takes half as long.
+# The commonest cases of `is_plain` and `mark_written`, as source for an operation's entry, where
+# they take half as long. Each takes the tensors' variables and their types in a torch schema.
 
-    `schemas` has each tensor's variable, with the output's first. Only that is asked whether it is
-    a meta tensor: the others cannot be passed to the library if they are.
-    """
+NAMES_IN_SOURCE: dict[str, object] = {"is_compiling": is_compiling, "is_plain": is_plain}
+if HAS_TORCH:
+    NAMES_IN_SOURCE |= {
+        "has_function_mode": _is_torch_function_mode_enabled,
+        "dispatch_modes": _len_torch_dispatch_stack,
+        "is_tracing": _is_tracing,
+        "is_transformed": _are_functorch_transforms_active,
+        "forward_ad": forward_ad,
+        "is_grad_enabled": is_grad_enabled,
+        "increment_version": _increment_version,
+        "Parameter": Parameter,
+    }
+
+
+def source_testing_tensors(schemas: dict[str, str]) -> str:
+    """Only the first is asked if it is a meta tensor. The library refuses a mix of devices."""
+    fully = f"is_plain(({', '.join(schemas)},))"
     if not HAS_TORCH or any(schema.endswith("[]") for schema in schemas.values()):
-        return "False", {}
-    watchers = (
-        _is_torch_function_mode_enabled,
-        _len_torch_dispatch_stack,
-        _is_tracing,
-        _are_functorch_transforms_active,
-    )
-    names: dict[str, object] = {watcher.__name__: watcher for watcher in watchers}
-    tests = [f"not {name}()" for name in names] + ["forward_ad._current_level < 0"]
+        return fully
+    tests = []
     for tensor, schema in schemas.items():
         test = (
-            f"type({tensor}) in plain_types and not {tensor}.is_neg() "
+            f"(type({tensor}) is Tensor or type({tensor}) is Parameter) and not {tensor}.is_neg() "
             f"and not ({tensor}.requires_grad and is_grad_enabled())"
         )
+        test += "" if tests else f" and not {tensor}.is_meta"
         tests.append(f"({tensor} is None or {test})" if schema.endswith("?") else test)
-    tests.append(f"not {next(iter(schemas))}.is_meta")
-    names |= {"forward_ad": forward_ad, "is_grad_enabled": is_grad_enabled}
-    return " and ".join(tests), names | {"plain_types": (Tensor, Parameter)}
+    return " and ".join(tests)
+
+
+def source_testing_inputs(schemas: dict[str, str]) -> str:
+    """The same, and that nothing is watching."""
+    if not HAS_TORCH:
+        return "False"
+    return (
+        f"(is_plain(({', '.join(schemas)},)) if has_function_mode() else "
+        "not (dispatch_modes() or is_tracing() or is_transformed()) "
+        f"and forward_ad._current_level < 0 and {source_testing_tensors(schemas)})"
+    )
+
+
+def source_marking_written(schemas: dict[str, str]) -> str:
+    return "; ".join(
+        f"{tensor} is None or increment_version({tensor if '[]' in schema else f'({tensor},)'})"
+        for tensor, schema in schemas.items()
+    )
 
 
 def concerns_torch(tensors: Iterable[Any]) -> bool:
@@ -113,8 +129,35 @@ def mark_written(outputs: Iterable[Any]) -> None:
             _increment_version(output if type(output) is list else (output,))
 
 
-def memory_of(tensors: Sequence[Tensor]) -> list[object]:
-    """All that the library takes from plain tensors, other than their values."""
-    with DisableTorchFunction():
-        facts = (Tensor.data_ptr, Tensor.size, Tensor.stride, _dtype_of)
-        return [list(map(fact, tensors)) for fact in facts]
+class Snapshot:
+    """All that the library takes from some plain tensors, other than their values."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors, self._positions = tensors, list(range(len(tensors)))
+        with DisableTorchFunction():
+            self._addresses = [tensor.data_ptr() for tensor in tensors]
+            self._layouts = self._read_layouts()
+            self._guard()
+
+    def is_current(self) -> bool:
+        """Whether the tensors are still plain, and in the same memory and layout."""
+        if not is_plain(()):
+            return False
+        # torch.compile's guards compare all tensors in one call, but also fail for harmless
+        # reasons, such as inference mode.
+        if not self._guards.check(*self._tensors):
+            with DisableTorchFunction():
+                if not is_plain(self._tensors, True) or self._read_layouts() != self._layouts:
+                    return False
+                self._guard()
+        if self._needs_gradient and is_grad_enabled():
+            return False
+        return _tensors_data_ptrs_at_indices_equal(self._tensors, self._addresses, self._positions)
+
+    def _read_layouts(self) -> list[object]:
+        return [(each.size(), each.stride(), each.dtype, each.device) for each in self._tensors]
+
+    def _guard(self) -> None:
+        tensors = self._tensors
+        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._needs_gradient = any(tensor.requires_grad for tensor in tensors)

@@ -65,7 +65,7 @@ class _Product(Operation):
         self._answer(function, function(results, None, *fields), fields)
         return None, None
 
-    def write_with_scratch(self, size: int, fields: Fields) -> None:
+    def run_with_scratch(self, size: int, results: int, fields: Fields) -> None:
         self._answer(self._library, size, fields)
 
     def _answer(self, function: Callable[..., Any], request: int | None, fields: Fields) -> None:
