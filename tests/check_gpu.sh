@@ -9,7 +9,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
 # racecheck is left out, since it always reports hazards that docs/testing.md explains.
-default_steps=(cpp python random repeats growth memcheck synccheck)
+default_steps=(sweeps cpp python random repeats growth memcheck synccheck)
 python=${PYTHON:-.venv/bin/python}
 workers=${WORKERS:-$(($(nproc) > 12 ? 12 : $(nproc)))}
 export PYTHONPATH=$PWD/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
@@ -31,6 +31,9 @@ sanitize() {
     --report-api-errors no --print-limit 20 ${SANITIZER_FLAGS:-} \
     "${pytest[@]}" -m 'cuda and sanitizer' $tests/test_each_kernel.py "$@"
 }
+
+# It needs no GPU to fail, but one to be put right.
+step_sweeps() { within 300 "$python" -m tools.planner.judge tools/planner/sweeps/*; }
 
 step_cpp() { within 300 "${CPP_TESTS:-build/tests/cpp/octile_tests}" --gtest_brief=1; }
 

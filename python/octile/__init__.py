@@ -3,32 +3,19 @@
 import importlib as _importlib
 import typing as _typing
 
-from octile._operands import Gate, Quantized, RoutedTokens
-from octile._ops.gemm import gemm, grouped_gemm, grouped_wgrad
-from octile._ops.gemm_list import GemmList, gemm_list
-from octile._ops.moe import moe, moe_combine, moe_route
-from octile._ops.quantize import dequantize, quantize, quantize_transposed, quantize_with_transpose
+from octile._operands import Gate as Gate
+from octile._operands import Quantized as Quantized
+from octile._operands import RoutedTokens as RoutedTokens
+from octile._ops.gemm import *  # noqa: F403
+from octile._ops.gemm_list import *  # noqa: F403
+from octile._ops.moe import *  # noqa: F403
+from octile._ops.quantize import *  # noqa: F403
 from octile._runtime.native import build_info as _build_info
 
 __version__ = _build_info().version
 
-__all__ = [
-    "Gate",
-    "GemmList",
-    "Quantized",
-    "RoutedTokens",
-    "dequantize",
-    "gemm",
-    "gemm_list",
-    "grouped_gemm",
-    "grouped_wgrad",
-    "moe",
-    "moe_combine",
-    "moe_route",
-    "quantize",
-    "quantize_transposed",
-    "quantize_with_transpose",
-]
+if not _typing.TYPE_CHECKING:  # which would take a computed list for an empty one
+    __all__ = [name for name in dir() if not name.startswith("_")]
 
 
 def __getattr__(name: str) -> _typing.Any:

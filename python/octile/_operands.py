@@ -1,7 +1,7 @@
 """What the operations take and return."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from octile._frameworks import Tensor
 
@@ -31,7 +31,7 @@ class Gate(NamedTuple):
     alpha: float = 1.0
     beta: float = 0.0
     limit: float | None = None
-    activation: Literal["silu", "gelu_tanh", "relu2"] = "silu"
+    activation: str = "silu"
     quantized_apart: bool | None = None
 
 

@@ -70,4 +70,27 @@ struct QuantizedMatrix {
   }
 };
 
+/// Numbers the 128x128 blocks of a batch of matrices, along their rows.
+struct BlockGrid {
+  struct Position {
+    int matrix;
+    int row_block;
+    int col_block;
+  };
+
+  int matrices;
+  int row_blocks;
+  int col_blocks;
+
+  [[nodiscard]] constexpr int64_t count() const {
+    return int64_t{matrices} * row_blocks * col_blocks;
+  }
+  [[nodiscard]] OCTILE_PORTABLE Position locate(unsigned block) const {
+    const unsigned band = block / col_blocks;
+    const unsigned matrix = band / row_blocks;
+    return {static_cast<int>(matrix), static_cast<int>(band - matrix * row_blocks),
+            static_cast<int>(block - band * col_blocks)};
+  }
+};
+
 }  // namespace octile::detail

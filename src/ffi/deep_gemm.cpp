@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "ffi/options.h"
-#include "host/gemm.h"
-#include "host/gpu.h"
+#include "gemm/gemm.h"
+#include "runtime/gpu.h"
 
 namespace octile::detail {
 namespace {

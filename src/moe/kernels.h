@@ -3,6 +3,7 @@
 
 #include "moe/steps.h"
 #include "octile/moe.h"
+#include "runtime/hardware.h"
 #include "runtime/kernel.h"
 
 namespace octile::detail {

@@ -3,7 +3,7 @@
 #include "check/scales.h"
 #include "check/views.h"
 #include "octile/quantize.h"
-#include "quantize/block_grid.h"
+#include "quantize/grid.h"
 #include "runtime/parallel.h"
 #include "sm90/grid.cuh"
 #include "sm90/vec8.cuh"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/quantized.h"
-#include "quantize/block_grid.h"
+#include "quantize/grid.h"
 
 namespace octile::detail {
 

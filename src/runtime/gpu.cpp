@@ -22,11 +22,6 @@ void check(cudaError_t status, const char* action) {
   throw Error(std::string("CUDA failed to ") + action + ": " + cudaGetErrorString(status));
 }
 
-void check(CUresult status, const char* action) {
-  if (status == CUDA_SUCCESS) return;
-  throw Error(std::string("CUDA failed to ") + action + ": driver error " + std::to_string(status));
-}
-
 template <class Function>
 Function* driver_function(const char* name) {
   constexpr unsigned kApiVersion = 12040;
@@ -47,6 +42,10 @@ struct Driver {
   decltype(&cuCtxGetId) context_id = driver_function<decltype(cuCtxGetId)>("cuCtxGetId");
   decltype(&cuCtxGetDevResource) resources_of =
       driver_function<decltype(cuCtxGetDevResource)>("cuCtxGetDevResource");
+  decltype(&cuGetErrorString) describe_error =
+      driver_function<decltype(cuGetErrorString)>("cuGetErrorString");
+  decltype(&cuLaunchKernelEx) launch =
+      driver_function<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
   decltype(&cuTensorMapEncodeTiled) encode_map =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
 };
@@ -56,6 +55,14 @@ const Driver& driver() {
   return instance;
 }
 
+void check(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  driver().describe_error(status, &reason);
+  throw Error(std::string("CUDA failed to ") + action + ": " +
+              (reason != nullptr ? reason : "unknown error"));
+}
+
 int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, which, device), "query the device");
@@ -63,36 +70,6 @@ int attribute(cudaDeviceAttr which, int device) {
 }
 
 bool is_hopper(int major, int minor) { return major == 9 && minor == 0; }
-
-class LaunchConfig {
- public:
-  LaunchConfig(const Grid& grid, const LaunchOptions& options, bool always_cluster = false)
-      : config_{dim3(grid.ctas), dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
-                options.stream,  attributes_.data(), 0} {
-    if (grid.cluster_size > 1 || always_cluster) {
-      add(cudaLaunchAttributeClusterDimension).clusterDim = {
-          static_cast<unsigned>(grid.cluster_size), 1, 1};
-    }
-    if (options.pdl) {
-      add(cudaLaunchAttributeProgrammaticStreamSerialization)
-          .programmaticStreamSerializationAllowed = 1;
-    }
-  }
-  LaunchConfig(const LaunchConfig&) = delete;
-  LaunchConfig& operator=(const LaunchConfig&) = delete;
-
-  [[nodiscard]] const cudaLaunchConfig_t* get() const { return &config_; }
-
- private:
-  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
-    cudaLaunchAttribute& added = attributes_[config_.numAttrs++];
-    added.id = id;
-    return added.val;
-  }
-
-  std::array<cudaLaunchAttribute, 2> attributes_{};
-  cudaLaunchConfig_t config_;
-};
 
 /// This also loads the kernel on the current device.
 void allow_all_shared_memory(const void* function) {
@@ -114,7 +91,12 @@ class RelaxedCapture {
 };
 
 void load_kernels() {
-  for (const auto& [function, shared_memory] : registered_kernels()) {
+  for (auto& [function, shared_memory, handle] : registered_kernels()) {
+    if (handle == nullptr) {
+      cudaKernel_t kernel = nullptr;
+      check(cudaGetKernel(&kernel, function), "load a kernel");
+      handle = kernel;
+    }
     cudaFuncAttributes attributes{};
     shared_memory == SharedMemory::kDynamic
         ? allow_all_shared_memory(function)
@@ -149,19 +131,21 @@ Hardware measure_hardware(int device, CUcontext context) {
       .device = device,
       .is_partial = sms < attribute(cudaDevAttrMultiProcessorCount, device)};
 
-  const auto whole_sms = [](int size) {
-    return LaunchConfig({size, kWarpSize, size, Hardware::shared_bytes_per_cta(1)}, {.pdl = false},
-                        /*always_cluster=*/true);
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  const auto whole_sms = [&](unsigned size) {
+    cluster.val.clusterDim = {size, 1, 1};
+    return cudaLaunchConfig_t{size,    kWarpSize, Hardware::shared_bytes_per_cta(1),
+                              nullptr, &cluster,  1};
   };
+  const void* probe = kProbeKernel.entry->function;
+  cudaLaunchConfig_t config = whole_sms(kMaxClusterSize);
   int largest = 0;
-  check(cudaOccupancyMaxPotentialClusterSize(&largest, kProbeKernel.function,
-                                             whole_sms(kMaxClusterSize).get()),
-        "query the device");
+  check(cudaOccupancyMaxPotentialClusterSize(&largest, probe, &config), "query the device");
   hardware.clusters[1] = sms;
   for (int size = 2; size <= std::min(largest, kMaxClusterSize); ++size) {
+    config = whole_sms(size);
     int clusters = 0;
-    check(cudaOccupancyMaxActiveClusters(&clusters, kProbeKernel.function, whole_sms(size).get()),
-          "query the device");
+    check(cudaOccupancyMaxActiveClusters(&clusters, probe, &config), "query the device");
     hardware.clusters[size] = std::min(clusters, sms / size);
   }
   return hardware;
@@ -214,11 +198,36 @@ Gpu::ContextRestorer::~ContextRestorer() {
 }
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current
-void Gpu::launch_function(const void* function, const Grid& grid, const void* params,
-                          const LaunchOptions& options) const {
+void Gpu::launch_by_handle(const void* handle, const Grid& grid, const void* params,
+                           const LaunchOptions& options) const {
+  std::array<CUlaunchAttribute, 2> attributes{};
+  CUlaunchConfig config{static_cast<unsigned>(grid.ctas),
+                        1,
+                        1,
+                        static_cast<unsigned>(grid.threads),
+                        1,
+                        1,
+                        static_cast<unsigned>(grid.shared_bytes),
+                        options.stream,
+                        attributes.data(),
+                        0};
+  const auto add = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
+    CUlaunchAttribute& added = attributes[config.numAttrs++];
+    added.id = id;
+    return added.value;
+  };
+  if (grid.cluster_size > 1) {
+    add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {
+        static_cast<unsigned>(grid.cluster_size), 1, 1};
+  }
   bool pdl = options.pdl;
+  if (pdl)
+    add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+        .programmaticStreamSerializationAllowed = 1;
   std::array<void*, 2> arguments{const_cast<void*>(params), &pdl};
-  check(cudaLaunchKernelExC(LaunchConfig(grid, options).get(), function, arguments.data()),
+  // Going through the runtime would take 0.3 us longer.
+  check(driver().launch(&config, static_cast<CUfunction>(const_cast<void*>(handle)),
+                        arguments.data(), nullptr),
         "launch a kernel");
 }
 

@@ -35,13 +35,17 @@ class Gpu {
   template <class Params>
   void launch(Kernel<Params> kernel, const Grid& grid, const Params& params,
               const LaunchOptions& options) const {
-    launch_function(kernel.function, grid, &params, options);
+    launch_by_handle(kernel.entry->handle, grid, &params, options);
   }
+
+  /// For a kernel from `load_cubin`. `params` points to its first argument.
+  void launch_by_handle(const void* handle, const Grid& grid, const void* params,
+                        const LaunchOptions& options) const;
 
   /// Waits for the stream. Only the binding's opt-in checks do that.
   void copy_to_host(std::span<std::byte> to, const void* from, Stream stream) const;
 
-  /// The function of a cubin's only kernel, which may use all of an SM's shared memory. It stays
+  /// The handle of a cubin's only kernel, which may use all of an SM's shared memory. It stays
   /// loaded, since a graph may hold on to it.
   [[nodiscard]] const void* load_cubin(const void* cubin) const;
 
@@ -56,9 +60,6 @@ class Gpu {
     decltype(&cuCtxSetCurrent) restore = nullptr;
     ~ContextRestorer();
   };
-
-  void launch_function(const void* function, const Grid& grid, const void* params,
-                       const LaunchOptions& options) const;
 
   ContextRestorer context_;
   int index_;

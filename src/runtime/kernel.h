@@ -1,16 +1,25 @@
 // How an operation makes its kernels known, so that they can be loaded before their first launch.
 #pragma once
 
-#include <vector>
+#include <deque>
 
 #include "octile/dtype.h"
 
 namespace octile::detail {
 
+enum class SharedMemory { kStatic, kDynamic };
+
+struct RegisteredKernel {
+  const void* function;
+  SharedMemory shared_memory;
+  /// The driver's name for it on every device, once one has been used.
+  const void* handle = nullptr;
+};
+
 /// Every kernel takes a struct, and then `LaunchOptions::pdl`.
 template <class Params>
 struct Kernel {
-  const void* function;
+  const RegisteredKernel* entry;
 };
 
 /// A kernel for each type of unquantized input.
@@ -25,15 +34,8 @@ struct KernelPerType {
   }
 };
 
-enum class SharedMemory { kStatic, kDynamic };
-
-struct RegisteredKernel {
-  const void* function;
-  SharedMemory shared_memory;
-};
-
-inline std::vector<RegisteredKernel>& registered_kernels() {
-  static std::vector<RegisteredKernel> kernels;
+inline std::deque<RegisteredKernel>& registered_kernels() {
+  static auto& kernels = *new std::deque<RegisteredKernel>;  // other threads may launch at exit
   return kernels;
 }
 
@@ -42,7 +44,7 @@ template <class Params>
 Kernel<Params> register_kernel(void (*function)(Params, bool),
                                SharedMemory shared_memory = SharedMemory::kStatic) noexcept {
   registered_kernels().push_back({reinterpret_cast<const void*>(function), shared_memory});
-  return {registered_kernels().back().function};
+  return {&registered_kernels().back()};
 }
 
 }  // namespace octile::detail

@@ -1,7 +1,13 @@
-find_package(GTest CONFIG QUIET)
-if(NOT GTest_FOUND)
-  message(FATAL_ERROR "The C++ tests need GoogleTest. On Debian or Ubuntu: apt install libgtest-dev")
-endif()
+# The machine's own GoogleTest, or else Debian's copy of its source.
+include(FetchContent)
+FetchContent_Declare(
+  GTest
+  URL https://deb.debian.org/debian/pool/main/g/googletest/googletest_1.16.0.orig.tar.gz
+  URL_HASH SHA256=2f54382b5d13d6cd0be2afc524f1e510d37f8ba78c2d439c5bea64ef37e30d01
+  FIND_PACKAGE_ARGS CONFIG)
+set(BUILD_GMOCK OFF)
+set(INSTALL_GTEST OFF)
+FetchContent_MakeAvailable(GTest)
 
 add_executable(
   octile_tests

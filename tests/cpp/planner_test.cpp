@@ -45,7 +45,7 @@ PlanRequest random_request(Random& random) {
   if (request.grouping == Grouping::kList && random.one_in(2)) {
     request.operands = random.pick({DType::kBFloat16, DType::kFloat16});
   } else {
-    request.per_row_weight_scales = random.one_in(3);
+    request.weight_scales = random.one_in(3) ? WeightScales::kPerRow : WeightScales::kPerBlock;
   }
   return request;
 }

@@ -63,7 +63,7 @@ TEST(TuningTable, AnEntryServesNearbyRowsThatMakeTheSameTiles) {
 TEST(TuningTable, AWeightGradientsTokensLieAlongK) {
   const auto wgrad = [](int rows, int k_blocks) {
     PlanRequest request = dense(rows, k_blocks);
-    request.per_row_weight_scales = true;
+    request.weight_scales = WeightScales::kPerRow;
     return request;
   };
   TuningTable table;

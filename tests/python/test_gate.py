@@ -58,7 +58,7 @@ def test_every_plan(device, m, n):
 
 def test_the_plans_cover_every_gated_kernel(device):
     a, plans = per_row(5, 256), []
-    for n in (128, 200):  # up's scales start on a block, or within one
+    for n in (128, 176, 200):  # up starts on a long run of scales, a short one, or neither
         b = per_block(2 * n, 256)
         for gate in (BILINEAR, SQUARED_RELU):
             plans += one_plan_of_each_kind(partial(octile.gemm, a, b, gate=gate))
@@ -222,8 +222,8 @@ def test_bad_arguments(device):
         ({"gate": Gate(limit=0)}, ValueError, "limit positive"),
         ({"gate": Gate(alpha=torch.nan)}, ValueError, "must be finite"),
         ({"gate": None, "out_dtype": Quantized}, ValueError, "needs gate"),
-        ({"gate": Gate(activation="gelu")}, ValueError, "activation is 'gelu'; it must be silu"),
-        ({"gate": Gate(2.0, activation="gelu_tanh")}, ValueError, "only silu takes alpha"),
+        ({"gate": Gate(activation="gelu")}, ValueError, "activation is 'gelu'; it must be one of silu"),
+        ({"gate": Gate(2.0, activation="gelu_tanh")}, ValueError, "gelu_tanh takes no alpha"),
         ({"gate": Gate(beta=1.0, activation="relu2")}, ValueError, "relu2 takes no beta"),
         ({"b": per_block(15, 128)}, ValueError, "even number of rows"),
         ({"bias": torch.ones(8)}, ValueError, r"bias has shape \[8\]"),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from octile._runtime import planner
 from tools.planner import record
 
-_WEIGHTS = Path(__file__).parents[2] / "src" / "host" / "correction_weights.inc"
+_WEIGHTS = Path(__file__).parents[2] / "src" / "gemm" / "plan" / "correction_weights.inc"
 _WIDTHS = 96, 32
 # Added to all of a product's plans alike, so that the network cannot learn products by heart.
 _NOISE = 0.025
@@ -22,7 +22,7 @@ _PRODUCTS_PER_STEP = 48
 class Samples(NamedTuple):
     """A row for each product, with its timed plans and then padding."""
 
-    traits: Tensor
+    features: Tensor
     log_rough: Tensor
     log_times: Tensor
     is_real: Tensor
@@ -33,11 +33,12 @@ class Samples(NamedTuple):
 
 def _samples_of(timings: record.Timings) -> Samples:
     plans = [plan for plan in timings.candidates() if record.name_of(plan) in timings.times_us]
-    rough_us, traits = zip(*map(planner.analyze, plans), strict=True)
+    rough_us = [planner.rough_us(plan) for plan in plans]
+    features = [list(planner.features(plan).values()) for plan in plans]
     times = torch.tensor([timings.times_us[record.name_of(plan)] for plan in plans])
     if timings.shape.startswith("moe:"):  # less the rest of the layer, which no plan changes
         times += min(rough_us) - times.min()
-    return Samples(torch.tensor(traits), torch.tensor(rough_us).log(), times.log(), times > 0)
+    return Samples(torch.tensor(features), torch.tensor(rough_us).log(), times.log(), times > 0)
 
 
 def gather(sweep: list[record.Timings]) -> Samples:
@@ -48,7 +49,7 @@ def gather(sweep: list[record.Timings]) -> Samples:
 def _loss(network: nn.Module, samples: Samples) -> Tensor:
     """Only a product's ranking matters, and most of all among its fastest plans."""
     predicted = samples.log_rough + network(
-        samples.traits + _NOISE * torch.randn_like(samples.traits[:, :1])
+        samples.features + _NOISE * torch.randn_like(samples.features[:, :1])
     ).squeeze(-1)
     best = samples.log_times.masked_fill(~samples.is_real, torch.inf).amin(1, keepdim=True)
     regrets = (samples.log_times - best) * samples.is_real
@@ -66,14 +67,14 @@ def fit(samples: Samples) -> nn.Sequential:
     torch.manual_seed(0)
     first, second = _WIDTHS
     network = nn.Sequential(
-        nn.Linear(samples.traits.shape[-1], first), nn.ReLU(),
+        nn.Linear(samples.features.shape[-1], first), nn.ReLU(),
         nn.Linear(first, second), nn.ReLU(),
         nn.Linear(second, 1), nn.Tanh(),
     )  # fmt: skip
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=_STEPS)
     for _ in range(_STEPS):
-        batch = samples.select(torch.randint(len(samples.traits), (_PRODUCTS_PER_STEP,)))
+        batch = samples.select(torch.randint(len(samples.features), (_PRODUCTS_PER_STEP,)))
         optimizer.zero_grad()
         _loss(network, batch).backward()
         optimizer.step()
@@ -84,18 +85,19 @@ def fit(samples: Samples) -> nn.Sequential:
 def source_of(network: nn.Sequential) -> str:
     lines = ["// Written by tools/planner/fit.py."]
     for number, layer in enumerate(part for part in network if isinstance(part, nn.Linear)):
-        lines.append(f"constexpr Layer<{layer.in_features}, {layer.out_features}> kLayer{number}{{")
-        for values in (layer.weight.T.flatten(), layer.bias):
-            text = "{" + ", ".join(f"{value:.4f}F" for value in values.tolist()) + "},"
-            lines += textwrap.wrap(text, 100, initial_indent="    ", subsequent_indent="     ")
-        lines.append("};")
+        values = torch.cat([layer.weight.T.flatten(), layer.bias])
+        text = ", ".join(str(round(10_000 * value)) for value in values.tolist())
+        lines.append(f"constexpr Layer<{layer.in_features}, {layer.out_features}> kLayer{number}({{")
+        lines += [line.replace(" ", "") for line in textwrap.wrap(text, 120)]
+        lines.append("});")
     return "\n".join(lines) + "\n"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", type=Path, nargs="+", help="files that `sweep` wrote")
-    sweep = [timings for path in parser.parse_args().sweeps for timings in record.read(path)]
+    paths = parser.parse_args().sweeps
+    sweep = [timings for path in paths for timings in record.read(path).products]
     _WEIGHTS.write_text(source_of(fit(gather(sweep))))
     print(f"Fitted to {len(sweep)} products. Rebuild to use {_WEIGHTS}.")
 

@@ -43,7 +43,7 @@ def _selection(plans: list[Plan], count: int, draw: random.Random) -> list[Plan]
 
 
 def _plausible(plans: list[Plan], slack: float) -> list[Plan]:
-    rough_us = [planner.analyze(plan)[0] for plan in plans]
+    rough_us = [planner.rough_us(plan) for plan in plans]
     limit_us = slack * min(rough_us)
     return [plan for plan, us in zip(plans, rough_us, strict=True) if us <= limit_us]
 
@@ -87,7 +87,7 @@ def _time_plans(case: cases.Case, count: int, slack: float, draw: random.Random)
     work = case.build(torch.device("cuda"))
     del work.weights[max(2, round(500 / work.floor_us())) :]  # a long call flushes L2 by itself
     product = Product(work, work.octile[case.call])
-    request = planner.last_request()
+    request, hardware = planner.last_request()
     plans = _plausible(product.plans, slack)
     plans = _selection(plans, count if work.floor_us() < 100 else count * 2 // 3, draw)
     draw.shuffle(plans)
@@ -101,8 +101,8 @@ def _time_plans(case: cases.Case, count: int, slack: float, draw: random.Random)
     unit_us = statistics.median(times[plan] / ratios[plan] for plan in finalists)
     times = {plan: ratio * unit_us for plan, ratio in ratios.items()} | times
     work.octile.clear()  # a cycle, which would hold the tensors
-    named = {record.name_of(plan): float(f"{us:.4g}") for plan, us in times.items()}
-    return record.Timings(str(case.shape), request, named)
+    named = {record.name_of(plan): us for plan, us in times.items()}
+    return record.Timings(str(case.shape), request, hardware, named)
 
 
 def sweep(
@@ -116,7 +116,7 @@ def sweep(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="the .jsonl.gz to write")
+    parser.add_argument("file", type=Path, help="the .json.xz to write")
     parser.add_argument("--held-out", action="store_true", help="the models that are not fitted")
     parser.add_argument("--seconds", type=float, default=240)
     parser.add_argument("--plans", type=int, default=60, help="about how many for each product")
@@ -126,8 +126,9 @@ def main() -> None:
     models = cases.HELD_OUT if arguments.held_out else cases.FITTED
     chosen = cases.cases(models, arguments.seed, arguments.ops)
     slack = math.inf if arguments.held_out else _FITTED_SLACK
-    timings = sweep(chosen, arguments.plans, slack, arguments.seconds)
-    record.write(arguments.file, torch.cuda.get_device_name(), timings)
+    products = list(sweep(chosen, arguments.plans, slack, arguments.seconds))
+    device = torch.cuda.get_device_name()
+    record.write(arguments.file, record.Sweep(device, record.kernels_id(), products))
 
 
 if __name__ == "__main__":

@@ -5,9 +5,12 @@ from typing import Any
 from octile._frameworks import DType, Tensor, empty
 from octile._operands import BLOCK, Gate, HeadSplits, Operand, Out, OutScale, Quantized, data_of
 from octile._ops.quantize import new_quantized
+from octile._runtime.native import activation_parts
 from octile._runtime.operation import operation
 
-_PARTS = {"silu": 2, "gelu_tanh": 2}
+__all__ = ["gemm", "grouped_gemm", "grouped_wgrad"]
+
+_PARTS = activation_parts()
 
 
 def refuse_accumulating(call: str, accumulate: bool) -> None:

@@ -9,6 +9,8 @@ from octile._ops.gemm import new_product, refuse_accumulating
 from octile._runtime.operation import operation
 from octile._runtime.prepared import preparing
 
+__all__ = ["GemmList", "gemm_list"]
+
 _Arguments = ParamSpec("_Arguments")
 
 

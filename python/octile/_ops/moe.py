@@ -5,6 +5,8 @@ from octile._operands import BLOCK, Gate, Operand, RoutedTokens, data_of
 from octile._ops.quantize import new_quantized
 from octile._runtime.operation import operation
 
+__all__ = ["moe", "moe_combine", "moe_route"]
+
 _SWIGLU = Gate()
 
 

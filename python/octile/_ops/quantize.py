@@ -6,6 +6,8 @@ from octile._frameworks import DType, Tensor, empty, lesser
 from octile._operands import BLOCK, Block, Operand, Pair, Quantized, ceil_div, data_of
 from octile._runtime.operation import operation
 
+__all__ = ["dequantize", "quantize", "quantize_transposed", "quantize_with_transpose"]
+
 _TMA_ALIGNMENT = 16
 
 

@@ -66,6 +66,11 @@ def limits() -> Limits:
     return Limits(**fields_of(library.limits()))
 
 
+def activation_parts() -> dict[str, int]:
+    """How many rows of weights each of `Gate`'s activations takes for a column of the result."""
+    return fields_of(library.activations())
+
+
 def most_tiles(rows: int, columns: int) -> int:
     """How many tiles an output could need. A call may have `max_extent` of them."""
     return int(library.most_tiles(rows, columns))

@@ -2,12 +2,39 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from octile._runtime.native import fields_of, library
 
+UNIFORM, OFFSETS, COUNTS, RUNS, K_OFFSETS, LIST = range(6)
 ONE_SLOT, WHOLE_TILE, IN_STAGES, FOR_FEEDER = range(4)
+
+
+class Request(NamedTuple):
+    """What the planner is told of a product: `PlanRequest` in src/gemm/plan/request.h."""
+
+    grouping: int
+    groups: int
+    rows: int
+    cols: int
+    k_blocks: int
+    operands: int
+    output_bytes: int
+    weight_scales: int
+    batch_invariant: int
+    num_sms: int
+    epilogue: int
+    has_few_rows: int
+    row_alignment: int
+
+
+class Hardware(NamedTuple):
+    """What it is told of the GPU, as in src/runtime/hardware.h."""
+
+    sms: int
+    clusters: Sequence[int]
+    memory_gb_per_s: int
 
 
 class Kernel(NamedTuple):
@@ -36,13 +63,7 @@ class Plan(NamedTuple):
     fetch_ahead: int
 
     def __str__(self) -> str:
-        kernel = kernels()[self.kernel]
-        text = f"{kernel.tile_rows}x{kernel.tile_cols} {kernel.layout}"
-        if kernel.epilogue != "plain":
-            text += f" {kernel.epilogue}"
-        if self.cluster_rows * self.cluster_cols > 1:
-            text += f", {self.cluster_rows}x{self.cluster_cols}"
-        return f"{text}, K/{self.k_splits}" if self.k_splits > 1 else text
+        return str(library.name_plan(self))
 
 
 @functools.cache
@@ -50,14 +71,16 @@ def kernels() -> list[Kernel]:
     return [Kernel(**fields_of(record)) for record in library.kernels()]
 
 
-def last_request() -> list[int]:
+def last_request() -> tuple[Request, Hardware]:
     """All that the planner knew about the latest product and its GPU."""
-    return list(library.last_request())
+    fields, count = library.last_request(), len(Request._fields)
+    sms, *clusters, memory_gb_per_s = fields[count:]
+    return Request(*fields[:count]), Hardware(sms, clusters, memory_gb_per_s)
 
 
-def assume_request(request: list[int]) -> None:
-    """Makes `candidates` answer as if that had been the latest product."""
-    library.assume_request(request)
+def assume_request(request: Request, hardware: Hardware) -> None:
+    """Makes the functions below answer as if that had been the latest product."""
+    library.assume_request([*request, hardware.sms, *hardware.clusters, hardware.memory_gb_per_s])
 
 
 def last_plan() -> Plan:
@@ -70,10 +93,15 @@ def candidates() -> list[Plan]:
     return [Plan(*fields) for fields in library.candidate_plans()]
 
 
-def analyze(plan: Plan) -> tuple[float, list[float]]:
-    """The cost model's rough time for the latest product, and the traits that correct it."""
-    analysis = library.analyze_plan(plan)
-    return analysis["rough_us"], list(analysis["traits"])
+def rough_us(plan: Plan) -> float:
+    """The cost model's time for the latest product, before the network corrects it."""
+    return float(library.rough_us(plan))
+
+
+def features(plan: Plan) -> dict[str, float]:
+    """The network's inputs for the latest product, in their order."""
+    items = list(library.features(plan))
+    return dict(zip(map(str, items[::2]), items[1::2], strict=True))
 
 
 @contextlib.contextmanager

@@ -7,27 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from octile._runtime.native import library
+from octile._runtime.planner import Request
 from octile._runtime.text import counted, printable
-
-UNIFORM, OFFSETS, COUNTS, RUNS, K_OFFSETS, LIST = range(6)
-
-
-class Request(NamedTuple):
-    """The call that an entry was measured on: `request_fields` of src/gemm/plan/fields.h."""
-
-    grouping: int
-    groups: int
-    rows: int
-    cols: int
-    k_blocks: int
-    operands: int
-    output_bytes: int
-    per_row_weight_scales: int
-    batch_invariant: int
-    num_sms: int
-    epilogue: int
-    has_few_rows: int
-    row_alignment: int
 
 
 class Entry(NamedTuple):

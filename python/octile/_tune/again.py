@@ -1,7 +1,7 @@
 """Works out, from the tables in the tuning folder, what was tuned and with which options.
 
 An entry holds the request that a workload made of the planner, and not the workload's shape. So
-this undoes `product_request` in src/gemm/gemm.cpp, and `list_request` in gemm_list.cpp.
+this undoes `request_for` in src/gemm/plan/request.cpp.
 """
 
 import bisect
@@ -11,9 +11,9 @@ from collections.abc import Callable
 from octile._measure.shape import Shape
 from octile._measure.workloads import group_sizes
 from octile._operands import BLOCK, ceil_div
-from octile._runtime import tuning
+from octile._runtime import planner, tuning
 from octile._runtime.native import limits
-from octile._runtime.tuning import Request
+from octile._runtime.planner import Request
 from octile._tune.tuner import Job
 
 _FEW_ROWS = 64  # PlanRequest::kFewRows
@@ -53,25 +53,25 @@ def _shape(request: Request) -> Shape:
     grouping, groups, m, n = request[:4]
     # The longest K that has as many blocks, and rows with the same alignment.
     k = request.k_blocks * BLOCK - request.row_alignment % BLOCK
-    most_groups = limits().max_extent if grouping == tuning.UNIFORM else 2 * limits().max_groups
+    most_groups = limits().max_extent if grouping == planner.UNIFORM else 2 * limits().max_groups
     if min(groups, m, n, k) < 1 or groups > most_groups:
         raise ValueError("its sizes are out of range")
     match grouping:
-        case tuning.UNIFORM if request.output_bytes == _ACCUMULATED_FP32_BYTES:
+        case planner.UNIFORM if request.output_bytes == _ACCUMULATED_FP32_BYTES:
             return Shape("wgrad", 1, m, n, k)
-        case tuning.UNIFORM:
+        case planner.UNIFORM:
             return Shape("dense" if groups == 1 else "batched", groups, m, n, k)
-        case tuning.COUNTS:
+        case planner.COUNTS:
             return Shape("masked", groups, m, n, k)
-        case tuning.OFFSETS:
+        case planner.OFFSETS:
             op = "gated" if request.epilogue else "contiguous"
             return Shape(op, groups, _mean_by_offsets(request), n, k)
-        case tuning.RUNS:
+        case planner.RUNS:
             mean = _solve(lambda mean: _rows_by_indices(groups, mean), m, 2 * (m + BLOCK))
             return Shape("contiguous", groups, mean, n, k)
-        case tuning.K_OFFSETS:
+        case planner.K_OFFSETS:
             return Shape("k_grouped", groups, m, n, _mean_k(request))
-        case tuning.LIST:
+        case planner.LIST:
             count = _solve(lambda count: count * (m * n + 1) // (m * n), groups, groups)
             return Shape("list", count, m, n, k)
     raise ValueError("it is for no known kind of product")
@@ -82,7 +82,7 @@ def _jobs(table: tuning.Table) -> list[Job]:
     # Tuning a contiguous shape makes two entries. The one by offsets says more about its rows.
     shapes_by_indices: dict[Request, Shape] = {}
     for request, is_specialized in sorted(
-        table.entries, key=lambda entry: entry.request.grouping == tuning.RUNS
+        table.entries, key=lambda entry: entry.request.grouping == planner.RUNS
     ):
         try:
             shape = shapes_by_indices.get(request) or _shape(request)
@@ -93,7 +93,7 @@ def _jobs(table: tuning.Table) -> list[Job]:
             ) from None
         if shape.op == "contiguous":
             rows = _rows_by_indices(shape.groups, shape.m)
-            by_indices = request._replace(grouping=tuning.RUNS, rows=rows, has_few_rows=0)
+            by_indices = request._replace(grouping=planner.RUNS, rows=rows, has_few_rows=0)
             shapes_by_indices[by_indices] = shape
         options = bool(request.batch_invariant), request.num_sms or None
         jobs.append(Job(shape, *options, specialize=is_specialized))

@@ -14,9 +14,10 @@ inline constexpr int kSlabRows = 64;
 inline constexpr int kWarpsPerGroup = 4;
 inline constexpr int kWarpRows = kSlabRows / kWarpsPerGroup;
 
-/// A later part of the weights, such as up, may start inside a block of 128x128 scales. On any
-/// multiple of this, runs of columns still share a scale.
-inline constexpr int kPartScaleRun = 16;
+/// Up may start inside a block of 128x128 scales. If it starts on a multiple of one of these, runs
+/// of that many columns still share a scale. The short run costs a kernel about 6%.
+inline constexpr int kLongScaleRun = 64;
+inline constexpr int kShortScaleRun = 16;
 
 enum class Layout : int {
   kPerBlock,  // tokens on the left; 128 weight rows share a scale
@@ -36,6 +37,7 @@ struct KernelShape {
   EpilogueKind epilogue = EpilogueKind::kPlain;
   /// Warpgroups divide the right operand, not the left, and stay even however few slabs have rows.
   bool side_by_side = false;
+  bool has_short_scale_runs = false;
 
   [[nodiscard]] constexpr bool swapped() const { return layout == Layout::kSwapped; }
   /// The right operand has a run of rows for each part of the weights, such as gate and up.
@@ -68,7 +70,8 @@ struct KernelShape {
   /// How many rows of the right operand are sure to share a scale, wherever the tile starts.
   [[nodiscard]] constexpr int rows_per_right_scale() const {
     if (layout != Layout::kPerBlock) return 1;
-    return parts() > 1 ? kPartScaleRun : lesser(width & -width, kBlock);
+    if (parts() > 1) return has_short_scale_runs ? kShortScaleRun : kLongScaleRun;
+    return lesser(width & -width, kBlock);
   }
 
   [[nodiscard]] constexpr int sums_per_thread() const { return slabs * width / 2; }
@@ -155,21 +158,31 @@ inline constexpr std::array kActivatingKernels = std::to_array<KernelShape>({
     {Layout::kPerRow, 2, 1, kBlock},
 });
 
-inline constexpr auto kKernels = [] {
-  constexpr int kCount = kPlainKernels.size() + (Epilogues::kCount - 1) * kActivatingKernels.size();
-  std::array<KernelShape, kCount> all{};
-  int next = 0;
-  for (const KernelShape& shape : kPlainKernels) all[next++] = shape;
+template <class Visit>
+constexpr void for_each_kernel(Visit visit) {
+  for (const KernelShape& shape : kPlainKernels) visit(shape);
   for (int position = 1; position < Epilogues::kCount; ++position) {
     for (KernelShape shape : kActivatingKernels) {
       shape.epilogue = EpilogueKind{position};
       shape.width *= shape.parts();
-      all[next++] = shape;
+      visit(shape);
+      shape.has_short_scale_runs = true;
+      if (shape.parts() > 1 && shape.layout == Layout::kPerBlock) visit(shape);
     }
   }
-  return all;
+}
+
+inline constexpr int kKernelCount = [] {
+  int count = 0;
+  for_each_kernel([&](const KernelShape& /*shape*/) { ++count; });
+  return count;
 }();
 
-inline constexpr int kKernelCount = static_cast<int>(kKernels.size());
+inline constexpr auto kKernels = [] {
+  std::array<KernelShape, kKernelCount> all{};
+  int next = 0;
+  for_each_kernel([&](const KernelShape& shape) { all[next++] = shape; });
+  return all;
+}();
 
 }  // namespace octile::detail

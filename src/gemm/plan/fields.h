@@ -19,12 +19,10 @@ auto plan_fields(auto& plan) {
 
 /// All but the hardware.
 auto request_fields(auto& request) {
-  auto& [hardware, grouping, groups, rows, cols, k_blocks, operands, output_bytes,
-         per_row_weight_scales, batch_invariant, num_sms, epilogue, has_few_rows, row_alignment] =
-      request;
-  return std::tie(grouping, groups, rows, cols, k_blocks, operands, output_bytes,
-                  per_row_weight_scales, batch_invariant, num_sms, epilogue, has_few_rows,
-                  row_alignment);
+  auto& [hardware, grouping, groups, rows, cols, k_blocks, operands, output_bytes, weight_scales,
+         batch_invariant, num_sms, epilogue, has_few_rows, row_alignment] = request;
+  return std::tie(grouping, groups, rows, cols, k_blocks, operands, output_bytes, weight_scales,
+                  batch_invariant, num_sms, epilogue, has_few_rows, row_alignment);
 }
 
 }  // namespace octile::detail

@@ -6,10 +6,13 @@ namespace octile::detail {
 namespace {
 
 bool suits_scales(const KernelShape& shape, const PlanRequest& request) {
+  const WeightScales scales = request.weight_scales;
   switch (shape.layout) {
-    case Layout::kPerBlock: return !request.per_row_weight_scales;
-    case Layout::kPerRow: return request.per_row_weight_scales;
-    case Layout::kOuter: return request.per_row_weight_scales && !request.batch_invariant;
+    case Layout::kPerBlock:
+      return scales ==
+             (shape.has_short_scale_runs ? WeightScales::kInShortRuns : WeightScales::kPerBlock);
+    case Layout::kPerRow: return scales == WeightScales::kPerRow;
+    case Layout::kOuter: return scales == WeightScales::kPerRow && !request.batch_invariant;
     default: return true;
   }
 }

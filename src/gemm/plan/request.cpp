@@ -16,6 +16,14 @@ int row_alignment(const Problem& problem) {
       std::gcd(weights.row_stride * element_bytes(weights.dtype), kStageRowBytes));
 }
 
+WeightScales weight_scales_of(const Problem& problem, int up_scale_row) {
+  const Scales& scales = problem.weight_scales;
+  if (scales.differ_within_block()) return WeightScales::kPerRow;
+  if (scales.values.row_stride == 0 || up_scale_row % kLongScaleRun == 0)
+    return WeightScales::kPerBlock;
+  return up_scale_row % kShortScaleRun == 0 ? WeightScales::kInShortRuns : WeightScales::kPerRow;
+}
+
 PlanRequest single_group_request(const Problem& problem, const Hardware& hardware,
                                  const ExecutionOptions& options) {
   const Output& output = problem.output;
@@ -27,7 +35,6 @@ PlanRequest single_group_request(const Problem& problem, const Hardware& hardwar
           .k_blocks = problem.extent().k_blocks,
           .operands = problem.tokens.dtype,
           .output_bytes = element_bytes(output.values.dtype) * (output.accumulate ? 2 : 1),
-          .per_row_weight_scales = problem.weight_scales.differ_within_block(),
           .batch_invariant = options.batch_invariant,
           .num_sms = fills_part ? hardware.sms : options.num_sms,
           .epilogue = problem.epilogue,
@@ -45,10 +52,7 @@ PlanRequest request_for(const Product& product, const Hardware& hardware,
   request.has_few_rows =
       (groups.grouping == Grouping::kOffsets || groups.grouping == Grouping::kCounts) &&
       product.problem.m <= PlanRequest::kFewRows;
-  const Scales& scales = product.problem.weight_scales;
-  if (scales.values.row_stride != 0 && product.activation.up_scale_row % kPartScaleRun != 0) {
-    request.per_row_weight_scales = true;
-  }
+  request.weight_scales = weight_scales_of(product.problem, product.activation.up_scale_row);
   if (groups.grouping == Grouping::kKOffsets) {
     request.k_blocks = ceil_div(request.k_blocks, groups.count);
   } else if (groups.grouping == Grouping::kOffsets || groups.grouping == Grouping::kRuns) {
@@ -78,7 +82,7 @@ PlanRequest request_for(std::span<const Problem> problems, const Hardware& hardw
     rows += weight * problem.m;
     cols += weight * problem.n;
     k_blocks += weight * problem.extent().k_blocks;
-    request.per_row_weight_scales |= problem.weight_scales.differ_within_block();
+    if (problem.weight_scales.differ_within_block()) request.weight_scales = WeightScales::kPerRow;
   }
   const auto mean = [&](double total) {
     return std::max(1, static_cast<int>(std::lround(total / outputs)));

@@ -10,6 +10,13 @@
 
 namespace octile::detail {
 
+/// Which rows of the weights a kernel may take to share a scale. Tuning tables store these numbers.
+enum class WeightScales : int {
+  kPerBlock,
+  kPerRow,
+  kInShortRuns,  // in blocks, but up starts on no multiple of kLongScaleRun
+};
+
 /// Everything that a plan depends on.
 struct PlanRequest {
   Hardware hardware;
@@ -21,7 +28,7 @@ struct PlanRequest {
   int k_blocks = 0;
   DType operands = DType::kFloat8E4M3;
   int output_bytes = 2;  // moved for each element
-  bool per_row_weight_scales = false;
+  WeightScales weight_scales = WeightScales::kPerBlock;
   bool batch_invariant = false;
   int num_sms = 0;
   EpilogueKind epilogue = EpilogueKind::kPlain;
@@ -54,7 +61,7 @@ struct PlanRequest {
   /// Whether the tokens lie along K. Only weight gradients have a scale for each weight row.
   [[nodiscard]] bool is_wgrad() const {
     return grouping == Grouping::kKOffsets ||
-           (grouping == Grouping::kUniform && per_row_weight_scales &&
+           (grouping == Grouping::kUniform && weight_scales == WeightScales::kPerRow &&
             epilogue == EpilogueKind::kPlain);
   }
   /// The share of a stage's rows that lie in two lines of L2.

@@ -59,13 +59,12 @@ void launch_gemm(const Gpu& gpu, GemmParams& params, const SelectedPlan& selecte
   const Plan& plan = selected.plan;
   params.plan = plan;
   params.shared = plan.shared();
-  const Kernel<GemmParams> kernel =
-      selected.specialized != nullptr
-          ? Kernel<GemmParams>{selected.specialized}
-          : compiled_kernel(plan.kernel, std::make_integer_sequence<int, kGemmShards>{});
   const Grid grid{int64_t{plan.clusters} * plan.cluster.size(), plan.shape().threads(),
                   plan.cluster.size(), params.shared.total_bytes};
-  gpu.launch(kernel, grid, params, options);
+  if (selected.specialized != nullptr)
+    return gpu.launch_by_handle(selected.specialized, grid, &params, options);
+  gpu.launch(compiled_kernel(plan.kernel, std::make_integer_sequence<int, kGemmShards>{}), grid,
+             params, options);
 }
 
 }  // namespace octile::detail

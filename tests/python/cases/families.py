@@ -29,6 +29,8 @@ GEMM_KERNELS = {
 def _product_for(draw, kernel, k, block_rows):
     """Three ragged tiles each way, so that every cluster hangs over an edge."""
     m, n = 2 * kernel.tile_rows + 5, 2 * kernel.tile_cols + 64
+    if kernel.layout == "short_runs":
+        n -= 16
     if kernel.is_list:
         dtype = getattr(torch, kernel.operands)
         return products.product_list(draw, [(m, n, k), (m - 9, n + 8, k - 144)], dtype)
@@ -87,7 +89,7 @@ _OTHERS = {
     **{f"quantize_{_name(t)}": (quantizers.transpose, (130, 392), t) for t in PLAIN_DTYPES},
     "dequantize": (quantizers.dequantize, (130, 392)),
     "route_tokens": (experts.route, 20, 4, 40, 392, torch.bfloat16),
-    "sort_choices": (experts.route, 300, 8, 40, 136, E4M3),
+    "sort_by_expert": (experts.route, 300, 8, 40, 136, E4M3),
     **{f"combine_{_name(t)}": (experts.combine, 20, 11, 50, 392, t) for t in PLAIN_DTYPES},
     "moe": (experts.layer, 40, 4, 6, 256, 192, torch.bfloat16),
 }

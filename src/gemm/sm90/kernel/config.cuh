@@ -21,6 +21,7 @@ struct Config {
   static constexpr bool kIsOuter = kShape.layout == Layout::kOuter;
   static constexpr bool kReadsColumnScales = kSwapped || kShape.layout == Layout::kPerRow;
   static constexpr bool kSideBySide = kShape.side_by_side;
+  static constexpr bool kHasShortScaleRuns = kShape.has_short_scale_runs;
   static constexpr bool kIsList = kShape.is_list;
   static constexpr bool kHasActivation = kShape.epilogue != EpilogueKind::kPlain;
   static constexpr int kParts = Epilogue::kParts;

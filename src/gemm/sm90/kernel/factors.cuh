@@ -81,8 +81,9 @@ class BlockFactors : public RowScales<Config> {
   float factors_[2 * kRunsPerWgmma];
 };
 
-/// For a tile of gate and up. The gate starts on a block, so its columns share one scale. Up may
-/// start inside a block, and then changes from that block's scale to the next one's at some run.
+/// For a tile of gate and up with short runs, whose scales would not all fit in registers. The gate
+/// starts on a block, so its columns share one scale. Up may start inside a block, and then changes
+/// from that block's scale to the next one's at some run.
 template <class Config>
 class TwoPartFactors : public RowScales<Config> {
   static_assert(Config::kMmaWidth == kBlock && Config::kSlabs == 1);
@@ -204,8 +205,9 @@ class OuterFactors {
 template <class Config>
 using Factors = cuda::std::conditional_t<
     Config::kIsOuter, OuterFactors<Config>,
-    cuda::std::conditional_t<Config::kReadsColumnScales, ColumnFactors<Config>,
-                             cuda::std::conditional_t<Config::kParts == 2, TwoPartFactors<Config>,
-                                                      BlockFactors<Config>>>>;
+    cuda::std::conditional_t<
+        Config::kReadsColumnScales, ColumnFactors<Config>,
+        cuda::std::conditional_t<Config::kHasShortScaleRuns, TwoPartFactors<Config>,
+                                 BlockFactors<Config>>>>;
 
 }  // namespace octile::detail
