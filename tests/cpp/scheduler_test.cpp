@@ -9,6 +9,7 @@
 
 #include "core/lanes.h"
 #include "gemm/core/shared_memory.h"
+#include "runtime/hardware.h"
 #include "support/workload.h"
 
 namespace octile::test {
