@@ -37,7 +37,7 @@ def __getattr__(name: str) -> _typing.Any:
     if name in ("compat", "nn"):
         return _importlib.import_module(f"octile.{name}")
     if name == "convert":
-        return _importlib.import_module("octile._convert").convert
+        return _importlib.import_module("octile.nn").convert
     if name == "tune":
         return _importlib.import_module("octile._tune.api").tune
     raise AttributeError(f"module 'octile' has no attribute {name!r}")

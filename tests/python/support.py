@@ -60,7 +60,7 @@ def assert_same_bits(actual, expected):
     assert actual.keys() == expected.keys()
     for name, tensor in expected.items():
         assert actual[name].dtype == tensor.dtype, name
-        assert torch.equal(actual[name].view(torch.uint8), tensor.view(torch.uint8)), name
+        assert torch.equal(*(t.flatten().view(torch.uint8) for t in (actual[name], tensor))), name
 
 
 class Guarded:

@@ -1,7 +1,9 @@
 """Layers whose products run in block-scaled FP8, for training and for inference."""
 
+from octile.nn._convert import convert
 from octile.nn._experts import Experts
-from octile.nn._layers import GroupedLinear, Linear
+from octile.nn._linear import GroupedLinear, Linear
 from octile.nn._pretrained import from_pretrained
+from octile.nn._weights.weight import Fp8Weight
 
-__all__ = ["Experts", "GroupedLinear", "Linear", "from_pretrained"]
+__all__ = ["Experts", "Fp8Weight", "GroupedLinear", "Linear", "convert", "from_pretrained"]

@@ -4,6 +4,7 @@ Each product sums over a different axis, and scales run along the summed axis. S
 takes part in two products is quantized in both orientations, from one read.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -11,19 +12,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import octile
-
-WEIGHT_BLOCK = (128, 128)
+from octile.nn._weights.format import WEIGHT_BLOCK
 
 _Pair = tuple[Tensor, Tensor]
-
-
-def _amax_floor(*, for_gradient: bool) -> float:
-    """The quantizers' default floor suits activations, but would flush small gradients to zero.
-
-    Both are literals: `torch.compile(dynamic=True)` makes a symbol of a global or default float,
-    and then fails when a second autograd function uses it.
-    """
-    return 1e-20 if for_gradient else 1e-4
 
 
 def _product(
@@ -36,10 +27,8 @@ def _product(
 ) -> Tensor:
     if offsets is None:
         return octile.gemm(rows, weight, bias, out_dtype=dtype, constant_weights=constant_weights)
-    # Rows past the last group are not written, and must not carry garbage into other layers.
-    out = rows[0].new_zeros((rows[0].shape[0], weight[0].shape[1]), dtype=dtype)
     return octile.grouped_gemm(
-        rows, weight, bias, out, offsets=offsets, constant_weights=constant_weights
+        rows, weight, bias, out_dtype=dtype, offsets=offsets, constant_weights=constant_weights
     )
 
 
@@ -62,14 +51,13 @@ def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
 
 
 def _quantize_gradient(
-    grad: Tensor, offsets: Tensor | None, direct: bool, transposed: bool
+    grad: Tensor, offsets: Tensor | None, direct: bool, transposed: bool, power_of_two: bool
 ) -> tuple[_Pair | None, _Pair | None]:
-    floor = _amax_floor(for_gradient=True)
     if direct and transposed:
-        return octile.quantize_with_transpose(grad, amax_floor=floor, offsets=offsets)
+        return octile.quantize_with_transpose(grad, power_of_two=power_of_two, offsets=offsets)
     if transposed:
-        return None, octile.quantize_transposed(grad, amax_floor=floor, offsets=offsets)
-    return (octile.quantize(grad, amax_floor=floor) if direct else None), None
+        return None, octile.quantize_transposed(grad, power_of_two=power_of_two, offsets=offsets)
+    return (octile.quantize(grad, power_of_two=power_of_two) if direct else None), None
 
 
 class _Fp8Linear(torch.autograd.Function):
@@ -82,29 +70,30 @@ class _Fp8Linear(torch.autograd.Function):
         bias: Tensor | None,
         offsets: Tensor | None,
         dtype: torch.dtype,
+        power_of_two: bool,
     ) -> Tensor:
         wants_x_grad, wants_weight_grad = ctx.needs_input_grad[:2]
         x_t: _Pair | tuple[None, None] = (None, None)
         weight_t: _Pair | tuple[None, None] = (None, None)
         weight_q: _Pair
-        floor = _amax_floor(for_gradient=False)
 
         if scales is not None:
             weight_q, weight_t = (weight, scales), (weight.mT, scales.mT)
         elif wants_x_grad:
             weight_q, weight_t = octile.quantize_with_transpose(
-                weight, WEIGHT_BLOCK, amax_floor=floor
+                weight, WEIGHT_BLOCK, power_of_two=power_of_two
             )
         else:
-            weight_q = octile.quantize(weight, WEIGHT_BLOCK, amax_floor=floor)
+            weight_q = octile.quantize(weight, WEIGHT_BLOCK, power_of_two=power_of_two)
 
         if wants_weight_grad:
-            x_q, x_t = octile.quantize_with_transpose(x, amax_floor=floor, offsets=offsets)
+            x_q, x_t = octile.quantize_with_transpose(x, power_of_two=power_of_two, offsets=offsets)
         else:
-            x_q = octile.quantize(x, amax_floor=floor)
+            x_q = octile.quantize(x, power_of_two=power_of_two)
 
         ctx.save_for_backward(*x_t, *weight_t, offsets)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
+        ctx.power_of_two = power_of_two
         return _product(x_q, weight_q, bias, offsets, dtype, scales is not None)
 
     @staticmethod
@@ -117,31 +106,39 @@ class _Fp8Linear(torch.autograd.Function):
 
         if wants_bias_grad:
             bias_grad = _bias_gradient(grad, offsets).to(bias_dtype)
-        grad_q, grad_t = _quantize_gradient(grad, offsets, wants_x_grad, wants_weight_grad)
+        grad_q, grad_t = _quantize_gradient(
+            grad, offsets, wants_x_grad, wants_weight_grad, ctx.power_of_two
+        )
         if grad_q is not None:
             x_grad = _product(grad_q, (weight_t, weight_t_scales), None, offsets, x_dtype)
         del grad_q  # lowers the peak: the weight gradient is yet to be allocated
         if grad_t is not None:
             weight_grad = _weight_gradient(grad_t, (x_t, x_t_scales), offsets, weight_dtype)
-        return x_grad, weight_grad, None, bias_grad, None, None
-
-
-def output_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        return x_grad, weight_grad, None, bias_grad, None, None, None
 
 
 def fp8_linear(
-    x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, offsets: Tensor | None
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    dtype: torch.dtype,
+    power_of_two: bool,
 ) -> Tensor:
-    """`x @ weight.T + bias` for `x` `[M, K]`, by groups of rows if there are `offsets`.
+    """`x @ weight.T + bias` for `x` `[..., K]`, by groups of rows if there are `offsets`.
 
     `weight` is e4m3 with `scales`, or else a master weight. That is quantized on every call, since
     no cache could see all the ways to change it (`weight.data`, fused optimizers, collectives).
     """
-    dtype = output_dtype(x)
-    if torch.is_grad_enabled():
-        result: Tensor = _Fp8Linear.apply(x, weight, scales, bias, offsets, dtype)  # type: ignore[no-untyped-call]
-        return result
-    weight_q = octile.quantize(weight, WEIGHT_BLOCK) if scales is None else (weight, scales)
-    return _product(octile.quantize(x), weight_q, bias, offsets, dtype, scales is not None)
+    if x.ndim > 1 and not torch.is_grad_enabled():
+        if scales is None:
+            operand: _Pair = octile.quantize(weight, WEIGHT_BLOCK, power_of_two=power_of_two)
+        else:
+            operand = weight, scales
+        rows = octile.quantize(x, power_of_two=power_of_two)
+        return _product(rows, operand, bias, offsets, dtype, scales is not None)
+    leading = x.shape[:-1]
+    matrix = x if x.ndim == 2 else x.reshape(math.prod(leading), x.shape[-1])
+    y: Tensor = _Fp8Linear.apply(matrix, weight, scales, bias, offsets, dtype, power_of_two)  # type: ignore[no-untyped-call]
+    return y if x.ndim == 2 else y.view(*leading, y.shape[1])

@@ -1,31 +1,33 @@
 """The layer that holds a mixture's experts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn import Parameter
+from torch.nn import Parameter, functional
 
 import octile
-from octile.nn._autograd import output_dtype
 from octile.nn._expert_steps import differentiable_moe
-from octile.nn._expert_weights import Stack, stacks
-from octile.nn._weights import E4M3, PLAIN_DTYPES, keeping_bits, master_dtype, stored_scales
+from octile.nn._layer import Layer, master_dtype, scales_of
+from octile.nn._multiply import gate_first, operand, output_dtype
+from octile.nn._weights.distributed import is_dtensor, is_fp8
+from octile.nn._weights.format import PLAIN_DTYPES, Format
+from octile.nn._weights.matrices import Matrices
+from octile.nn._weights.stored import SCALES, Stored
 
-_LOAD = "load_state_dict"
 
-
-def _needs_derivative(tensor: Tensor) -> bool:
+def _needs_derivative(tensor: Tensor | None) -> bool:
     """Forward mode counts, so that it fails in the layer's steps instead of losing the tangent."""
-    return torch.is_grad_enabled() and (
+    return tensor is not None and (
         tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
     )
 
 
-class Experts(torch.nn.Module):
+class Experts(Layer):
     """The SwiGLU experts of a mixture, without their router, multiplied in FP8.
 
     `gate_up_proj` is `[num_experts, 2 * intermediate_size, hidden_size]`, with each expert's gate
@@ -33,16 +35,20 @@ class Experts(torch.nn.Module):
     autocast's dtype, or else the input's.
 
     Args:
-        dtype: That of the master weights.
-        trainable: If false, there are no master weights, and the layer is one call of `octile.moe`
+        dtype: That of the weights.
+        trainable: If false, the weights are `Fp8Weight`s, and the layer is one call of `octile.moe`
             unless the input or `topk_weights` needs a gradient. Its `state_dict` then has each
             expert's e4m3 matrices and 128x128 scales, in the Hugging Face layout.
     """
 
-    gate_up_proj: Tensor
-    down_proj: Tensor
-    gate_up_proj_scale_inv: Tensor | None
-    down_proj_scale_inv: Tensor | None
+    gate_up_proj_scale_inv = scales_of("gate_up_proj")
+    up_proj_scale_inv = scales_of("up_proj")
+    down_proj_scale_inv = scales_of("down_proj")
+
+    _gate: octile.Gate | None = octile.Gate(quantized_apart=True)
+    """The activation, if `octile.moe` has it."""
+    _stored_apart = True
+    """Whether a state dict has each expert's matrices, rather than the stacks."""
 
     def __init__(
         self,
@@ -55,34 +61,33 @@ class Experts(torch.nn.Module):
         trainable: bool = True,
     ) -> None:
         super().__init__()
-        dtype = master_dtype("Experts", dtype)
         if min(num_experts, hidden_size, intermediate_size) < 1:
             raise ValueError(
                 f"Experts: num_experts is {num_experts}, hidden_size {hidden_size} and "
                 f"intermediate_size {intermediate_size}; all must be positive"
             )
-        for stack in stacks(num_experts, hidden_size, intermediate_size):
-            master = torch.empty(stack.shape, device=device, dtype=dtype)
-            self.register_parameter(stack.name, Parameter(master))
-        self._take_master_weights()
-        self.reset_parameters()
-        if not trainable:
-            self._drop_master_weights()
+        self.num_experts, self.hidden_size = num_experts, hidden_size
+        self.intermediate_size = intermediate_size
 
-    @property
-    def trainable(self) -> bool:
-        """Whether the layer has master weights. Otherwise it holds FP8 weights only."""
-        return self.down_proj_scale_inv is None
+        def stack(rows: int, columns: int) -> Parameter:
+            shape = num_experts, rows, columns
+            return Parameter(
+                torch.empty(shape, device=device, dtype=master_dtype("Experts", dtype))
+            )
+
+        self.gate_up_proj = stack(2 * intermediate_size, hidden_size)
+        self.down_proj = stack(hidden_size, intermediate_size)
+        self._take_over({"gate_up_proj": Format(halves=True), "down_proj": Format()})
+        self.reset_parameters()
+        for name in () if trainable else self._formats:
+            self._freeze(name)
 
     def reset_parameters(self) -> None:
         """Draws each matrix from the distribution that `torch.nn.Linear` uses."""
-        for stack in self._stacks():
-            weight, bound = getattr(self, stack.name), 1 / math.sqrt(stack.columns)
-            if self.trainable:
-                torch.nn.init.uniform_(weight, -bound, bound)
-            else:
-                master = torch.empty_like(weight, dtype=torch.float32)
-                self._hold_fp8(stack, *stack.quantize(master.uniform_(-bound, bound)))
+        for name, format in self._formats.items():
+            weight = self._held(name)
+            bound = 1 / math.sqrt(weight.shape[1 if format.transposed else 2])
+            torch.nn.init.uniform_(weight, -bound, bound)
 
     def forward(self, input: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """Returns, for each token of `input` `[T, hidden_size]`, its experts' weighted sum.
@@ -90,18 +95,29 @@ class Experts(torch.nn.Module):
         `topk_ids` and `topk_weights` are `[T, top_k]`, and are never read on the host. An id that
         names no expert, such as -1, is dropped.
         """
-        self._check_arguments(input, topk_ids, topk_weights)
-        gate_up, scales = self.gate_up_proj, self.gate_up_proj_scale_inv
-        down = self.down_proj, self.down_proj_scale_inv
-        if scales is not None:
-            if not (_needs_derivative(input) or _needs_derivative(topk_weights)):
+        (up_name, up_format), (_, down_format) = self._formats.items()
+        up, down = getattr(self, up_name), self.down_proj
+        up_bias, down_bias = map(self._parameters.get, (f"{up_name}_bias", "down_proj_bias"))
+        self._check_arguments(input, topk_ids, topk_weights, down, down_format)
+        dtype = output_dtype(input)
+
+        inputs = input, topk_weights, up_bias, down_bias
+        needs_steps = torch.is_grad_enabled() and any(map(_needs_derivative, inputs))
+        if self._gate is not None and not needs_steps and is_fp8(up) and is_fp8(down):
+            w_up, w_down = operand(up, up_format), operand(down, down_format)
+            if w_up[1] is not None and w_down[1] is not None:  # or a shard is cut inside a block
                 return octile.moe(
-                    input, (gate_up, scales), down, topk_ids, topk_weights,
-                    out_dtype=output_dtype(input), constant_weights=True,
+                    input, w_up, w_down, topk_ids, topk_weights, gate=self._gate,
+                    gate_up_bias=gate_first(up_bias, up_format), down_bias=down_bias,
+                    out_dtype=dtype, power_of_two=up_format.power_of_two, constant_weights=True,
                 )  # fmt: skip
-            blocks = self._stacks()[0].block_scales(scales)
-            scales = blocks.reshape(self.num_experts, -1, blocks.shape[2])
-        return differentiable_moe(input, (gate_up, scales), down, topk_ids, topk_weights)
+
+        def run_experts(rows: Tensor, offsets: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
+            hidden = self._activate(self._multiply(up_name, up, rows, up_bias, offsets, dtype))
+            outputs = self._multiply("down_proj", down, hidden, down_bias, offsets, dtype)
+            return self._finish(outputs, ids)
+
+        return differentiable_moe(input, topk_ids, topk_weights, len(down), run_experts, dtype)
 
     def extra_repr(self) -> str:
         return (
@@ -109,7 +125,21 @@ class Experts(torch.nn.Module):
             f"intermediate_size={self.intermediate_size}, trainable={self.trainable}"
         )
 
-    def _check_arguments(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
+    def _activate(self, sums: Tensor) -> Tensor:
+        gate, up = sums.chunk(2, 1)
+        return functional.silu(gate) * up
+
+    def _finish(self, outputs: Tensor, ids: Tensor) -> Tensor:
+        return outputs
+
+    def _check_arguments(
+        self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, down: Tensor, format: Format
+    ) -> None:
+        if is_dtensor(down):
+            raise TypeError(
+                "Experts: the weights are DTensors; call the module that fully_shard was applied to"
+            )
+        device, hidden = down.device, down.shape[2 if format.transposed else 1]
         for name, value, dtypes in (
             ("input", x, PLAIN_DTYPES),
             ("topk_ids", topk_ids, (torch.int32, torch.int64)),
@@ -121,14 +151,14 @@ class Experts(torch.nn.Module):
                 raise ValueError(
                     f"Experts: {name} has dtype {value.dtype}; cast it to one of {dtypes}"
                 )
-            if value.device != self.down_proj.device:
+            if value.device != device:
                 raise ValueError(
-                    f"Experts: {name} is on {value.device} but the weights are on "
-                    f"{self.down_proj.device}; move one"
+                    f"Experts: {name} is on {value.device} but the weights are on {device}; "
+                    "move one"
                 )
-        if x.ndim != 2 or x.shape[1] != self.hidden_size:
+        if x.ndim != 2 or x.shape[1] != hidden:
             raise ValueError(
-                f"Experts: input has shape {list(x.shape)}; it must be [tokens, {self.hidden_size}]"
+                f"Experts: input has shape {list(x.shape)}; it must be [tokens, {hidden}]"
             )
         if topk_ids.ndim != 2 or len(topk_ids) != len(x) or topk_weights.shape != topk_ids.shape:
             raise ValueError(
@@ -136,59 +166,30 @@ class Experts(torch.nn.Module):
                 f"{list(topk_weights.shape)}; both must be [{len(x)}, top_k]"
             )
 
-    def _stacks(self) -> tuple[Stack, Stack]:
-        return stacks(self.num_experts, self.hidden_size, self.intermediate_size)
+    # State dicts
 
-    def _take_master_weights(self) -> None:
-        """Completes a module that has just the two parameters."""
-        self.num_experts, self.hidden_size, self.intermediate_size = self.down_proj.shape
-        for stack in self._stacks():
-            self.register_buffer(stack.scales_name, None)
+    def _matrices(self, prefix: str, name: str) -> Matrices:
+        return Matrices(prefix, name, self._held(name), self._formats[name])
 
-    def _drop_master_weights(self) -> None:
-        for stack in self._stacks():
-            self._hold_fp8(stack, *stack.quantize(getattr(self, stack.name)))
+    def _entries(self, prefix: str, name: str, weight: Tensor) -> dict[str, Tensor]:
+        # A process has only some of a sharded stack's matrices, and a DTensor cannot say so.
+        if self._stored_apart and not is_dtensor(weight):
+            return self._matrices(prefix, name).entries(self._scales_dtype)
+        return super()._entries(prefix, name, weight)
 
-    def _hold_fp8(self, stack: Stack, data: Tensor, scales: Tensor) -> None:
-        # Buffers, so that optimizers and `requires_grad_` pass them by.
-        delattr(self, stack.name)
-        self.register_buffer(stack.name, data)
-        setattr(self, stack.scales_name, scales)
+    def _keys(self, prefix: str, name: str) -> list[str]:
+        apart = self._matrices(prefix, name).keys
+        return [*super()._keys(prefix, name), *apart, *(key + SCALES for key in apart)]
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        if not self.trainable:
-            fn = keeping_bits(fn, lambda: self.buffers(recurse=False))
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+    def _read(
+        self, call: str, tensors: Mapping[str, Tensor], prefix: str, name: str
+    ) -> Stored | None:
+        found = self._matrices(prefix, name).read(call, tensors)
+        return super()._read(call, tensors, prefix, name) if found is None else found
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
-        super()._save_to_state_dict(destination, prefix, *rest)
-        if not self.trainable:
-            for stack in self._stacks():
-                held = (destination.pop(prefix + name) for name in (stack.name, stack.scales_name))
-                destination.update(stack.split(prefix, *held))
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Takes any form of the weights. `state_dict` is torch's own copy, and may be edited."""
-        for stack in self._stacks():
-            stack.gather(_LOAD, state_dict, prefix)
-            if prefix + stack.name in state_dict:
-                self._bring_to_own_form(stack, state_dict, prefix)
-        for stack in self._stacks():
-            held = getattr(self, stack.scales_name)
-            scales = state_dict.get(prefix + stack.scales_name)
-            if held is not None and scales is not None and held.dtype != scales.dtype:
-                setattr(self, stack.scales_name, torch.empty_like(held, dtype=scales.dtype))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-
-    def _bring_to_own_form(self, stack: Stack, state_dict: dict[str, Any], prefix: str) -> None:
-        key, scales_key = prefix + stack.name, prefix + stack.scales_name
-        weight, scales = state_dict[key], state_dict.pop(scales_key, None)
-        stack.check(_LOAD, key, weight, scales)
-        if weight.dtype != E4M3:
-            if not self.trainable:
-                state_dict[key], state_dict[scales_key] = stack.quantize(weight)
-        elif self.trainable:
-            dtype = getattr(self, stack.name).dtype
-            state_dict[key] = stack.dequantize(weight, stored_scales(scales), dtype)
-        else:
-            state_dict[scales_key] = stored_scales(scales)
+    def __getattr__(self, name: str) -> Any:
+        """torch.distributed.checkpoint follows each key of a state dict as a path of attributes."""
+        if not name.isdigit():
+            return super().__getattr__(name)
+        stacks = (self._matrices("", stack) for stack in self._formats if is_fp8(self._held(stack)))
+        return SimpleNamespace(**{k: v for stack in stacks for k, v in stack.of(int(name)).items()})

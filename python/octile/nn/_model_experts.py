@@ -1,0 +1,97 @@
+"""The expert blocks of transformers' models, as `Experts`.
+
+A class under `use_experts_implementation` declares how its weights are laid out, and promises that
+it computes nothing but its two products, `_apply_gate` or `act_fn`, and perhaps a norm.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from octile import Gate
+from octile.nn._activation import matching_gate
+from octile.nn._experts import Experts
+from octile.nn._weights.format import Format
+from octile.nn._weights.stored import SCALES
+
+
+def is_expert_block(module: Module) -> bool:
+    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate"))
+
+
+def expert_formats(block: Any) -> dict[str, Format]:
+    down = Format(transposed=block.is_transposed)
+    if not block.has_gate:
+        return {"up_proj": down, "down_proj": down}
+    gate_up = down._replace(interleaved=not block.is_concatenated, halves=True)
+    return {"gate_up_proj": gate_up, "down_proj": down}
+
+
+def expert_obstacle(block: Any, original: type[Module]) -> str | None:
+    """Why `Experts` cannot stand in for a block, if it cannot."""
+    if not hasattr(original.forward, "__wrapped__"):
+        return "it overrides the forward method of transformers' common interface"
+    up, down = expert_formats(block)
+    expected = {up, down} | ({f"{up}_bias", f"{down}_bias"} if block.has_bias else set())
+    names = {name.removesuffix(SCALES) for name, _ in block.named_parameters(recurse=False)}
+    if names != expected:
+        return f"its parameters are not just {', '.join(sorted(expected))}"
+    first, second = (getattr(block, name) for name in (up, down))
+    if first.ndim == second.ndim == 3 and second.numel():
+        experts, hidden, width = _sizes(block)
+        shape = (2 if block.has_gate else 1) * width, hidden
+        if first.shape == (experts, *(shape[::-1] if block.is_transposed else shape)):
+            return None
+    return f"{up} is {list(first.shape)} and {down} {list(second.shape)}, which do not fit"
+
+
+def gate_of(block: Any, device: torch.device) -> Gate | None:
+    """The block's activation, if `octile.moe` has it."""
+
+    def activation(gate: Tensor, up: Tensor) -> Any:
+        if not block.has_gate:
+            return block.act_fn(gate)
+        axis = -2 if getattr(block, "is_concatenated", True) else -1
+        return block._apply_gate(torch.stack([gate, up], axis).flatten(-2))
+
+    # An activation or a norm with a state of its own could change later.
+    states = (state for part in block.children() for state in (*part.parameters(), *part.buffers()))
+    if next(states, None) is not None or getattr(block, "has_post_expert_norm", False):
+        return None
+    gate = matching_gate(activation, torch.device("cpu") if device.type == "meta" else device)
+    return gate if gate is not None and (gate.activation != "relu2") == block.has_gate else None
+
+
+def _sizes(block: Any) -> tuple[int, int, int]:
+    experts, rows, columns = block.down_proj.shape
+    return (experts, columns, rows) if block.is_transposed else (experts, rows, columns)
+
+
+class ModelExperts(Experts):
+    """Goes before a block's own class, whose attributes it uses."""
+
+    def _take_over(self, formats: dict[str, Format]) -> None:
+        super()._take_over(formats)
+        for name, size in zip(
+            ("num_experts", "hidden_size", "intermediate_size"), _sizes(self), strict=True
+        ):
+            vars(self).setdefault(name, size)
+        gate, format = gate_of(self, self.down_proj.device), formats.get("gate_up_proj")
+        if gate is not None and format is not None:
+            # Stacks that were stored with gate and up interleaved stay so, and `moe` needs halves.
+            has_halves = format.interleaved or self.is_concatenated
+            gate = gate._replace(quantized_apart=format.halves) if has_halves else None
+        self._gate = gate
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return super().forward(hidden_states, top_k_index, top_k_weights)
+
+    def _activate(self: Any, sums: Tensor) -> Any:
+        return self._apply_gate(sums) if self.has_gate else self.act_fn(sums)
+
+    def _finish(self: Any, outputs: Tensor, ids: Tensor) -> Any:
+        if not getattr(self, "has_post_expert_norm", False):
+            return outputs
+        return self._apply_post_expert_norm(outputs, ids.clamp(max=self.num_experts - 1))

@@ -1,0 +1,58 @@
+"""Rows times a weight, in whatever form and order a layer holds it."""
+
+import torch
+from torch import Tensor
+
+from octile.nn._autograd import fp8_linear
+from octile.nn._weights.format import Format
+from octile.nn._weights.shard import Fp8Shard
+from octile.nn._weights.weight import Fp8Weight, has_plain_blocks
+
+
+def output_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
+def operand(weight: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
+    """e4m3 data and their scales, or a master weight and None, in the products' order."""
+    if isinstance(weight, Fp8Shard):
+        weight = weight.as_weight()
+    if not isinstance(weight, Fp8Weight):
+        return format.arrange(weight), None
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            "a weight that is held in FP8 only has requires_grad set, but cannot be trained; "
+            "give it a master copy with octile.convert(model, trainable=True), or clear the flag"
+        )
+    return weight.e4m3, weight.scales
+
+
+def gate_first(bias: Tensor | None, format: Format) -> Tensor | None:
+    if bias is None or not format.interleaved:
+        return bias
+    return torch.unflatten(bias, -1, (-1, 2)).mT.flatten(-2)
+
+
+def multiply(
+    rows: Tensor,
+    weight: Tensor,
+    format: Format,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The result's columns are in the model's order."""
+    data, scales = operand(weight, format)
+    if not format.halves:
+        return fp8_linear(rows, data, scales, bias, offsets, dtype, format.power_of_two)
+    parts = data, scales, gate_first(bias, format)
+    if has_plain_blocks(data, format):
+        y = fp8_linear(rows, *parts, offsets, dtype, format.power_of_two)
+    else:
+        # In one product, a block would straddle the two halves.
+        halves = zip(*((None, None) if p is None else p.chunk(2, 1) for p in parts), strict=True)
+        y = torch.cat(
+            [fp8_linear(rows, *h, offsets, dtype, format.power_of_two) for h in halves], 1
+        )
+    return torch.unflatten(y, 1, (2, -1)).mT.flatten(1) if format.interleaved else y

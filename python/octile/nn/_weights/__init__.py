@@ -1,0 +1,1 @@
+"""FP8 weights as tensors: their format, how they are rounded, sharded and stored."""

@@ -1,0 +1,72 @@
+"""The FP8 entries of a state dict, which refuse writes that would corrupt their layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
+
+from octile.nn._weights.encoded import aten, written_by
+
+
+class StateEntry(Tensor):
+    """e4m3 data or e8m0 scales, in real memory, so that any serializer takes them.
+
+    Loaders such as `torch.distributed.checkpoint` write into a state dict. Where an entry had to be
+    a copy, `write_back` passes their writes on to the layer.
+    """
+
+    plain: Tensor
+    write_back: Callable[[], object] | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, plain: Tensor, write_back: Callable[[], object] | None = None) -> "StateEntry":
+        entry = Tensor._make_subclass(cls, plain)
+        entry.plain, entry.write_back = plain, write_back
+        return entry
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: OpOverload, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        written = [part for part in written_by(op, args, kwargs) if isinstance(part, StateEntry)]
+        if written and not _copies_bits(op, args):
+            raise RuntimeError(
+                f"{op._opname}: this entry of a state_dict is {written[0].dtype}, and means nothing "
+                "without the rest of its weight; pass new weights to load_state_dict"
+            )
+        plain_args, kwargs = tree_map_only(StateEntry, lambda entry: entry.plain, (args, kwargs))
+        if op.is_view and (entry := args[0]) is not None:
+            with torch.inference_mode(entry.is_inference()):
+                return tree_map_only(Tensor, entry._view, op(*plain_args, **kwargs))
+        result = op(*plain_args, **kwargs)
+        for entry in written:
+            if entry.write_back is not None:
+                entry.write_back()
+        return args[0] if written and isinstance(result, Tensor) else result
+
+    def _view(self, view: Tensor) -> Tensor:
+        return StateEntry(view, self.write_back) if view.dtype == self.dtype else view
+
+    def tolist(self) -> Any:
+        return self.plain.tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.plain.clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.plain)
+
+
+def _copies_bits(op: OpOverload, args: tuple[Any, ...]) -> bool:
+    if op is aten.copy_.default:
+        return bool(args[0].dtype == args[1].dtype)
+    return op.namespace == "c10d"
