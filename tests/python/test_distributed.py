@@ -2,33 +2,126 @@
 
 import copy
 import datetime
+import functools
+import traceback
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as dcp_state
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 
-from octile import nn
-from support import int32
+from octile import convert, nn
+from support import assert_near, assert_same, assert_same_bits, int32
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RANKS = 2
 
+# Starting the processes takes longer than the checks, so they all run in one pair.
+CHECKS = {}
 
-def run_rank(rank, store, check):
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store, timeout, world_size=RANKS, rank=rank)
-    torch.manual_seed(0)
-    check()
+
+def check(**variants):
+    """Registers a function of (folder, ...), once for each value of its one other argument."""
+
+    def register(function):
+        for name, values in variants.items() or [(None, [None])]:
+            for value in values:
+                arguments = {name: value} if name else {}
+                label = function.__name__ + (f"-{name}={value}" if name else "")
+                CHECKS[label] = functools.partial(function, **arguments)
+        return function
+
+    return register
+
+
+def run_rank(rank, folder):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, RANKS, rank)
+    for number, (name, function) in enumerate(CHECKS.items()):
+        torch.manual_seed(0)
+        try:
+            function(folder / str(number))
+            outcome = ""
+        except Exception:
+            outcome = traceback.format_exc()
+        (folder / f"{name}.{rank}").write_text(outcome)
     dist.destroy_process_group()
 
 
-def run_on_every_rank(check, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run_rank, ((tmp_path / "store").as_uri(), check), RANKS)
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLES)
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        torch.multiprocessing.spawn(run_rank, (folder,), RANKS)
+    return folder
 
 
-def check_parallel_layers():
+@functools.cache
+def mesh():
+    return init_device_mesh("cpu", (RANKS,))
+
+
+class Model(torch.nn.Module):
+    """Two ranks cut each of its weights inside a block, or unevenly."""
+
+    def __init__(self, linear=nn.Linear):
+        super().__init__()
+        self.dense, self.grouped = linear(40, 301), nn.GroupedLinear(3, 301, 24, bias=True)
+        self.experts = nn.Experts(3, 24, 200)
+
+    def forward(self, x, offsets):
+        rows = self.grouped(self.dense(x), offsets)
+        ids = torch.arange(2 * len(x)).view(-1, 2) % 3
+        return rows + self.experts(rows, ids, torch.ones(ids.shape))
+
+
+def batches():
+    """Each rank leaves a different group without rows."""
+    return [(torch.randn(30, 40), int32(ends)) for ends in ([0, 9, 30], [20, 30, 30])]
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def assert_trains_alike(together, alone):
+    optimizers = [torch.optim.SGD(model.parameters(), 0.5) for model in (alone, together)]
+    for _ in range(2):
+        every = batches()
+        outputs = [alone(*batch) for batch in every]
+        (sum(output.square().mean() for output in outputs) / RANKS).backward()
+        output = together(*every[dist.get_rank()])
+        output.square().mean().backward()
+        assert_near(output, outputs[dist.get_rank()], 1e-5)
+        for actual, expected in zip(together.parameters(), alone.parameters(), strict=True):
+            assert actual.requires_grad == expected.requires_grad
+            if expected.requires_grad:
+                assert_near(whole(actual.grad), expected.grad, 1e-5)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def sharded(model, **options):
+    fully_shard(model.dense, mesh=mesh(), **options)
+    return fully_shard(model, mesh=mesh(), **options)
+
+
+def assert_sharded_in_fp8(weight):
+    assert weight.to_local().e4m3.numel() < 0.7 * weight.numel()
+
+
+@check()
+def parallel_layers(folder):
     from parallel_layers import expert_parallel_errors, tensor_parallel_errors
 
     for measure in (tensor_parallel_errors, expert_parallel_errors):
@@ -36,34 +129,155 @@ def check_parallel_layers():
         assert all(error < 1e-5 for error in errors.values()), (measure.__name__, errors)
 
 
-def test_tensor_and_expert_parallel_layers(tmp_path, monkeypatch):
-    run_on_every_rank(check_parallel_layers, tmp_path, monkeypatch)
+@check(trainable=[False, True])
+def ddp(folder, trainable):
+    alone, other = (convert(Model(), trainable=trainable) for _ in range(2))
+    # DDP sends the first rank's weights to the second.
+    together = DistributedDataParallel(other if dist.get_rank() else copy.deepcopy(alone))
+    assert_trains_alike(together, alone)
 
 
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.dense, self.experts = nn.Linear(40, 136), nn.GroupedLinear(3, 136, 24, bias=True)
-
-    def forward(self, x, offsets):
-        return self.experts(self.dense(x), offsets).square().mean()
-
-
-def check_ddp():
-    alone = Model()
-    together = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
-    optimizers = [torch.optim.SGD(model.parameters(), 0.5) for model in (alone, together)]
-    for _ in range(3):
-        # Each rank leaves a different expert without rows.
-        batches = [(torch.randn(30, 40), int32(ends)) for ends in ([0, 9, 30], [20, 30, 30])]
-        (sum(alone(*batch) for batch in batches) / RANKS).backward()
-        together(*batches[dist.get_rank()]).backward()
-        for actual, expected in zip(together.parameters(), alone.parameters(), strict=True):
-            torch.testing.assert_close(actual.grad, expected.grad, rtol=1e-5, atol=1e-9)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+@check(trainable=[False, True])
+def fsdp_after_convert(folder, trainable):
+    alone = convert(Model(), trainable=trainable)
+    together = sharded(copy.deepcopy(alone))
+    assert_trains_alike(together, alone)
+    for weight in () if trainable else (together.dense.weight, together.experts.gate_up_proj):
+        assert_sharded_in_fp8(weight)
 
 
-def test_ddp_averages_the_gradients(tmp_path, monkeypatch):
-    run_on_every_rank(check_ddp, tmp_path, monkeypatch)
+@check(trainable=[False, True])
+def convert_after_fsdp(folder, trainable):
+    alone = Model(torch.nn.Linear)
+    together = sharded(copy.deepcopy(alone))
+    with torch.no_grad():
+        together(*batches()[0])
+    convert(together, trainable=trainable)
+    assert isinstance(together.dense, nn.Linear)
+    assert_trains_alike(together, convert(alone, trainable=trainable))
+    assert together.dense.trainable == trainable
+
+
+@check()
+def fsdp_in_mixed_precision(folder):
+    alone, batch = convert(Model()), batches()[0]
+    together = sharded(copy.deepcopy(alone), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    assert_same(together(*batch), alone.bfloat16()(batch[0].bfloat16(), batch[1]))
+
+
+@check()
+def a_shard_reads_right_and_refuses_writes(folder):
+    alone = convert(Model())
+    together = sharded(copy.deepcopy(alone))
+    for actual, expected in zip(together.parameters(), alone.parameters(), strict=True):
+        assert_same(actual.full_tensor(), expected)
+    with pytest.raises(RuntimeError, match="use load_state_dict"):
+        together.dense.reset_parameters()
+    with pytest.raises(RuntimeError, match="load_state_dict"):
+        together.state_dict()["dense.weight"].copy_(together.dense.weight * 2)
+
+
+def mlp(hidden):
+    linear = torch.nn.Linear
+    return torch.nn.Sequential(linear(40, hidden), torch.nn.GELU(), linear(hidden, 24))
+
+
+def in_parallel(model):
+    return parallelize_module(model, mesh(), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+
+def compare_tensor_parallel(together, alone, tolerance):
+    x, grad = torch.randn(2, 15, 40, requires_grad=True), torch.randn(2, 15, 24)
+    results = []
+    for model in (together, alone):
+        leaves, y = [x, *(p for p in model.parameters() if p.requires_grad)], model(x)
+        results.append([y, *map(whole, torch.autograd.grad(y, leaves, grad))])
+    for actual, expected in zip(*results, strict=True):
+        assert_near(actual, expected, tolerance)
+
+
+@check(trainable=[False, True])
+def tensor_parallel_in_either_order(folder, trainable):
+    plain = mlp(512)
+    alone = convert(copy.deepcopy(plain), trainable=trainable)
+    for together in (
+        in_parallel(copy.deepcopy(alone)),
+        convert(in_parallel(plain), trainable=trainable),
+    ):
+        compare_tensor_parallel(together, alone, 1e-5)
+        for layer in () if trainable else together[::2]:
+            assert_sharded_in_fp8(layer.weight)
+
+
+@check()
+def tensor_parallel_inside_blocks(folder):
+    alone = convert(mlp(300))
+    together = in_parallel(copy.deepcopy(alone))
+    assert_same(together[2].weight.full_tensor(), alone[2].weight)
+    compare_tensor_parallel(together, alone, 0.08)
+
+
+@check(trainable=[False, True])
+def sharded_checkpoint(folder, trainable):
+    alone, batch = convert(Model(), trainable=trainable), batches()[0]
+    dcp.save(dcp_state.get_model_state_dict(sharded(copy.deepcopy(alone))), checkpoint_id=folder)
+    with torch.device("meta"):
+        model = convert(Model(), trainable=trainable)
+    sharded(model).to_empty(device="cpu")
+    dcp.load(state := dcp_state.get_model_state_dict(model), checkpoint_id=folder)
+    dcp_state.set_model_state_dict(model, state)
+    assert_same(model(*batch), alone(*batch))
+
+    options = dcp_state.StateDictOptions(full_state_dict=True)
+    other = convert(Model(), trainable=trainable)
+    other.load_state_dict(dcp_state.get_model_state_dict(model, options=options))
+    assert_same_bits(other.state_dict(), alone.state_dict())
+
+
+@check()
+def checkpoint_of_whole_layers(folder):
+    saved, model = convert(Model()), convert(Model())
+    dcp.save(dcp_state.get_model_state_dict(DistributedDataParallel(saved)), checkpoint_id=folder)
+    dcp.load(dcp_state.get_model_state_dict(model), checkpoint_id=folder)
+    assert_same_bits(model.state_dict(), saved.state_dict())
+
+    saved, wrapped = convert(mlp(300)), DistributedDataParallel(convert(mlp(300)))
+    dcp_state.set_model_state_dict(wrapped, saved.state_dict())
+    assert_same_bits(wrapped.module.state_dict(), saved.state_dict())
+
+
+@check()
+def a_checkpoint_changes_its_sharding(folder):
+    saved, x = convert(mlp(512)), torch.randn(5, 40)
+    dcp.save(fully_shard(copy.deepcopy(saved), mesh=mesh()).state_dict(), checkpoint_id=folder)
+    for model in (convert(mlp(512)), in_parallel(convert(mlp(512)))):
+        dcp.load(model.state_dict(), checkpoint_id=folder)
+        assert_near(model(x), saved(x), 1e-5)
+
+
+@check(enable_expert_parallel=[False, True])
+def transformers_own_parallelism(folder, enable_expert_parallel):
+    import transformers
+    from transformers.distributed import DistributedConfig
+
+    from tiny_models import logits, tiny_model
+
+    sizes = "num_attention_heads", "num_key_value_heads", "num_local_experts", "num_experts_per_tok"
+    alone = tiny_model("mixtral", num_hidden_layers=1, **dict.fromkeys(sizes, 4))
+    alone.save_pretrained(folder)
+    dist.barrier()
+    plan = DistributedConfig(tp_size=RANKS, enable_expert_parallel=enable_expert_parallel)
+    together = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, distributed_config=plan, attn_implementation="eager", use_kernels=False
+    )
+    assert_near(logits(convert(together)), logits(convert(alone)), 2e-3)
+    if enable_expert_parallel:
+        assert_sharded_in_fp8(together.model.layers[0].mlp.experts.gate_up_proj)
+    together.save_pretrained(folder / "fp8")
+    assert_same_bits(nn.from_pretrained(folder / "fp8").state_dict(), alone.state_dict())
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_every_rank(outcomes, name):
+    failures = "".join((outcomes / f"{name}.{rank}").read_text() for rank in range(RANKS))
+    assert not failures, failures

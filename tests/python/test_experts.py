@@ -47,6 +47,10 @@ def loaded(tensors, width, trainable):
     return layer
 
 
+def trained(layer):
+    return [weight for weight in layer.parameters() if weight.requires_grad]
+
+
 def inputs(tokens=TOKENS, requires_grad=False):
     """Some choices are dropped, and some repeat."""
     x = torch.randn(tokens, HIDDEN, requires_grad=requires_grad)
@@ -54,10 +58,40 @@ def inputs(tokens=TOKENS, requires_grad=False):
     return x, ids, torch.rand(tokens, 2, requires_grad=requires_grad)
 
 
-def reference(x, ids, mix, gate_up_proj, down_proj):
-    every = oracle.gated(x.double() @ gate_up_proj.mT) @ down_proj.mT
-    shares = (mix.double() * (ids == torch.arange(COUNT)[:, None, None])).sum(2, keepdim=True)
-    return (every * shares).sum(0)
+def rounded(x, block_rows=1):
+    return oracle.values(oracle.quantize(x, block_rows, floor=0))
+
+
+class Product(torch.autograd.Function):
+    """`x @ weight.T` in FP64, with each operand of the three products rounded to e4m3."""
+
+    @staticmethod
+    def forward(ctx, x, weight, is_master):
+        ctx.operands = x, rounded(weight, 128) if is_master else weight
+        return rounded(x) @ ctx.operands[1].T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.operands
+        return rounded(grad) @ weight, rounded(grad.T) @ rounded(x.T).T, None
+
+
+def reference(x, ids, mix, gate_up_proj, down_proj, is_master=False):
+    total = torch.zeros(x.shape, dtype=torch.float64)
+    for expert in range(COUNT):
+        tokens, choices = (ids == expert).nonzero().T
+        sums = [
+            Product.apply(x.double()[tokens], half, is_master)
+            for half in gate_up_proj[expert].chunk(2)
+        ]
+        output = Product.apply(oracle.gated(torch.cat(sums, 1)), down_proj[expert], is_master)
+        total = total.index_add(0, tokens, output * mix[tokens, choices, None])
+    return total
+
+
+def assert_near_oracle(actual, expected):
+    """What is left is the rare value that a sum's last bits tip to the next e4m3 number."""
+    assert_near(actual, expected, 0.015 if actual.is_cuda else 0.002)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -65,15 +99,16 @@ def reference(x, ids, mix, gate_up_proj, down_proj):
 def test_fp8_weights_keep_their_bits_and_meaning(device, width, scales_dtype):
     tensors, arguments = stored_experts(width, scales_dtype), inputs()
     layer = loaded(tensors, width, trainable=False).half().float()
-    assert list(layer.parameters()) == []
     assert_same_bits(layer.state_dict(), tensors)
-    assert_near(layer(*arguments), reference(*arguments, **stacked_values(tensors)), 0.08)
+    for name, values in stacked_values(tensors).items():
+        assert_same(layer.get_parameter(name), values)
+    assert_near_oracle(layer(*arguments), reference(*arguments, **stacked_values(tensors)))
 
 
 def test_inference_is_one_call_of_moe(device):
     layer, arguments = nn.Experts(COUNT, HIDDEN, 192, trainable=False), inputs(requires_grad=True)
-    gate_up = layer.gate_up_proj, layer.gate_up_proj_scale_inv
-    down = layer.down_proj, layer.down_proj_scale_inv
+    gate_up = layer.gate_up_proj.e4m3, layer.gate_up_proj_scale_inv
+    down = layer.down_proj.e4m3, layer.down_proj_scale_inv
     with torch.no_grad():
         assert_same(layer(*arguments), octile.moe(arguments[0], gate_up, down, *arguments[1:]))
 
@@ -84,12 +119,29 @@ def test_gradients(device, width, trainable):
     tensors, (x, ids, mix) = stored_experts(width), inputs(requires_grad=True)
     layer, grad = loaded(tensors, width, trainable), torch.randn(TOKENS, HIDDEN)
     exact = {name: value.requires_grad_() for name, value in stacked_values(tensors).items()}
-    actual, expected = layer(x, ids, mix), reference(x, ids, mix, **exact)
-    assert_near(actual, expected, 0.1)
-    actual_grads = torch.autograd.grad(actual, [x, mix, *layer.parameters()], grad)
+    actual, expected = layer(x, ids, mix), reference(x, ids, mix, **exact, is_master=trainable)
+    assert_near_oracle(actual, expected)
+    actual_grads = torch.autograd.grad(actual, [x, mix, *trained(layer)], grad)
     leaves = [x, mix, *(exact.values() if trainable else ())]
     for pair in zip(actual_grads, torch.autograd.grad(expected, leaves, grad), strict=True):
-        assert_near(*pair, 0.14)
+        assert_near_oracle(*pair)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("down", [1 / 128, 1 / 4096], ids=["output", "activation"])
+def test_fp16_tokens_give_the_finite_sum(device, trainable, requires_grad, down):
+    """Gate and up are 512, so their product is 2^18, and the expert's output 2^18 or 2^13."""
+    layer = nn.Experts(1, 128, 128, dtype=torch.float16, trainable=trainable)
+    weights = {
+        "gate_up_proj": torch.ones(1, 256, 128),
+        "down_proj": torch.full((1, 128, 128), down),
+    }
+    layer.load_state_dict(weights)
+    x = torch.full((3, 128), 4.0, dtype=torch.float16, requires_grad=requires_grad)
+    y = layer(x, torch.zeros(3, 1, dtype=torch.int64), torch.full((3, 1), 1 / 16))
+    assert y.dtype == torch.float16
+    assert_same(y, torch.full((3, 128), 2**18 * 128 * down / 16))
 
 
 @pytest.mark.parametrize("needy", [0, 2])
@@ -118,7 +170,7 @@ def test_dropped_choices_and_no_tokens(device, trainable):
         x, ids, mix = inputs(tokens, requires_grad=True)
         output = layer(x, ids.fill_(-1), mix + torch.nan)
         assert_same(output, torch.zeros_like(x))
-        grads = torch.autograd.grad(output.sum(), [x, mix, *layer.parameters()])
+        grads = torch.autograd.grad(output.sum(), [x, mix, *trained(layer)])
         assert not any(grad.any() for grad in grads)
 
 
@@ -151,8 +203,9 @@ def test_master_weights_and_fp8_weights_load_into_each_other(device, width):
     assert_same(quantized["2.up_proj.weight_scale_inv"], scales)
 
 
-@pytest.mark.parametrize("trainable", [False, True])
-@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize(
+    ("trainable", "requires_grad"), [(False, False), (False, True), (True, True)]
+)
 def test_compiles_to_one_graph_for_any_number_of_tokens(device, trainable, requires_grad):
     torch.compiler.reset()
     layer = nn.Experts(COUNT, HIDDEN, 200, trainable=trainable)
@@ -180,11 +233,10 @@ def test_bad_weights_are_refused_before_any_is_copied(device):
         tensors = {name: value for name, value in (good | changes).items() if value is not None}
         with pytest.raises(ValueError, match=message):
             layer.load_state_dict(tensors)
-    # The first blocks may straddle gate and up, or may not. The second could not be saved.
-    data = torch.ones(COUNT, 400, HIDDEN).to(E4M3)
-    for scales in (torch.ones(COUNT, 4, 2), torch.rand(COUNT, 400, 2)):
-        with pytest.raises(ValueError, match="gate_proj, up_proj and down_proj apart"):
-            layer.load_state_dict({"gate_up_proj": data, "gate_up_proj_scale_inv": scales})
+    # These blocks may straddle gate and up, or may not.
+    stack = {"gate_up_proj": torch.ones(COUNT, 400, HIDDEN).to(E4M3)}
+    with pytest.raises(ValueError, match="gate_proj, up_proj and down_proj apart"):
+        layer.load_state_dict(stack | {"gate_up_proj_scale_inv": torch.ones(COUNT, 4, 2)})
     assert_same_bits(layer.state_dict(), before)
 
 

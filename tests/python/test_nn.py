@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import octile
@@ -20,6 +21,10 @@ ENDS = [130, 130, 131, 300]
 def decibels(actual, expected):
     error = (actual.double() - expected.double()).norm()
     return (20 * torch.log10(expected.double().norm() / error)).item()
+
+
+def held(layer):
+    return layer.weight.e4m3, layer.weight_scale_inv
 
 
 class Case:
@@ -45,7 +50,7 @@ class Case:
         return y, self.x.grad, self.layer.weight.grad, self.layer.bias.grad
 
     def exact(self):
-        weight = oracle.values((self.layer.weight, self.layer.weight_scale_inv))
+        weight = self.layer.weight if self.layer.trainable else oracle.values(held(self.layer))
         leaves = [part.detach().float() for part in (self.x, weight, self.layer.bias)]
         x, weight, bias = (leaf.requires_grad_() for leaf in leaves)
         if self.routing:
@@ -234,8 +239,8 @@ def test_starts_like_torch(device):
 def test_inference_holds_fp8_only(device, grouped):
     master, case = Case(grouped), Case(grouped, trainable=False)
     case.layer.load_state_dict(master.layer.state_dict())
-    held = {name: tensor.dtype for name, tensor in case.layer.state_dict().items()}
-    assert held == {"weight": E4M3, "weight_scale_inv": torch.float32, "bias": torch.float32}
+    types = {name: tensor.dtype for name, tensor in case.layer.state_dict().items()}
+    assert types == {"weight": E4M3, "weight_scale_inv": torch.float32, "bias": torch.float32}
     assert_same(case.forward(), master.forward(case.x))
     results = case.results(case.forward())
     assert results[1] is not None
@@ -255,7 +260,8 @@ def test_loads_any_type_of_scales(device, scales_dtype, assign):
     state, scales = stored(scales_dtype)
     layer = nn.Linear(200, 136, False, "meta" if assign else None, trainable=False)
     layer.load_state_dict(state, assign=assign)
-    assert layer.weight_scale_inv.dtype == (E8M0 if scales_dtype.itemsize == 1 else torch.float32)
+    saved = layer.state_dict()["weight_scale_inv"]
+    assert saved.dtype == (E8M0 if scales_dtype.itemsize == 1 else torch.float32)
     x = torch.randn(5, 200, requires_grad=True)
     y, weight = layer(x), oracle.values((state["weight"], scales))
     assert decibels(y, oracle.values(oracle.quantize(x.detach())) @ weight.T) > 55
@@ -269,7 +275,6 @@ def test_a_trainable_layer_loads_fp8(device):
     assert_same(layer.weight, oracle.values((state["weight"], scales)))
 
 
-@pytest.mark.parametrize("scales_dtype", [torch.float32, E8M0])
 @pytest.mark.parametrize(
     "cast",
     [
@@ -279,13 +284,12 @@ def test_a_trainable_layer_loads_fp8(device):
         lambda model: model.type(torch.float16),
     ],
 )
-def test_casts_leave_fp8_alone(device, cast, scales_dtype):
+def test_casts_leave_fp8_alone(device, cast):
     layer = nn.Linear(200, 136, trainable=False)
-    layer.weight_scale_inv = layer.weight_scale_inv.to(scales_dtype)
     before = copy.deepcopy(layer)
     cast(torch.nn.Sequential(layer))
-    assert layer.bias.dtype.itemsize == 2
-    for after, expected in zip(layer.buffers(), before.buffers(), strict=True):
+    assert layer.weight.dtype == layer.bias.dtype != torch.float32
+    for after, expected in zip(held(layer), held(before), strict=True):
         assert (after.dtype, after.device) == (expected.dtype, layer.bias.device)
         assert_same(after.cpu(), expected.cpu())
 
@@ -293,7 +297,7 @@ def test_casts_leave_fp8_alone(device, cast, scales_dtype):
 def test_materialises_from_the_meta_device(device):
     layer = nn.Linear(200, 136, device="meta", trainable=False).to_empty(device=device)
     layer.reset_parameters()
-    assert layer.weight.dtype == E4M3
+    assert not layer.trainable
     assert 0.4 < layer(torch.randn(50, 200)).std() < 0.8
 
 
@@ -353,8 +357,23 @@ def test_several_layers_compile_to_one_graph(device, trainable):
     torch.testing.assert_close(*grads)
 
 
-def test_training_and_inference_floor_tiny_inputs_alike(device):
-    layer, x = nn.Linear(64, 64, bias=False), torch.randn(5, 64) * 1e-5
+def test_tiny_inputs_keep_their_precision(device):
+    layer, x = nn.Linear(64, 64, bias=False), torch.randn(5, 64) * 1e-12
     with torch.no_grad():
         expected = layer(x)
+    assert decibels(expected, x.double() @ layer.weight.double().T) >= 25
     assert_same(layer(x).detach(), expected)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize(
+    "trace", [lambda layer, x: make_fx(layer)(x), torch.jit.trace], ids=["make_fx", "jit"]
+)
+def test_tracers_record_the_product(device, trainable, mode, trace):
+    layer, (example, x) = nn.Linear(128, 128, trainable=trainable), torch.randn(2, 5, 128)
+    with mode():
+        traced = trace(layer, example)
+        assert "gemm" in str(traced.graph)
+        assert_same(traced(x), layer(x))

@@ -4,6 +4,7 @@ The object stays the same, and so do its hooks and every reference to it. It als
 of its class, which is how transformers initializes it and how PEFT adapts it.
 """
 
+import contextlib
 import functools
 import inspect
 import types
@@ -104,19 +105,26 @@ def _blank(layer: type[Layer], original: type[Module]) -> Layer:
 def _bound_forwards(module: Module) -> Iterator[Callable[[object], None]]:
     """Yields a setter for each place where a wrapper has kept the class's forward method.
 
-    accelerate keeps it in an attribute, and transformers' tensor parallelism in a closure.
+    accelerate keeps it in an attribute. transformers' tensor and expert parallelism keep it in a
+    closure, or in an object that a closure holds.
     """
-    method, attributes = types.MethodType(type(module).forward, module), vars(module)
-    pending = []
-    for name, value in attributes.items():
+    method, seen = types.MethodType(type(module).forward, module), set()
+    own = vars(module)
+    pending = [
+        (own[name], functools.partial(own.__setitem__, name))
+        for name in own
+        if name.endswith("forward")
+    ]
+    while pending:
+        value, setter = pending.pop()
         if inspect.ismethod(value) and value == method:
-            yield functools.partial(attributes.__setitem__, name)
-        elif "forward" in name and inspect.isfunction(value):
-            pending.append(value)
-    for function in pending:
-        for cell in function.__closure__ or ():
-            value = cell.cell_contents
-            if inspect.ismethod(value) and value == method:
-                yield functools.partial(setattr, cell, "cell_contents")
-            elif inspect.isfunction(value) and value not in pending:
-                pending.append(value)
+            yield setter
+        elif id(value) not in seen and not isinstance(value, (Module, type, types.ModuleType)):
+            seen.add(id(value))
+            attributes = getattr(value, "__dict__", {})
+            pending += [(v, functools.partial(setattr, value, k)) for k, v in attributes.items()]
+            for cell in getattr(value, "__closure__", None) or ():
+                with contextlib.suppress(ValueError):  # the cell is empty
+                    pending.append(
+                        (cell.cell_contents, functools.partial(setattr, cell, "cell_contents"))
+                    )

@@ -105,10 +105,10 @@ def fp8_parameters(
 
 
 def _scales_key(key: str, headers: dict[str, Header]) -> str | None:
-    """Hugging Face's name, or for FP8 data compressed-tensors' or DeepSeek's own."""
+    """Hugging Face's name; or compressed-tensors', DeepSeek's, or one under a key named for a layer."""
     names = [key + SCALES]
     if headers[key].dtype == "F8_E4M3":
-        names += [f"{key}_scale", f"{key.removesuffix('weight')}scale"]
+        names += [f"{key}_scale", f"{key.removesuffix('weight')}scale", f"{key}.weight{SCALES}"]
     return next((name for name in names if name in headers), None)
 
 

@@ -63,8 +63,20 @@ def gathered(tensor: Any) -> Any:
         return part.new_empty(tensor.shape)
     # FSDP may keep its shards on the CPU, where NCCL cannot reach them.
     sent = (as_bytes(part) if part.itemsize == 1 else part).to(tensor.device_mesh.device_type)
-    whole: Tensor = placed_like(tensor, sent).full_tensor()  # type: ignore[attr-defined]
-    return whole.to(part.device).view(part.dtype)
+    return _full_tensor(placed_like(tensor, sent)).to(part.device).view(part.dtype)
+
+
+def _full_tensor(tensor: Any) -> Any:
+    """transformers shards gate and up in step, with a placement that torch cannot gather alone."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh, [placement, *others] = tensor.device_mesh, tensor.placements
+    if others or not hasattr(placement, "split_factor"):
+        return tensor.full_tensor()
+    axis = placement.dim
+    by_rank = DTensor.from_local(tensor.to_local(), mesh, [Shard(axis)]).full_tensor()
+    parts = torch.unflatten(by_rank, axis, (mesh.size(), placement.split_factor, -1))
+    return parts.transpose(axis, axis + 1).reshape(tensor.shape)
 
 
 def quantize_whole(weight: Any, format: Format, earlier: Earlier | None) -> Fp8Weight:

@@ -79,6 +79,10 @@ class Encoded(Tensor):
     def _set_data(self, values: Tensor) -> None:
         self.detach().copy_(values)
 
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        """Code calls this before it hands a tensor's address to a kernel or a collective."""
+        return self.dequantize().contiguous(memory_format=memory_format)
+
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from octile.nn._weights.encoded import aten, written_by
+from octile.nn._weights.format import as_bytes
 
 
 class StateEntry(Tensor):
@@ -44,6 +45,11 @@ class StateEntry(Tensor):
         if op.is_view and (entry := args[0]) is not None:
             with torch.inference_mode(entry.is_inference()):
                 return tree_map_only(Tensor, entry._view, op(*plain_args, **kwargs))
+        # DTensor pads and gathers a sharded entry, and gloo takes bytes but not e4m3.
+        if op is aten.constant_pad_nd.default:
+            return StateEntry(op(*plain_args, **kwargs))
+        if op._opname == "all_gather_into_tensor":
+            return op(as_bytes(plain_args[0]), *plain_args[1:]).view(args[0].dtype)
         result = op(*plain_args, **kwargs)
         for entry in written:
             if entry.write_back is not None:

@@ -173,9 +173,6 @@ class Fp8Shard(BlockScaled):
         )
         return Region.of(self.format, self.region.whole_shape, tuple(elements))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return Fp8Shard, (self.e4m3, self.scales, self.format, self.dtype, self.region)
-
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["e4m3", "scales"], (self.format, self.dtype, self.region)
 

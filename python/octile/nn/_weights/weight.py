@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from octile.nn._weights.encoded import Change, Encoded, aten
-from octile.nn._weights.format import BLOCK, Format
+from octile.nn._weights.format import BLOCK, E4M3, Format, as_bytes
 from octile.nn._weights.rounding import Earlier, quantize
 
 _ROW_MAJOR = Format()
@@ -72,6 +72,15 @@ class BlockScaled(Encoded):
     def data_ptr(self) -> int:
         """Tells weights apart, but is no valid address: a kernel would misread the data."""
         return self.e4m3.data_ptr() | 1 << 62
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """pickle cannot read an e4m3 tensor back."""
+        context = self.__tensor_flatten__()[1]
+        return _unpickle, (type(self), as_bytes(self.e4m3), self.scales, context)
+
+
+def _unpickle(cls: Any, bits: Tensor, scales: Tensor, context: Any) -> Any:
+    return cls(bits.view(E4M3), scales, *context)
 
 
 def new_block_scaled(
@@ -150,9 +159,6 @@ class Fp8Weight(BlockScaled):
         if op.namespace == "octile" and (unpacked := _as_operands(op, args)) is not None:
             return op(*unpacked, **kwargs)
         return super().__torch_dispatch__(op, types, args, kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return Fp8Weight, (self.e4m3, self.scales, self.format, self.dtype, self.requires_grad)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["e4m3", "scales"], (self.format, self.dtype)

@@ -1,0 +1,112 @@
+"""PEFT's adapters on converted models, in either order."""
+
+import copy
+
+import pytest
+import torch
+
+from octile import convert, nn
+from support import assert_near, assert_same
+
+peft = pytest.importorskip("peft")
+
+from tiny_models import logits, text, tiny_model  # noqa: E402
+
+either_order = pytest.mark.parametrize("converts_first", [False, True])
+ON_EXPERTS = {
+    "target_modules": [],
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+}
+
+
+def adapted_pair(family, config, converts_first):
+    """The same adapters on FP8 weights, and on plain weights that have those values."""
+    frozen = convert(copy.deepcopy(plain := tiny_model(family, num_hidden_layers=1)))
+    with torch.no_grad():
+        for name, weight in frozen.named_parameters():
+            plain.get_parameter(name).copy_(weight)
+    pair = []
+    for model in (frozen if converts_first else copy.deepcopy(plain), plain):
+        torch.manual_seed(1)
+        pair.append(peft.get_peft_model(model, copy.deepcopy(config)).eval())
+    return pair if converts_first else (convert(pair[0]), pair[1])
+
+
+def trained_names(model):
+    return [name for name, weight in model.named_parameters() if weight.requires_grad]
+
+
+def loss(model):
+    return model(input_ids=text(), labels=text()).loss
+
+
+def gain_from_training(model, learning_rate):
+    optimizer = torch.optim.Adam(map(model.get_parameter, trained_names(model)), learning_rate)
+    before = loss(model).item()
+    for _ in range(4):
+        loss(model).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return before - loss(model).item()
+
+
+@either_order
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("llama", {"target_modules": "all-linear"}),
+        ("gpt2", {"fan_in_fan_out": True}),
+        ("qwen3_moe", ON_EXPERTS),
+    ],
+    ids=["all-linear", "Conv1D", "experts"],
+)
+def test_lora_trains_and_merges(device, family, targets, converts_first):
+    model, plain = adapted_pair(family, peft.LoraConfig(**targets), converts_first)
+    assert trained_names(model) == trained_names(plain)
+    before = loss(model).item()
+    # Steps this small change a weight by much less than e4m3 can show.
+    gain = gain_from_training(model, 1e-3)
+    assert gain == pytest.approx(gain_from_training(plain, 1e-3), rel=0.2)
+
+    merged = model.merge_and_unload()
+    assert sum(isinstance(weight, nn.Fp8Weight) for weight in merged.parameters()) >= 4
+    assert before - loss(merged).item() == pytest.approx(gain, rel=0.3)
+
+
+ADAPTERS = {
+    "dora": lambda targets: peft.LoraConfig(
+        use_dora=True, init_lora_weights=False, lora_alpha=2, **targets
+    ),
+    "pissa": lambda targets: peft.LoraConfig(init_lora_weights="pissa", **targets),
+    "ia3": lambda targets: peft.IA3Config(
+        feedforward_modules=[], init_ia3_weights=False, **targets
+    ),
+    "hra": lambda targets: peft.HRAConfig(init_weights=False, **targets),
+}
+
+
+@either_order
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_adapters_that_read_the_base_weight(device, kind, converts_first):
+    config = ADAPTERS[kind]({"target_modules": ["v_proj", "up_proj"]})
+    model, plain = adapted_pair("llama", config, converts_first)
+    expected = logits(plain)
+    assert_near(logits(model), expected, 0.08)
+    assert_near(logits(model.merge_and_unload(safe_merge=True)), expected, 0.08)
+
+
+def test_adapters_are_saved_apart_and_load_onto_a_checkpoint(device, tmp_path):
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    base = convert(tiny_model("llama"))
+    base.save_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, config).eval()
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+
+    loaded = nn.from_pretrained(tmp_path / "base", device=device, attn_implementation="eager")
+    assert_same(
+        logits(peft.PeftModel.from_pretrained(copy.deepcopy(loaded), tmp_path / "adapter")),
+        logits(model),
+    )
+    with torch.device("cpu"):
+        loaded.load_adapter(tmp_path / "adapter")
+    assert_same(logits(loaded), logits(model))
