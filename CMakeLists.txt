@@ -40,6 +40,11 @@ target_compile_options(
   INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi;-ffp-contract=off>"
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-fmad=false;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  # g++ would clear and copy every view with `rep` instructions, whose start-up adds up to a good
+  # part of a call's host time.
+  target_compile_options(octile_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-mstringop-strategy=libcall>")
+endif()
 if(OCTILE_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -D_GLIBCXX_ASSERTIONS")
@@ -71,6 +76,7 @@ add_library(
   src/host/specialize.cpp
   src/host/tensor.cpp
   src/host/tuning.cpp
+  src/host/tuning_folder.cpp
   src/host/tuning_table.cpp
   src/host/validate.cpp
   src/host/validate_list.cpp
@@ -116,8 +122,8 @@ if(OCTILE_PYTHON)
                   OUTPUT_VARIABLE tvm_ffi_headers OUTPUT_STRIP_TRAILING_WHITESPACE
                   COMMAND_ERROR_IS_FATAL ANY)
   # It links to nothing of tvm-ffi's: importing that package makes its symbols global.
-  add_library(octile_python MODULE src/python/binding.cpp src/python/plans.cpp
-                                   src/python/tuning.cpp)
+  file(GLOB binding CONFIGURE_DEPENDS src/ffi/*.cpp)
+  add_library(octile_python MODULE ${binding})
   target_include_directories(octile_python SYSTEM PRIVATE ${tvm_ffi_headers})
   target_link_libraries(octile_python PRIVATE octile octile_internal)
   target_link_options(octile_python PRIVATE LINKER:--exclude-libs,ALL)

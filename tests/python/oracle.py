@@ -42,7 +42,7 @@ def rounded(exact, dtype):
     return (exact.clamp(-448, 448) if dtype == E4M3 else exact).float().to(dtype)
 
 
-def quantize(x, block_rows=1, floor=1e-4, power_of_two=False):
+def quantize(x, block_rows=1, floor=0.0, power_of_two=False):
     *leading, rows, k = x.shape
     padded = torch.nn.functional.pad(x.float(), (0, -k % 128, 0, -rows % block_rows))
     tiles = padded.reshape(*leading, padded.shape[-2] // block_rows, block_rows, blocks(k), 128)
@@ -57,11 +57,18 @@ def quantize(x, block_rows=1, floor=1e-4, power_of_two=False):
     return data.reshape(padded.shape)[..., :rows, :k], scales[..., 0, :, 0]
 
 
-def gated(sums, alpha=1.0, beta=0.0, limit=None):
-    gate, up = sums.chunk(2, -1)
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return gate * torch.sigmoid(alpha * gate) * (up + beta)
+def gated(sums, gate):
+    """`gate` has the fields of an octile.Gate."""
+    limit = torch.inf if gate.limit is None else gate.limit
+    if gate.activation == "relu2":
+        return sums.clamp(0, limit) ** 2
+    g, u = sums.chunk(2, -1)
+    g, u = g.clamp(max=limit), u.clamp(-limit, limit)
+    if gate.activation == "gelu_tanh":
+        # 1 + tanh z, in a form that keeps its digits where z is very negative.
+        z = (2 / torch.pi) ** 0.5 * (g + 0.044715 * g**3)
+        return 0.5 * g * (2 / (1 + (-2 * z).exp())) * (u + gate.beta)
+    return g * torch.sigmoid(gate.alpha * g) * (u + gate.beta)
 
 
 def route(ids, experts):

@@ -16,7 +16,7 @@ BENEATH = {
     "kernels": {"octile", "core", "sm90"},
     "cpu": {"octile", "core"},
     "host": {"octile", "core", "kernels", "cpu"},
-    "python": {"octile", "core", "host"},
+    "ffi": {"octile", "core", "host"},
 }
 
 

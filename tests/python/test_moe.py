@@ -25,12 +25,15 @@ def experts(count, hidden, width):
     return per_block(count, 2 * width, hidden), per_block(count, hidden, width)
 
 
+SWIGLU = octile.Gate()
+
+
 def choices(tokens, top_k, count, dtype=torch.int32):
     """Some are dropped, and some repeat."""
     return torch.randint(-1, count, (tokens, top_k), dtype=dtype), torch.rand(tokens, top_k)
 
 
-def reference(x, w_gate_up, w_down, ids, weights, gate=(), biases=(None, None)):
+def reference(x, w_gate_up, w_down, ids, weights, gate=SWIGLU, biases=(None, None)):
     """In FP64, apart from the two quantizations."""
     flat = ids.flatten().long()
     dropped = (flat < 0) | (flat >= len(w_down[0]))
@@ -41,7 +44,7 @@ def reference(x, w_gate_up, w_down, ids, weights, gate=(), biases=(None, None)):
 
     tokens = x if isinstance(x, tuple) else oracle.quantize(x)
     repeated = oracle.values(tokens).repeat_interleave(ids.shape[1], 0), None
-    activations = oracle.quantize(gated(layer(repeated, w_gate_up, biases[0]), *gate))
+    activations = oracle.quantize(gated(layer(repeated, w_gate_up, biases[0]), gate))
     rows = torch.where(dropped, -1, torch.arange(len(flat))).view(ids.shape)
     return oracle.combine(layer(activations, w_down, biases[1]), rows, weights)
 
@@ -57,8 +60,9 @@ def by_steps(x, w_gate_up, w_down, ids, weights):
     activations = octile.grouped_gemm(
         tokens, w_gate_up, offsets=offsets, gate=octile.Gate(), out_dtype=octile.Quantized
     )
-    y = octile.grouped_gemm(activations, w_down, offsets=offsets, out_dtype=x.dtype)
-    return octile.moe_combine(y, rows, weights)
+    y_dtype = torch.float32 if x.dtype == torch.float32 else None
+    y = octile.grouped_gemm(activations, w_down, offsets=offsets, out_dtype=y_dtype)
+    return octile.moe_combine(y, rows, weights, out_dtype=x.dtype)
 
 
 def check_route(x, ids, count, local_ids=None, **options):
@@ -298,3 +302,21 @@ def test_bad_arguments(device):
         octile.moe_combine(good["x"], ids.T.contiguous().T, weights)
     with pytest.raises(ValueError, match="moe_combine: out overlaps y"):
         octile.moe_combine(good["x"], ids, weights, out=good["x"])
+
+
+def test_an_expert_s_output_may_pass_float16_s_range(device):
+    """Each expert gives 2^17, and a share of 2^-4."""
+    x, ids, mix = torch.ones(3, 128).half(), int32([[0, 1]] * 3), torch.full((3, 2), 2.0**-4)
+    gate_up = torch.zeros(2, 256, 128).to(E4M3), None
+    down = torch.ones(2, 128, 128).to(E4M3), torch.full((2, 1, 1), 2.0**5)
+    options = {"gate": BILINEAR._replace(beta=0.0), "power_of_two": True}
+    bias = torch.full((256,), 8.0)
+    expected = torch.full_like(x, 2.0**14)
+    assert_same(octile.moe(x, gate_up, down, ids, mix, gate_up_bias=bias, **options), expected)
+
+    tokens, offsets, rows = octile.moe_route(x, ids, 2)
+    activations = octile.grouped_gemm(
+        tokens, gate_up, bias, offsets=offsets, out_dtype=octile.Quantized, **options
+    )
+    y = octile.grouped_gemm(activations, down, offsets=offsets)
+    assert_same(octile.moe_combine(y, rows, mix, out_dtype=x.dtype), expected)

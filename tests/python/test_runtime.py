@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import torch
 import octile
 from cases.case import run_together
 from cases.operations import OPERATIONS, plain_case
-from late_copy import copy_late
+from driver import copy_early, copy_late, green_stream
 from octile._runtime import planner
 from oracle import product
 from support import assert_same, integers, per_block, per_row
@@ -200,3 +201,50 @@ def test_aligned_operands_need_no_memory(gpu, m):
     before = torch.cuda.memory_allocated()
     octile.gemm(a, b, out=out)
     assert torch.cuda.max_memory_allocated() == before
+
+
+def long_product(out, pdl):
+    a, b = integers(1, 2**17), integers(8, 2**17)
+    octile.gemm(a, b, out=out, batch_invariant=True)
+    plan = planner.last_plan()._replace(handover_blocks=2**10)  # hands over at its first block
+
+    def run():
+        with planner.forced(plan):
+            octile.gemm(a, b, out=out, batch_invariant=True, pdl=pdl)
+
+    return run
+
+
+def long_sum(out, pdl):
+    y, rows = torch.ones(256, 8), torch.arange(256).int()[None]
+    return partial(octile.moe_combine, y, rows, torch.ones(1, 256), out=out, pdl=pdl)
+
+
+@pytest.mark.parametrize("pdl", [False, True])
+@pytest.mark.parametrize("make_call", [long_product, long_sum])
+def test_the_next_kernel_starts_early_only_with_pdl(gpu, make_call, pdl):
+    out, seen = torch.empty(1, 8), torch.empty(20, 8)
+    call = make_call(out, pdl)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for attempt in seen:
+            out.fill_(torch.nan)
+            torch.cuda._sleep(2_000_000)  # so that both launches are queued
+            call()
+            copy_early(attempt, out)
+    torch.cuda.synchronize()
+    assert seen.isnan().any() == pdl
+
+
+@pytest.mark.parametrize(("sms", "is_fine_grained"), [(12, False), (16, True), (2, True)])
+def test_a_stream_with_a_part_of_the_gpu(gpu_back_end, sms, is_fine_grained):
+    cases = [plain_case(operation) for operation in OPERATIONS]
+    cases += [
+        plain_case("dense", m=8, n=64, k=7168),  # splits K
+        plain_case("indices", m=9000, n=8, k=16),  # finds its runs with a cluster
+        plain_case("moe", m=5000, n=16, k=16),  # sorts with one
+    ]
+    run_together(cases, gpu_back_end)
+    with torch.cuda.stream(green_stream(sms, is_fine_grained)):
+        run_together(cases, gpu_back_end)
+    run_together(cases, gpu_back_end)

@@ -15,17 +15,11 @@ def flat(m):
     return integers(m * 256), per_row(m, 256)[1]
 
 
-def padded_transpose(x, offsets):
-    """Only the columns that are written: two groups of at most 128 rows."""
-    data, scales = octile.quantize_transposed(x, offsets=offsets)
-    return data[:, :256], scales[:, :2]
-
-
 # For each case: the op, a function that calls it, and that function's arguments for m rows.
 CASES = {
     "gemm": ("gemm", octile.gemm, lambda m: (per_row(m, 256), per_block(40, 256))),
     "gemm with options": (
-        "gemm",
+        "gemm_out",
         lambda a, b, bias, out: octile.gemm(
             a, b, bias, out, accumulate=True, out_scale=0.5, head_splits=(8, 4, 12), num_sms=7
         ),
@@ -35,6 +29,30 @@ CASES = {
         "gemm",
         octile.gemm,
         lambda m: (per_row(m, 256), (integers(40, 256), torch.ones(1, 2).to(torch.float8_e8m0fnu))),
+    ),
+    "e8m0 scales and out": (
+        "gemm_out",
+        lambda a, b, out: octile.gemm(a, b, out=out),
+        lambda m: (
+            per_row(m, 256),
+            (integers(40, 256), torch.ones(1, 2).to(torch.float8_e8m0fnu)),
+            torch.ones(m, 40),
+        ),
+    ),
+    "checked routing": (
+        "grouped_gemm",
+        lambda a, b, ends: octile.grouped_gemm(a, b, offsets=ends, check_routing=True),
+        lambda m: (per_row(m, 256), per_block(2, 40, 256), int32([2, m - 1])),
+    ),
+    "list with out": (
+        "gemm_list_out",
+        lambda a, b, out: octile.gemm_list(a, b, out=out),
+        lambda m: ([per_row(m, 256)], [per_block(40, 256)], [torch.ones(m, 40)]),
+    ),
+    "quantize with out": (
+        "quantize_out",
+        lambda x, out: octile.quantize(x, out=out),
+        lambda m: (torch.randn(m, 300), per_row(m, 300)),
     ),
     "gemm to fp8": (
         "gemm",
@@ -84,7 +102,7 @@ CASES = {
     ),
     "transposed groups": (
         "quantize_transposed",
-        padded_transpose,
+        lambda x, ends: octile.quantize_transposed(x, offsets=ends),
         lambda m: (torch.randn(m + 200, 40), int32([100, 150])),
     ),
     "both": (
@@ -93,12 +111,12 @@ CASES = {
         lambda m: (torch.randn(m + 256, 300),),
     ),
     "gated": (
-        "gated_gemm",
+        "gemm",
         lambda a, b: octile.gemm(a, b, gate=octile.Gate(1.702, 1.0, 7.0)),
         lambda m: (per_row(m, 256), per_block(80, 256)),
     ),
     "gated and quantized": (
-        "gated_grouped_gemm",
+        "grouped_gemm",
         lambda a, b, ends: octile.grouped_gemm(
             a, b, offsets=ends, gate=octile.Gate(), out_dtype=octile.Quantized
         ),
@@ -157,12 +175,6 @@ def test_compiles_whole_with_dynamic_m(device, case):
         assert_all_same(actual, function(*copied(arguments)))
 
 
-class Subclass(torch.Tensor):
-    """Operations send tensors of any subclass to the registered op."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-
 class OpCalls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -186,12 +198,10 @@ def test_opcheck(device, case, monkeypatch):
     name, function, make_arguments = CASES[case]
     with OpCalls() as seen:
         function(*make_arguments(7))
-        assert not seen.calls, "eager calls must go straight to the library"
-        function(*tree_map_only(torch.Tensor, lambda t: t.as_subclass(Subclass), make_arguments(7)))
     [(op, arguments)] = seen.calls
     assert op is getattr(torch.ops.octile, name).default
-    arguments = tree_map_only(torch.Tensor, lambda t: t.as_subclass(torch.Tensor), arguments)
-    torch.library.opcheck(op, arguments)
+    # The last check runs a backward pass, which is meant to fail.
+    torch.library.opcheck(op, tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
 
 
 def test_fake_tensors_get_shapes_and_types():

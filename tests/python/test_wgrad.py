@@ -6,7 +6,7 @@ import torch
 import octile
 from octile._runtime import planner
 from oracle import blocks, product
-from support import Guarded, assert_same, int32, integers, per_row
+from support import Guarded, assert_near, assert_same, int32, integers, per_row
 
 
 def padded_groups(rows, ks, spare=128):
@@ -122,3 +122,23 @@ def test_odd_tile_counts_with_every_cluster_shape(device, tiles):
     for rows, cols in ((1, 1), (2, 1), (1, 2)):
         with planner.forced(plan._replace(cluster_rows=rows, cluster_cols=cols, clusters=7)):
             assert_same(octile.grouped_wgrad(a, b, offsets=ends), expected)
+
+
+@pytest.mark.parametrize("size", [1.0, 1e-10, 1e-25])
+def test_small_gradients_keep_their_digits(device, size):
+    gradient, x, ends = torch.randn(300, 40) * size, torch.randn(300, 24), int32([100, 300])
+    operands = (octile.quantize_transposed(each, offsets=ends) for each in (gradient, x))
+    actual = octile.grouped_wgrad(*operands, offsets=ends, out_dtype=torch.float32)
+    # Rounding both operands to e4m3 costs 0.037.
+    assert_near(actual[1], gradient[100:].double().T @ x[100:].double(), 0.045)
+
+
+def test_operands_that_were_not_laid_out_in_groups(device):
+    def wgrad(rows, **options):
+        x = octile.quantize_transposed(torch.randn(rows, 8))
+        octile.grouped_wgrad(x, x, offsets=int32([100, rows]), **options)
+
+    with pytest.raises(ValueError, match=r"K = 300, so their groups are not padded .* offsets="):
+        wgrad(300)
+    with pytest.raises(ValueError, match="padded groups reach to 512 but K = 384"):
+        wgrad(384, check_routing=True)

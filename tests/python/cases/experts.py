@@ -10,9 +10,7 @@ from cases.case import Case
 from cases.memory import Memory
 from cases.operands import PLAIN_DTYPES, optional_input, place_operand
 from cases.quantizers import real_values
-from octile._dispatch import dispatch
 from oracle import E4M3, blocks
-from support import BILINEAR
 
 
 def _choices(draw, tokens, top_k, experts):
@@ -39,15 +37,6 @@ def _combined(y, rows, weights):
     return total
 
 
-def moe_route(x, topk_ids, tokens, offsets, rows, expert_map, amax_floor, power_of_two, pdl):
-    """The public function allocates its outputs, which could then be given no guards."""
-    data, scales = x if isinstance(x, tuple) else (x, None)
-    outputs = (*tokens, offsets, rows)
-    dispatch(
-        "moe_route", data, scales, topk_ids, *outputs, expert_map, amax_floor, power_of_two, pdl
-    )
-
-
 def route(draw, tokens, top_k, experts, hidden, dtype):
     memory, rule = Memory(draw), operands.scale_rule(draw)
     ids, expert_map, local = _choices(draw, tokens, top_k, experts)
@@ -63,12 +52,15 @@ def route(draw, tokens, top_k, experts, hidden, dtype):
         copies[rows[rows >= 0]] = part[(rows >= 0).nonzero()[:, 0]].float()
     return Case(
         memory,
-        moe_route,
+        octile.moe_route,
         x=x,
         topk_ids=memory.input(ids),
-        tokens=operands.quantized_output(memory, routed),
-        offsets=memory.int32_output(offsets),
-        rows=memory.int32_output(rows),
+        num_experts=experts,
+        out=(
+            operands.quantized_output(memory, routed),
+            memory.int32_output(offsets),
+            memory.int32_output(rows),
+        ),
         expert_map=optional_input(memory, expert_map),
         **rule,
         **operands.launch_options(draw),
@@ -116,16 +108,20 @@ def layer(draw, tokens, top_k, experts, hidden, width, dtype):
     rule = draw.pick(
         {"amax_floor": 1e-4, "power_of_two": True}, {"amax_floor": 28.0, "power_of_two": False}
     )
-    gate_up = operands.weights(draw, experts, 2 * width, hidden)
+    epilogue = draw.pick("gated", "gated", "relu2")
+    gate_up, plain_gate_up, gate = operands.activated_weights(
+        draw, epilogue, experts, width, hidden
+    )
     down = _down_weights(draw, experts, hidden, width)
-    biases = [operands.bias(draw, experts or None, n) for n in (2 * width, hidden)]
+    biases = [operands.bias(draw, experts or None, n) for n in (gate_up[0].shape[1], hidden)]
     weights = draw.scales(tokens, top_k).to(draw.pick(*PLAIN_DTYPES))
 
     values = oracle.values(x)
     repeated = values.repeat_interleave(top_k, 0), None
-    sums = _expert_products(repeated, gate_up, biases[0], local.flatten())
-    activations = operands.quantized(oracle.gated(sums.double(), *BILINEAR), rule)
-    y = _expert_products(activations, down, biases[1], local.flatten()).to(out_dtype)
+    sums = _expert_products(repeated, plain_gate_up, biases[0], local.flatten())
+    activations = operands.quantized(oracle.gated(sums.double(), gate), rule)
+    y = _expert_products(activations, down, biases[1], local.flatten())
+    y = y if out_dtype == torch.float32 else y.bfloat16()
     rows = torch.arange(tokens * top_k).view(local.shape).masked_fill(local < 0, -1)
     options = operands.execution_options(draw)
     # Otherwise the tensor cores may multiply the scales, which is exact only for powers of two.
@@ -139,7 +135,7 @@ def layer(draw, tokens, top_k, experts, hidden, width, dtype):
         topk_ids=memory.input(ids),
         topk_weights=memory.input(weights),
         expert_map=optional_input(memory, expert_map),
-        gate=BILINEAR,
+        gate=gate,
         gate_up_bias=optional_input(memory, biases[0]),
         down_bias=optional_input(memory, biases[1]),
         out=memory.output(_combined(y, rows, weights), out_dtype),

@@ -7,9 +7,18 @@ import oracle
 from cases import operands
 from cases.case import Case
 from cases.memory import Memory
-from cases.operands import BAD_IDS, operand, optional_input, place_operand, spans, spoiled, weights
+from cases.operands import (
+    BAD_IDS,
+    activated_weights,
+    operand,
+    optional_input,
+    place_operand,
+    spans,
+    spoiled,
+    weights,
+)
 from oracle import E4M3, blocks
-from support import BILINEAR, OUTPUT_DTYPES
+from support import OUTPUT_DTYPES
 
 
 def _scaled(draw, memory, result):
@@ -41,11 +50,12 @@ def _with_head_gaps(draw, result):
     return spread.flatten(-2), (left, gap, head - left)
 
 
-def _epilogue(draw, memory, sums, gated, zeroed=None):
+def _epilogue(draw, memory, sums, gate, zeroed=None):
     """The arguments that take `sums`, which have their bias, to a drawn output."""
-    result = (oracle.gated(sums, *BILINEAR) if gated else sums).float()
+    gated = gate is not None
+    result = (oracle.gated(sums, gate) if gated else sums).float()
     result, out_scale = _scaled(draw, memory, result)
-    arguments = {"gate": BILINEAR if gated else None, "out_scale": out_scale}
+    arguments = {"gate": gate, "out_scale": out_scale}
     accumulate = zeroed is None and _accumulates(draw)
     if zeroed is not None:
         result[zeroed] = 0
@@ -59,8 +69,9 @@ def _epilogue(draw, memory, sums, gated, zeroed=None):
     return {**arguments, "out": out, "accumulate": accumulate}
 
 
-def _gemm(draw, a, b, groups, gated):
-    memory, sums = Memory(draw), oracle.product(a, b)
+def _gemm(draw, a, weights, groups):
+    b, plain_b, gate = weights
+    memory, sums = Memory(draw), oracle.product(a, plain_b)
     bias = operands.bias(draw, groups, sums.shape[-1])
     if bias is not None:
         sums += bias if bias.ndim == 1 else bias[:, None]
@@ -70,19 +81,19 @@ def _gemm(draw, a, b, groups, gated):
         a=place_operand(draw, memory, a),
         b=place_operand(draw, memory, b),
         bias=optional_input(memory, bias),
-        **_epilogue(draw, memory, sums, gated),
+        **_epilogue(draw, memory, sums, gate),
         **operands.execution_options(draw),
     )
 
 
-def dense(draw, m, n, k, gated=False, leading=(), weight_block_rows=128):
-    b = operand(draw, n * (1 + gated), k, usual_block_rows=weight_block_rows)
-    return _gemm(draw, operand(draw, *leading, m, k), b, None, gated)
+def dense(draw, m, n, k, epilogue="plain", leading=(), weight_block_rows=128):
+    b = activated_weights(draw, epilogue, n, k, usual_block_rows=weight_block_rows)
+    return _gemm(draw, operand(draw, *leading, m, k), b, None)
 
 
-def batched(draw, groups, m, n, k, gated=False):
-    a, b = operand(draw, groups, m, k), weights(draw, groups, n * (1 + gated), k)
-    return _gemm(draw, a, b, groups, gated)
+def batched(draw, groups, m, n, k, epilogue="plain"):
+    a, b = operand(draw, groups, m, k), activated_weights(draw, epilogue, groups, n, k)
+    return _gemm(draw, a, b, groups)
 
 
 def _by_offsets(draw, sizes, alignment):
@@ -127,16 +138,17 @@ def _padding_after_groups(ids, alignment):
     return (ids < 0) & (last_used >= rows // alignment * alignment)
 
 
-def grouped(draw, routing, sizes, n, k, gated=False):
-    memory, groups, n = Memory(draw), len(sizes), n * (1 + gated)
+def grouped(draw, routing, sizes, n, k, epilogue="plain"):
+    memory, groups = Memory(draw), len(sizes)
     alignment = draw.option("alignment", draw.pick(1, 1, 1, 8, 24, 128 if groups < 10 else 2))
     values, ids = ROUTINGS[routing](draw, sizes, alignment)
-    a, b = operand(draw, *ids.shape, k), weights(draw, groups, n, k)
+    a = operand(draw, *ids.shape, k)
+    b, plain_b, gate = activated_weights(draw, epilogue, groups, n, k)
     if routing == "counts":
-        sums = oracle.product(a, b).masked_fill(ids[..., None] < 0, torch.nan)
+        sums = oracle.product(a, plain_b).masked_fill(ids[..., None] < 0, torch.nan)
     else:
-        sums = oracle.grouped_product(a, b, ids)
-    bias = operands.bias(draw, groups or None, n)
+        sums = oracle.grouped_product(a, plain_b, ids)
+    bias = operands.bias(draw, groups or None, sums.shape[-1])
     if bias is not None:
         sums += bias if bias.ndim == 1 else bias[ids]
     zeroed = _padding_after_groups(ids, alignment) if draw.chance(0.2) else None
@@ -150,7 +162,7 @@ def grouped(draw, routing, sizes, n, k, gated=False):
         alignment=alignment,
         zero_padding=zeroed is not None,
         expected_rows=draw.option("expected_rows", draw.pick(None, None, 0, 1, 40, 512)),
-        **_epilogue(draw, memory, sums, gated, zeroed),
+        **_epilogue(draw, memory, sums, gate, zeroed),
         **operands.execution_options(draw),
     )
 

@@ -10,7 +10,6 @@ from cases import operands
 from cases.case import Case
 from cases.memory import Memory
 from cases.operands import PLAIN_DTYPES, quantized, quantized_output
-from octile._dispatch import dispatch
 
 
 def real_values(draw, dtype, *shape):
@@ -50,24 +49,17 @@ def quantize_counts(draw, groups, rows, k, dtype):
     )
 
 
-def quantize_with_transpose(x, transposed, direct, amax_floor, power_of_two, offsets, pdl):
-    """The public functions allocate their outputs, which could then be given no guards."""
-    options = (amax_floor, power_of_two, None, offsets, pdl)
-    if direct is None:
-        dispatch("quantize_transposed", x, *transposed, *options)
-    else:
-        dispatch("quantize_with_transpose", x, *transposed, *direct, *options)
-
-
 def _transposing_case(draw, x, to_transpose, block_rows, ends):
     memory, rule = Memory(draw), operands.scale_rule(draw)
-    direct = None if draw.chance(0.4) else quantized(x, rule, block_rows)
+    is_alone = draw.chance(0.4)
+    source = memory.input(x)
+    out = quantized_output(memory, quantized(to_transpose.mT, rule, block_rows))
     return Case(
         memory,
-        quantize_with_transpose,
-        x=memory.input(x),
-        transposed=quantized_output(memory, quantized(to_transpose.mT, rule, block_rows)),
-        direct=direct and quantized_output(memory, direct),
+        octile.quantize_transposed if is_alone else octile.quantize_with_transpose,
+        x=source,
+        block=(block_rows, 128),
+        out=out if is_alone else (quantized_output(memory, quantized(x, rule, block_rows)), out),
         offsets=operands.optional_input(memory, ends),
         **rule,
         **operands.launch_options(draw),
@@ -83,7 +75,7 @@ def transpose_groups(draw, sizes, k, dtype):
     rows = sum(sizes) + draw.pick(0, 3)
     ends = operands.spoiled(draw, list(itertools.accumulate(sizes)), rows + 1)
     x = real_values(draw, dtype, rows, k)
-    padded = x.new_full(((rows + 127 * len(sizes)) // 128 * 128, k), torch.nan)
+    padded = x.new_full(((rows + 127 * min(len(sizes), rows)) // 128 * 128, k), torch.nan)
     used, start = 0, 0
     for span in operands.spans(ends, rows):
         group, used = x[span], span.stop
