@@ -60,6 +60,7 @@ def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(EXAMPLES)
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")  # or transformers would give each rank a GPU
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         torch.multiprocessing.spawn(run_rank, (folder,), RANKS)
     return folder

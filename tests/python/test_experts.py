@@ -84,7 +84,9 @@ def reference(x, ids, mix, gate_up_proj, down_proj, is_master=False):
             Product.apply(x.double()[tokens], half, is_master)
             for half in gate_up_proj[expert].chunk(2)
         ]
-        output = Product.apply(oracle.gated(torch.cat(sums, 1), octile.Gate()), down_proj[expert], is_master)
+        output = Product.apply(
+            oracle.gated(torch.cat(sums, 1), octile.Gate()), down_proj[expert], is_master
+        )
         total = total.index_add(0, tokens, output * mix[tokens, choices, None])
     return total
 

@@ -93,7 +93,7 @@ def test_rearranged_weights_keep_their_meaning_in_state_dicts_and_copies(device,
 @pytest.mark.parametrize("width", [128, 200])
 def test_experts_that_are_stored_whole_keep_their_bits(device, tmp_path, width):
     original = tiny_model("granitemoe", intermediate_size=width)
-    tensors = {key: value for key, value in original.state_dict().items()}
+    tensors = dict(original.state_dict())
     for key in [key for key in tensors if ".experts." in key]:
         data, scales = oracle.quantize(tensors[key], 128)
         tensors[key].copy_(oracle.values((data, scales)))

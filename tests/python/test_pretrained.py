@@ -136,7 +136,7 @@ def test_loading_and_saving_changes_no_bit(device, tmp_path, trainable, scales_d
     )
     write_checkpoint(tmp_path, *stored, scale_fmt == "ue8m0", scale_fmt=scale_fmt)
     model = nn.from_pretrained(tmp_path, device=device, trainable=trainable)
-    convert(model, lambda name, layer: "o_proj" not in name).save_pretrained(tmp_path / "again")
+    (convert(model) if trainable else model).save_pretrained(tmp_path / "again")
     assert_same_bits(saved_tensors(tmp_path / "again"), saved_tensors(tmp_path))
     assert stated_in(tmp_path / "again")["scale_fmt"] == scale_fmt
 
@@ -153,7 +153,7 @@ def test_ue8m0_makes_every_scale_a_power_of_two(device, tmp_path, trainable):
         layer.weight.mul_(1.3)
     convert(model).save_pretrained(tmp_path / "again")
     scales = [value for key, value in saved_tensors(tmp_path / "again").items() if "scale" in key]
-    assert len(scales) == 7
+    assert len(scales) == (6 if trainable else 7)
     assert all((value.frexp().mantissa == 0.5).all() for value in scales)
     assert stated_in(tmp_path / "again")["scale_fmt"].startswith("ue8m0")
 

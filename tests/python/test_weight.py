@@ -116,12 +116,11 @@ def test_blocks_that_a_write_leaves_alone_keep_their_bits(device, dtype):
 
 
 def test_a_small_update_is_not_rounded_away(device):
-    layer, values = frozen()
-    update = values * 0.01 * torch.randn(136, 200)
-    layer.weight.add_(update)
-    assert ((layer.weight - values) * update).sum() / update.square().sum() == pytest.approx(
-        1, abs=0.15
-    )
+    weight = nn.Linear(512, 512, trainable=False).weight
+    values = weight.clone()
+    update = values * 0.01 * torch.randn(512, 512)
+    surviving = ((weight.add_(update) - values) * update).sum() / update.square().sum()
+    assert surviving.item() == pytest.approx(1, abs=0.05)
 
 
 def test_copying_the_original_weight_in_rounds_it_to_nearest(device):

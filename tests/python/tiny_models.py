@@ -160,7 +160,7 @@ def _fp8_linear(x, weight, scales, block_size=None, bias=None, *_, **__):
 def transformers_as_on_a_gpu():
     """transformers keeps its FP8 layers, but multiplies in plain torch and not in Hub kernels."""
     with (
-        mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None),
+        mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment", return_value=None),
         mock.patch.object(finegrained_fp8, "fp8_linear", _fp8_linear),
     ):
         yield

@@ -47,13 +47,13 @@ def formats_of(module: Module) -> dict[str, Format] | None:
 
 def obstacle(module: Module) -> str | None:
     """Why a module that has `formats_of` must be left all the same."""
+    weights = [module._parameters.get(name) for name in formats_of(module) or ()]
+    if any(weight is None or torch.nn.parameter.is_lazy(weight) for weight in weights):
+        return "its weight is computed, as after pruning"
     if isinstance(module, Layer):
         return None
     if is_expert_block(module) and (reason := expert_obstacle(module, own_class(module))):
         return reason
-    weights = [module._parameters.get(name) for name in formats_of(module) or ()]
-    if any(weight is None or torch.nn.parameter.is_lazy(weight) for weight in weights):
-        return "its weight is computed, as after pruning"
     if any(weight is not None and weight.dtype == E4M3 for weight in weights):
         block, scheme = (
             getattr(module, name, None) for name in ("block_size", "activation_scheme")
@@ -70,7 +70,8 @@ def adopt(module: Any, formats: dict[str, Format], layer: type[Layer] | None = N
     if isinstance(module, Layer):
         return module
     original, rebinders = own_class(module), list(_bound_forwards(module))
-    cls = _derived_class(layer or (ModelExperts if is_expert_block(module) else Dense), original)
+    bases: Any = layer or (ModelExperts if is_expert_block(module) else Dense), original
+    cls = _derived_class(*bases)
     if (wrapper := type(module)) is not original:
         members = {"__deepcopy__": vars(wrapper)["__deepcopy__"]}
         cls = type(f"FSDP{cls.__name__}", (wrapper.__bases__[0], cls), members)
@@ -84,7 +85,7 @@ def adopt(module: Any, formats: dict[str, Format], layer: type[Layer] | None = N
 
 
 @functools.cache
-def _derived_class(layer: type[Layer], original: type[Module]) -> type[Layer]:
+def _derived_class(layer: type, original: type) -> type[Layer]:
     if layer is Dense and issubclass(original, torch.nn.Linear):
         if original.__name__ in ("Linear", "FP8Linear"):
             return Linear
@@ -97,7 +98,7 @@ def _derived_class(layer: type[Layer], original: type[Module]) -> type[Layer]:
     return type(f"Fp8{original.__name__}", (layer, original), members)
 
 
-def _blank(layer: type[Layer], original: type[Module]) -> Layer:
+def _blank(layer: type, original: type) -> Layer:
     """pickle cannot find a derived class by its name."""
     return object.__new__(_derived_class(layer, original))
 

@@ -117,6 +117,11 @@ class _Fp8Linear(torch.autograd.Function):
         return x_grad, weight_grad, None, bias_grad, None, None, None
 
 
+def wants_gradients() -> bool:
+    """`torch.jit.trace` cannot see into an autograd function, so it is given the products alone."""
+    return torch.is_grad_enabled() and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
 def fp8_linear(
     x: Tensor,
     weight: Tensor,
@@ -131,7 +136,7 @@ def fp8_linear(
     `weight` is e4m3 with `scales`, or else a master weight. That is quantized on every call, since
     no cache could see all the ways to change it (`weight.data`, fused optimizers, collectives).
     """
-    if x.ndim > 1 and not torch.is_grad_enabled():
+    if x.ndim > 1 and not wants_gradients():
         if scales is None:
             operand: _Pair = octile.quantize(weight, WEIGHT_BLOCK, power_of_two=power_of_two)
         else:

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from octile.nn._adopt import adopt, formats_of
-from octile.nn._layer import Layer
-from octile.nn._selection import choose
+from octile.nn._layer import Layer, on_freeze
+from octile.nn._selection import Filter, choose
+from octile.nn._transformers import is_supported, unsupported
 from octile.nn._weights.distributed import refresh_fsdp
 from octile.nn._weights.format import E4M3, PLAIN_DTYPES
 
@@ -34,7 +35,8 @@ def convert(
 
     Args:
         filter: Gets each layer's qualified name and the layer. Those it rejects are left alone. A
-            block of experts counts as one layer.
+            block of experts counts as one layer. For a checkpoint that was loaded for training,
+            the default takes the layers that it has in FP8.
         trainable: Keep the parameters as master weights, or make some from FP8 weights. Otherwise
             only FP8 weights remain, in layers that were already Octile's too.
         include_head: Convert the output head as well.
@@ -47,6 +49,10 @@ def convert(
     integration = _transformers_integration()
     if integration:
         integration.check_convertible(model)
+        if filter is None and not include_head:
+            filter = _all_but(integration.plain_in_checkpoint(model))
+    elif not trainable and _has_transformers_model(model):
+        raise unsupported("convert", sys.modules["transformers"].__version__)
     for part in model.modules():
         if hasattr(part, "reshard"):  # FSDP keeps the outermost parameters whole between steps
             part.reshard()  # type: ignore[operator]
@@ -71,9 +77,24 @@ def _transformers_integration() -> Any:
     """No model can be one of transformers' unless that has been imported."""
     if "transformers.modeling_utils" not in sys.modules:
         return None
+    if not is_supported(sys.modules["transformers"].__version__):
+        return None
     from octile.nn._transformers import conversion
 
     return conversion
+
+
+# A layer that is built by hand may end up in such a model too, and be saved with it.
+on_freeze.append(_transformers_integration)
+
+
+def _has_transformers_model(model: Module) -> bool:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return any(isinstance(part, base) for part in model.modules())
+
+
+def _all_but(modules: set[Module]) -> Filter:
+    return lambda name, module: module not in modules
 
 
 def _check_dtypes(name: str, module: Module) -> None:

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter, functional
 
 import octile
+from octile.nn._autograd import wants_gradients
 from octile.nn._expert_steps import differentiable_moe
 from octile.nn._layer import Layer, master_dtype, scales_of
 from octile.nn._multiply import gate_first, operand, output_dtype
@@ -102,7 +103,7 @@ class Experts(Layer):
         dtype = output_dtype(input)
 
         inputs = input, topk_weights, up_bias, down_bias
-        needs_steps = torch.is_grad_enabled() and any(map(_needs_derivative, inputs))
+        needs_steps = wants_gradients() and any(map(_needs_derivative, inputs))
         if self._gate is not None and not needs_steps and is_fp8(up) and is_fp8(down):
             w_up, w_down = operand(up, up_format), operand(down, down_format)
             if w_up[1] is not None and w_down[1] is not None:  # or a shard is cut inside a block

@@ -18,7 +18,7 @@ from octile.nn._weights.distributed import (
     own_part,
     placed_like,
     quantize_whole,
-    shard_like,
+    sharded_like,
 )
 from octile.nn._weights.format import PLAIN_DTYPES, Format
 from octile.nn._weights.rounding import Earlier
@@ -26,6 +26,9 @@ from octile.nn._weights.stored import SCALES, Stored
 from octile.nn._weights.weight import Fp8Weight
 
 _LOAD = "load_state_dict"
+
+on_freeze: list[Callable[[], object]] = []
+"""What is called whenever a layer gives up a master weight."""
 
 
 def master_dtype(call: str, dtype: torch.dtype | None) -> torch.dtype:
@@ -73,8 +76,9 @@ class Layer(torch.nn.Module):
     def _held(self, name: str) -> Any:
         """The parameter itself, also where `getattr` gives a function of it."""
         parametrizations: Any = self._modules.get("parametrizations") or ()
-        is_computed = name in parametrizations
-        return parametrizations[name].original if is_computed else getattr(self, name)
+        if name in parametrizations and parametrizations[name].is_tensor:
+            return parametrizations[name].original
+        return getattr(self, name)
 
     def _multiply(
         self,
@@ -104,10 +108,9 @@ class Layer(torch.nn.Module):
             whole = quantize_whole(weight, format, earlier)
         return Fp8Weight(whole.e4m3, whole.scales, format, self._held(name).dtype)
 
-    def _as_fp8(self, name: str, weight: Tensor, earlier: Earlier | None = None) -> Any:
+    def _as_fp8(self, name: str, weight: Tensor, earlier: Earlier | None = None) -> Tensor:
         """The same, sharded like the layer's own."""
-        held = self._held(name)
-        return placed_like(held, shard_like(held, self._whole_fp8(name, weight, earlier)))
+        return sharded_like(self._held(name), self._whole_fp8(name, weight, earlier))
 
     def _as_master(self, name: str, weight: Tensor) -> Tensor:
         if not is_fp8(weight):
@@ -123,16 +126,12 @@ class Layer(torch.nn.Module):
         if not is_fp8(master):
             weight = self._as_fp8(name, master, self._earlier.pop(name, None))
             setattr(self, name, Parameter(weight, requires_grad=False))
+            for callback in on_freeze:
+                callback()
 
     def _thaw(self, name: str) -> None:
         if is_fp8(weight := self._held(name)):
             setattr(self, name, Parameter(self._as_master(name, weight)))
-
-    def _hold(self, name: str, found: Stored) -> None:
-        """Replaces a parameter with an FP8 weight that has been read."""
-        weight, self._scales_dtype = found
-        old = self._held(name)
-        setattr(self, name, Parameter(placed_like(old, shard_like(old, weight)), False))
 
     # Where other code replaces a weight
 
@@ -144,12 +143,11 @@ class Layer(torch.nn.Module):
             elif is_fp8(old) and is_dtensor(param) and not (is_fp8(param) or param.requires_grad):
                 # FSDP and tensor parallelism have sharded the values, and keep hold of `param`.
                 whole = quantize_whole(param, format, Earlier(local(old).scales, param.dtype))
-                param._local_tensor = shard_like(param, whole)
+                param._local_tensor = local(sharded_like(param, whole))
             # torch.distributed.checkpoint handles only the keys that name a parameter or a buffer.
             # This one is empty, or DDP would broadcast the scales apart from their data.
-            self._buffers[name + SCALES] = (
-                local(param).scales.new_empty(0) if is_fp8(param) else None
-            )
+            empty = local(param).scales.new_empty(0) if is_fp8(param) else None
+            self._buffers[name + SCALES] = empty
         super().register_parameter(name, param)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -173,7 +171,9 @@ class Layer(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`.to()`, `.half()` and their kin move FP8 weights, and change only their nominal type."""
-        frozen = {name: weight for name, weight in self._parameters.items() if is_fp8(weight)}
+        frozen: dict[str, Any] = {
+            name: weight for name, weight in self._parameters.items() if is_fp8(weight)
+        }
         self._parameters.update(dict.fromkeys(frozen))
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -217,18 +217,19 @@ class Layer(torch.nn.Module):
             return Stored(weight)
         return stored.from_whole(call, key, weight, scales, self._formats[name], held.dtype)
 
-    def _in_own_form(self, name: str, weight: Tensor) -> Any:
-        return (self._as_fp8 if is_fp8(self._held(name)) else self._as_master)(name, weight)
+    def _in_own_form(self, name: str, weight: Tensor) -> Tensor:
+        is_frozen = is_fp8(self._held(name))
+        return self._as_fp8(name, weight) if is_frozen else self._as_master(name, weight)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._formats:
             destination.pop(prefix + name + SCALES, None)
-            if is_fp8(weight := self._parameters.get(name)) and not keep_vars:
+            if is_fp8(self._parameters.get(name)) and not keep_vars:
                 del destination[prefix + name]
-                destination.update(self._entries(prefix, name, weight))
+                destination.update(self._entries(prefix, name, self._held(name)))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """`state_dict` is torch's own copy, and may be edited."""

@@ -32,7 +32,7 @@ def _check_input(call: str, x: Tensor, weight: Tensor, in_features: int) -> None
 class Dense(Layer):
     """One product with `weight`, which may be transposed, plus `bias`."""
 
-    weight: Parameter
+    weight: Tensor
     weight_scale_inv = scales_of("weight")
     bias: Parameter
 

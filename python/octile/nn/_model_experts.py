@@ -60,7 +60,10 @@ def gate_of(block: Any, device: torch.device) -> Gate | None:
     states = (state for part in block.children() for state in (*part.parameters(), *part.buffers()))
     if next(states, None) is not None or getattr(block, "has_post_expert_norm", False):
         return None
-    gate = matching_gate(activation, torch.device("cpu") if device.type == "meta" else device)
+    try:
+        gate = matching_gate(activation, torch.device("cpu") if device.type == "meta" else device)
+    except RuntimeError:  # it depends on the width, so it is none of them
+        return None
     return gate if gate is not None and (gate.activation != "relu2") == block.has_gate else None
 
 

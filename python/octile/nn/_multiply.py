@@ -34,6 +34,10 @@ def gate_first(bias: Tensor | None, format: Format) -> Tensor | None:
     return torch.unflatten(bias, -1, (-1, 2)).mT.flatten(-2)
 
 
+def _halves(tensor: Tensor | None) -> tuple[Tensor | None, ...]:
+    return (None, None) if tensor is None else tensor.chunk(2, 1)
+
+
 def multiply(
     rows: Tensor,
     weight: Tensor,
@@ -46,13 +50,11 @@ def multiply(
     data, scales = operand(weight, format)
     if not format.halves:
         return fp8_linear(rows, data, scales, bias, offsets, dtype, format.power_of_two)
-    parts = data, scales, gate_first(bias, format)
+    bias, rule = gate_first(bias, format), format.power_of_two
     if has_plain_blocks(data, format):
-        y = fp8_linear(rows, *parts, offsets, dtype, format.power_of_two)
+        y = fp8_linear(rows, data, scales, bias, offsets, dtype, rule)
     else:
         # In one product, a block would straddle the two halves.
-        halves = zip(*((None, None) if p is None else p.chunk(2, 1) for p in parts), strict=True)
-        y = torch.cat(
-            [fp8_linear(rows, *h, offsets, dtype, format.power_of_two) for h in halves], 1
-        )
+        halves = zip(data.chunk(2, 1), _halves(scales), _halves(bias), strict=True)
+        y = torch.cat([fp8_linear(rows, *half, offsets, dtype, rule) for half in halves], 1)
     return torch.unflatten(y, 1, (2, -1)).mT.flatten(1) if format.interleaved else y

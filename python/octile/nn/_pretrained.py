@@ -1,10 +1,11 @@
 """Loads block-FP8 checkpoints through transformers."""
 
-import importlib.util
 import os
 from typing import Any
 
 import torch
+
+from octile.nn._transformers import is_supported, unsupported
 
 
 def from_pretrained(
@@ -28,8 +29,14 @@ def from_pretrained(
         model_class: Such as `AutoModelForSequenceClassification`. The default is the checkpoint's.
         options: Those of transformers' `from_pretrained`, such as `device_map` and `revision`.
     """
-    if importlib.util.find_spec("transformers") is None:
-        raise ImportError("from_pretrained: needs transformers; pip install transformers")
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError(
+            "from_pretrained: needs transformers; pip install transformers"
+        ) from error
+    if not is_supported(transformers.__version__):
+        raise unsupported("from_pretrained", transformers.__version__)
     from octile.nn._transformers.loading import load
 
     return load(source, device, dtype, trainable, model_class, options)

@@ -3,12 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch.nn import Module
 
 from octile.nn._adopt import formats_of, obstacle
+from octile.nn._layer import Layer
 
 Filter = Callable[[str, Module], bool]
 
@@ -22,9 +22,9 @@ def choose(
     model: Module, filter: Filter | None, include_head: bool
 ) -> tuple[dict[str, Module], list[str]]:
     """Returns the modules to convert, by name, and a sentence for each kind that must be left."""
-    spared = {*_adapters(model), *_routers(model), *_kept_in_fp32(model)}
-    spared |= set() if include_head else set(_heads(model, spared))
-    chosen, unusual, unknown = {}, defaultdict(list), defaultdict(dict)
+    spared = _spared(model, include_head)
+    chosen, unusual = {}, defaultdict(list)
+    unknown: dict[str, dict[str, int]] = defaultdict(dict)
     for name, module in model.named_modules():
         if module in spared:
             continue
@@ -57,6 +57,19 @@ def choose(
     return chosen, [_sentence(names, reason) for reason, names in unusual.items()]
 
 
+def _spared(model: Module, include_head: bool) -> set[Module]:
+    """What is left on purpose, and so without a warning."""
+    adapters = set(_adapters(model))
+    sensitive = {*_routers(model), *_kept_in_fp32(model)}
+    heads = () if include_head else _heads(model, adapters)
+    return {
+        *adapters,
+        *(part for part in sensitive if not isinstance(part, Layer)),
+        # A head that is in FP8, or was, goes with the other layers.
+        *(h for h in heads if not isinstance(h, Layer) or (h.trainable and not h._earlier)),
+    }
+
+
 def _sentence(names: list[str], reason: str) -> str:
     others = f", and so are {len(names) - 1} more like it" if len(names) > 1 else ""
     return f"{names[0]!r} is left alone, since {reason}{others}"
@@ -84,7 +97,8 @@ def _routers(model: Module) -> Iterator[Module]:
         has_experts = any("experts" in name for name, _ in parent.named_children())
         for name, child in parent.named_children():
             is_named = "router" in name or type(child).__name__.endswith(("Router", "Gating"))
-            if is_named or (has_experts and name in _ROUTER_NAMES):
+            is_model = hasattr(child, "get_output_embeddings")
+            if (is_named and not is_model) or (has_experts and name in _ROUTER_NAMES):
                 yield from child.modules()
 
 
@@ -98,7 +112,7 @@ def _kept_in_fp32(model: Module) -> Iterator[Module]:
             )
 
 
-def _heads(model: Any, spared: set[Module]) -> Iterator[Module]:
+def _heads(model: Module, adapters: set[Module]) -> Iterator[Module]:
     embeddings = {part.weight for part in model.modules() if isinstance(part, torch.nn.Embedding)}
     outermost = [model]
     while len(children := list(outermost[-1].children())) == 1:  # as in DistributedDataParallel
@@ -106,17 +120,13 @@ def _heads(model: Any, spared: set[Module]) -> Iterator[Module]:
     for part in model.modules():
         if part._parameters.get("weight") in embeddings:
             yield part
-        heads = [child for name, child in part.named_children() if name in _HEAD_NAMES]
-        if hasattr(part, "get_output_embeddings"):
-            heads.append(part.get_output_embeddings() or Module())
-        for head in heads:
-            yield from [
-                layer for layer in head.modules() if formats_of(layer) and layer not in spared
-            ][-1:]
-        # A task's model is a base model and what turns its output into the task's.
+        if isinstance(head := getattr(part, "get_output_embeddings", lambda: None)(), Module):
+            yield from head.modules()
+        # A task's model is a base model, and what turns its output into the task's.
         is_task = getattr(part, "base_model", part) is not part and hasattr(part, "config")
-        yield from (
-            child
-            for name, child in part.named_children()
-            if formats_of(child) and (is_task or (part in outermost and name == "output"))
-        )
+        for name, child in part.named_children():
+            if name in _HEAD_NAMES:
+                layers = [each for each in child.modules() if formats_of(each)]
+                yield from [each for each in layers if each not in adapters][-1:]
+            elif formats_of(child) and (is_task or (name == "output" and part in outermost)):
+                yield child

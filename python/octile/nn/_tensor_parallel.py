@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -39,7 +40,7 @@ def multiply_shards(
     )
     rows = x.redistribute(mesh, of_x).to_local(grad_placements=of_x_grad)
     part = multiply(rows, weight.to_local(grad_placements=of_weight_grad))
-    shape = (*x.shape[:-1], weight.shape[outputs_axis])
+    shape = torch.Size((*x.shape[:-1], weight.shape[outputs_axis]))
     strides = part.new_empty(shape, device="meta").stride()
     y: Tensor = DTensor.from_local(part, mesh, of_y, shape=shape, stride=strides)
     return y if bias is None else y + bias.to(y.dtype)

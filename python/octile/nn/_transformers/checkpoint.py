@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from octile.nn._transformers.conversions import StackMatrices, keeps_blocks, stacks_experts
 from octile.nn._weights.format import E8M0, blocks
@@ -56,59 +61,69 @@ def read_headers(files: list[str] | None) -> dict[str, Header]:
     return headers
 
 
+class _Names:
+    """Where transformers will put each of a checkpoint's keys."""
+
+    def __init__(self, model: Any, conversions: list[Any]) -> None:
+        conversions = copy.deepcopy(conversions)  # they remember whether they were used
+        self.own, self._prefix = model.state_dict(), model.base_model_prefix
+        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+
+    def destination(self, key: str, converts: bool = True) -> tuple[str, Any]:
+        """The first parameter that it goes to, and the converter on the way."""
+        converters = self._converters if converts else []
+        target, pattern = rename_source_key(
+            key, self._renamings, converters, self._prefix, self.own
+        )
+        if target not in self.own and key in self.own:
+            return key, None
+        return target, next((each for each in converters if pattern in each.source_patterns), None)
+
+
 def fp8_parameters(
     model: Any, headers: dict[str, Header], conversions: list[Any]
 ) -> dict[str, Fp8Parameter]:
-    conversions = copy.deepcopy(conversions)  # they remember whether they were used
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-    converters = [each for each in conversions if isinstance(each, WeightConverter)]
-    converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
-    own, prefix = model.state_dict(), model.base_model_prefix
-
-    def destination(key: str, converters: list[Any]) -> tuple[str, Any]:
-        target, pattern = rename_source_key(key, renamings, converters, prefix, own)
-        return (
-            (key, None) if target not in own and key in own else (target, converter_of.get(pattern))
-        )
-
+    names = _Names(model, conversions)
     beside = {key: scales for key in headers if (scales := _scales_key(key, headers))}
     sources, elsewhere = defaultdict(list), {}
-    for key in headers.keys() - beside.values():
+    for key in sorted(headers.keys() - beside.values(), key=dot_natural_key):
         if key.endswith(SCALES):
             # transformers may have renamed or joined weights on saving, and left their scales.
-            elsewhere[destination(key.removesuffix(SCALES), [])[0]] = key
-        elif (place := destination(key, converters))[0] in own:
+            elsewhere[names.destination(key.removesuffix(SCALES), converts=False)[0]] = key
+        elif (place := names.destination(key))[0] in names.own:
             sources[place].append(key)
 
     found = {}
     for (first, converter), keys in sources.items():
         if not any(headers[key].dtype.startswith("F8") or key in beside for key in keys):
             continue
-        keys.sort()
         patterns = converter.target_patterns if converter else [first]
         targets = [first.replace(patterns[0], pattern) for pattern in patterns]
-        travel = {beside[key]: key for key in keys if key in beside}
-        is_left = not travel and all(target in elsewhere for target in targets)
-        for key in keys:
-            _check_stored(
-                key, headers[key], headers.get(elsewhere[first] if is_left else beside.get(key, ""))
-            )
-        if converter is not None and not is_left:
-            _check_converter(converter, travel, headers, [own[target].shape for target in targets])
+        if all(target in elsewhere for target in targets):
+            _check_stored(keys[0], headers[keys[0]], headers[elsewhere[first]])
+            scales_of = [{elsewhere[t]: elsewhere[t].removesuffix(SCALES)} for t in targets]
+        else:
+            for key in keys:
+                _check_stored(key, headers[key], headers.get(beside.get(key, "")))
+            scales_of = [{beside[key]: key for key in keys}] * len(targets)
+            if converter is not None:
+                shapes = [names.own[target].shape for target in targets]
+                _check_converter(converter, scales_of[0], headers, shapes)
         kind = stacks_experts(converter), isinstance(converter, StackMatrices)
-        for target in targets:
-            pairs = (
-                {elsewhere[target]: elsewhere[target].removesuffix(SCALES)} if is_left else travel
-            )
+        for target, pairs in zip(targets, scales_of, strict=True):
             found[target] = Fp8Parameter(pairs, headers[next(iter(pairs))], *kind)
     return found
 
 
 def _scales_key(key: str, headers: dict[str, Header]) -> str | None:
-    """Hugging Face's name; or compressed-tensors', DeepSeek's, or one under a key named for a layer."""
     names = [key + SCALES]
     if headers[key].dtype == "F8_E4M3":
-        names += [f"{key}_scale", f"{key.removesuffix('weight')}scale", f"{key}.weight{SCALES}"]
+        names += [
+            f"{key}_scale",  # compressed-tensors
+            f"{key.removesuffix('weight')}scale",  # DeepSeek's own files
+            f"{key}.weight{SCALES}",  # a family that stores a weight under its layer's name
+        ]
     return next((name for name in names if name in headers), None)
 
 
@@ -140,11 +155,8 @@ def _check_converter(
             )
         return
     # More rows of scales than one matrix has: its parts were quantized before they were joined.
-    is_joined = (
-        headers[scales].shape[0]
-        == sum(blocks(shape[0]) for shape in shapes)
-        > blocks(headers[key].shape[0])
-    )
+    rows_apart = sum(blocks(shape[0]) for shape in shapes)
+    is_joined = headers[scales].shape[0] == rows_apart > blocks(headers[key].shape[0])
     shapes = [*shapes, *(headers[each].shape for each in scales_of.values())]
     if not (keeps_blocks(converter, shapes) or (is_joined and keeps_blocks(converter, []))):
         raise ValueError(

@@ -6,25 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from octile.nn._adopt import adopt, formats_of
+from octile.nn._layer import Layer
 from octile.nn._transformers import methods
 from octile.nn._transformers.conversions import stacks_experts
 from octile.nn._transformers.description import (
+    METHOD,
     Source,
     asks_for_powers_of_two,
     describe_in,
     fp8_keys,
 )
-from octile.nn._transformers.quantizer import METHOD, OctileConfig, OctileQuantizer
+from octile.nn._transformers.quantizer import OctileConfig, OctileQuantizer
 from octile.nn._weights import stored
-from octile.nn._weights.distributed import gathered
+from octile.nn._weights.distributed import gathered, sharded_like
 from octile.nn._weights.format import E4M3, PLAIN_DTYPES, Format
 from octile.nn._weights.stored import SCALES
-
-methods.extend()
 
 
 def _outermost_models(module: Module) -> Iterator[Any]:
@@ -40,9 +40,20 @@ def check_convertible(module: Module) -> None:
         method = getattr(model, "quantization_method", METHOD)
         if (method := getattr(method, "value", method)) not in (METHOD, "fp8"):
             raise ValueError(
-                f"convert: {type(model).__name__} is quantized with {method}; load it without that, "
-                "or if its checkpoint is in block FP8, with octile.nn.from_pretrained"
+                f"convert: {type(model).__name__} is quantized with {method}; load it without "
+                "that, or if its checkpoint is in block FP8, with octile.nn.from_pretrained"
             )
+
+
+def plain_in_checkpoint(module: Module) -> set[Module]:
+    """Of a checkpoint that was loaded for training, the modules that it does not have in FP8."""
+    return {
+        part
+        for model in _outermost_models(module)
+        if hasattr(model, "_fp8_source") and model._fp8_source.keys and not fp8_keys(model)
+        for part in model.modules()
+        if not isinstance(part, Layer)
+    }
 
 
 def adopt_fp8_layers(module: Module, chosen: dict[str, Module]) -> None:
@@ -82,8 +93,9 @@ def _adopt_fp8_layer(
     for name in formats:
         del module._parameters[name + SCALES]
     layer: Any = adopt(module, formats)
-    for name in formats:
-        layer._hold(name, found[name])
+    for name, (weight, scales_dtype) in found.items():
+        setattr(layer, name, Parameter(sharded_like(layer._held(name), weight), False))
+        layer._scales_dtype = scales_dtype
     if "down_proj" in formats:
         layer._stored_apart = is_apart
     layer._serve_offloaded(read)

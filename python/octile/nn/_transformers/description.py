@@ -11,6 +11,9 @@ from octile.nn._layer import Layer
 from octile.nn._weights.distributed import is_fp8
 from octile.nn._weights.format import E4M3, WEIGHT_BLOCK
 
+METHOD = "octile"
+"""The name that transformers knows Octile's quantizer by. Files say "fp8"."""
+
 _FORMAT = {
     "quant_method": "fp8",
     "fmt": "e4m3",
@@ -66,7 +69,7 @@ def fp8_weights(model: Module) -> Iterator[tuple[str, Layer, str]]:
     for path, layer in model.named_modules(remove_duplicate=False):
         for name in layer._formats if isinstance(layer, Layer) else ():
             if is_fp8(layer._parameters.get(name)):
-                yield f"{path}." if path else "", layer, name  # type: ignore[misc]
+                yield f"{path}." if path else "", layer, name
 
 
 def fp8_keys(model: Module) -> frozenset[str]:
@@ -92,10 +95,10 @@ def describe_in(config: Any, model: Any) -> None:
     others = list(dict.fromkeys([*listed, *_plain_modules(model)]))
     config.quantization_config = {**stated, **_FORMAT, "modules_to_not_convert": others}
     # The same flag may also tie embeddings to each other, and those are stored only once.
-    if (tied := getattr(model, "all_tied_weights_keys", {})) and tied.keys() <= fp8_keys(model):
-        if not any(source in fp8_keys(model) for source in tied.values()):
-            config.tie_word_embeddings = False
-            config.get_text_config(decoder=True).tie_word_embeddings = False
+    tied, keys = getattr(model, "all_tied_weights_keys", {}), fp8_keys(model)
+    if tied and tied.keys() <= keys and keys.isdisjoint(tied.values()):
+        config.tie_word_embeddings = False
+        config.get_text_config(decoder=True).tie_word_embeddings = False
 
 
 def _plain_modules(model: Module) -> Iterator[str]:

@@ -10,8 +10,7 @@ import transformers
 from octile.nn._layer import Layer
 from octile.nn._transformers.checkpoint import CALL
 from octile.nn._transformers.conversion import describe
-from octile.nn._transformers.description import checked
-from octile.nn._transformers.quantizer import METHOD
+from octile.nn._transformers.description import METHOD, checked
 
 # The options that say where the files are, and those that are the model's though a config has them.
 _FOR_BOTH = (

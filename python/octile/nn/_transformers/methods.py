@@ -1,8 +1,8 @@
 """The methods of `PreTrainedModel` that Octile wraps, where a quantizer's hooks fall short.
 
-A model knows nothing of layers that were converted on their own, as by `convert(model.model.layers)`,
-and it writes its config before it asks for any weight. So `save_pretrained` must look for them.
-Models without FP8 weights of Octile's behave as before.
+A model knows nothing of layers that were converted apart, as by `convert(model.model.layers)`, and
+it writes its config before it asks for any weight. So `save_pretrained` must look for them. Models
+without FP8 weights of Octile's behave as before.
 """
 
 import functools
@@ -13,13 +13,12 @@ from typing import Any
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from octile.nn._transformers.description import fp8_keys
-from octile.nn._transformers.quantizer import OctileQuantizer
+from octile.nn._transformers.description import METHOD, fp8_keys
 from octile.nn._transformers.saving import save
 
 
 def is_described(model: Module) -> bool:
-    return isinstance(getattr(model, "hf_quantizer", None), OctileQuantizer)
+    return getattr(model, "quantization_method", None) == METHOD
 
 
 def _saving(original: Callable[..., Any]) -> Callable[..., Any]:

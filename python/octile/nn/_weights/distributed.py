@@ -1,4 +1,4 @@
-"""Moves FP8 weights into and out of DTensors. Every process of the mesh must make the same calls."""
+"""Moves FP8 weights into and out of DTensors. All processes must make the same calls."""
 
 from typing import Any
 
@@ -40,14 +40,14 @@ def own_part(like: Any, whole: Tensor) -> Tensor:
     return take(whole, _own_elements(like)) if is_dtensor(like) else whole
 
 
-def shard_like(like: Any, whole: Fp8Weight) -> BlockScaled:
-    """The same for an FP8 weight."""
+def sharded_like(like: Any, whole: Any) -> Any:
+    """An `Fp8Weight` as a DTensor that is placed like `like`, if that is one."""
     if not is_dtensor(like):
         return whole
     format, region = whole.format, Region.of(whole.format, tuple(like.shape), _own_elements(like))
     bits = format.arrange(take(format.restore(as_bytes(whole.e4m3)), region.elements))
     e4m3 = bits.clone(memory_format=torch.contiguous_format).view(E4M3)
-    return Fp8Shard(e4m3, whole.scales, format, whole.dtype, region)
+    return placed_like(like, Fp8Shard(e4m3, whole.scales, format, whole.dtype, region))
 
 
 def gathered(tensor: Any) -> Any:

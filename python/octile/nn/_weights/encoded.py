@@ -32,6 +32,10 @@ class Encoded(Tensor):
         """The same tensor, after `change` has moved or copied each tensor inside it."""
         raise NotImplementedError
 
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        """The names of the tensors inside it, and what else it takes to rebuild it."""
+        raise NotImplementedError
+
     def _view(self, like: Tensor) -> "Encoded":
         is_whole = _geometry(like) == _geometry(self)
         return self._with_contents(lambda part: part) if is_whole else View(self, like)
@@ -68,7 +72,7 @@ class Encoded(Tensor):
 
     # torch implements the rest on a tensor's memory, without dispatching.
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -94,7 +98,7 @@ class Encoded(Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         return self.dequantize().__dlpack__(**options)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"{type(self).__name__}({self.dequantize()!r})"
 
     __deepcopy__ = None  # type: ignore[assignment]  # so that `copy` goes through `__reduce_ex__`
@@ -107,7 +111,7 @@ class View(Encoded):
 
     def __new__(cls, source: Encoded, like: Tensor) -> "View":
         dtype, shape, strides, offset = _geometry(like)
-        view: View = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        view: View = Tensor._make_wrapper_subclass(
             cls, shape, strides, offset, dtype=dtype, device=source.device
         )
         view.source = source

@@ -38,8 +38,8 @@ class StateEntry(Tensor):
         written = [part for part in written_by(op, args, kwargs) if isinstance(part, StateEntry)]
         if written and not _copies_bits(op, args):
             raise RuntimeError(
-                f"{op._opname}: this entry of a state_dict is {written[0].dtype}, and means nothing "
-                "without the rest of its weight; pass new weights to load_state_dict"
+                f"{op._opname}: this entry of a state_dict is {written[0].dtype}, and means "
+                "nothing without the rest of its weight; pass new weights to load_state_dict"
             )
         plain_args, kwargs = tree_map_only(StateEntry, lambda entry: entry.plain, (args, kwargs))
         if op.is_view and (entry := args[0]) is not None:
@@ -68,7 +68,7 @@ class StateEntry(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.plain.clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return repr(self.plain)
 
 

@@ -49,7 +49,7 @@ def scales_entry(scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def whole_entries(key: str, weight: Tensor, scales_dtype: torch.dtype) -> dict[str, Tensor]:
-    """The state dict's entries for an FP8 weight, sharded or not. safetensors wants them contiguous."""
+    """The state dict's entries for an FP8 weight: contiguous, as safetensors wants them."""
     held = local(weight)
     data, scales = stored_form(held.format, held.e4m3, held.scales)
     entry = StateEntry(copy := data.contiguous())

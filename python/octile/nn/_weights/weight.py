@@ -110,7 +110,7 @@ class Fp8Weight(BlockScaled):
     ) -> "Fp8Weight":
         # accelerate rebuilds a parameter as `type(old)(value, requires_grad=...)`.
         if isinstance(e4m3, Fp8Weight):
-            e4m3, scales, format, dtype = e4m3.e4m3, e4m3.scales, e4m3.format, e4m3.dtype
+            return cls(e4m3.e4m3, e4m3.scales, e4m3.format, e4m3.dtype, requires_grad)
         if scales is None:
             raise ValueError(
                 f"Fp8Weight: got {e4m3.dtype} data without scales; load weights with the layer's "
