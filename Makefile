@@ -2,6 +2,7 @@
 #
 #   make demo            quantize, multiply, and print the error and the speed
 #   make test            the C++ and Python tests (or test-cpp, test-python)
+#   make test-models     the slow tests of models: two processes, and every family of transformers
 #   make test-sanitized  the host code and the CPU back end under ASan and UBSan
 #   make check-gpu       every check that needs a Hopper GPU (or only some: STEPS="random memcheck")
 #   make lint            check formatting, clang-tidy, ruff and mypy
@@ -22,7 +23,7 @@ BUILD := "$(BIN)/cmake" --build build --parallel $(JOBS)
 CPP_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 CLANG_TIDY := xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" --quiet
 
-.PHONY: build demo test test-cpp test-python test-sanitized check-gpu lint format wheel clean configure-tests
+.PHONY: build demo test test-cpp test-python test-models test-sanitized check-gpu lint format wheel clean configure-tests
 .NOTPARALLEL:
 
 # The binding goes next to the Python sources, where the editable install finds it.
@@ -42,6 +43,10 @@ test-cpp: configure-tests
 
 test-python: build .venv/has-test
 	"$(BIN)/python" -m pytest
+
+test-models: build .venv/has-test
+	"$(BIN)/python" -m pytest -m slow
+	"$(BIN)/python" tests/python/model_walk.py
 
 test-sanitized: build .venv/has-test
 	$(CMAKE) -B build/sanitized -DOCTILE_TESTS=ON -DOCTILE_SANITIZE=ON \

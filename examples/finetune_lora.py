@@ -5,6 +5,7 @@ Both runs start from the same adapters and see the same batches.
 
 import argparse
 import copy
+import random
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,7 +51,7 @@ def finetune(base: Any, batches: list[Tensor], held_out: Tensor, options: Any) -
 
 def compare(model: Any, tokens: Tensor, options: Any) -> dict[str, Losses]:
     windows = tokens.unfold(0, options.window_tokens, options.window_tokens)
-    order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(options.seed))
+    order = random.Random(options.seed).sample(range(len(windows)), len(windows))
     held_out, rest = windows[order[: options.held_out]], windows[order[options.held_out :]]
     batches = list(rest.split(options.batch))[: options.steps]
     print(f"{len(batches)} steps of {batches[0].numel()} tokens, {held_out.numel()} held out")

@@ -22,6 +22,8 @@ from support import assert_near, assert_same, assert_same_bits, int32
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RANKS = 2
 
+pytestmark = pytest.mark.slow
+
 # Starting the processes takes longer than the checks, so they all run in one pair.
 CHECKS = {}
 

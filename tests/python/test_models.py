@@ -110,6 +110,60 @@ def test_experts_that_are_stored_whole_keep_their_bits(device, tmp_path, width):
     assert_same_bits(load(tmp_path / "again", device=device).state_dict(), tensors)
 
 
+COMPRESSED_TENSORS = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {
+        "FP8_BLOCK": {
+            "weights": {
+                "num_bits": 8, "type": "float", "symmetric": True, "strategy": "block",
+                "block_structure": [128, 128],
+            },
+        },
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("family", "stated"),
+    [
+        *((family, {}) for family in READ_BY_TRANSFORMERS if family != "gpt2"),
+        ("minimax_m2", {"fmt": "float8_e4m3fn", "modules_to_not_convert": ["gate", "lm_head"]}),
+        ("mixtral", COMPRESSED_TENSORS),
+    ],
+)
+def test_a_checkpoint_under_its_family_s_own_names_loads(device, tmp_path, family, stated):
+    """As publishers make them: transformers' BF16 files, quantized a matrix at a time."""
+    tiny_model(family).save_pretrained(tmp_path)
+    plain = safetensors.load_file(file := tmp_path / "model.safetensors", device)
+    tensors, suffix = dict(plain), "_scale" if "config_groups" in stated else "_scale_inv"
+    for key, weight in plain.items():
+        if ".layers." in key and weight.ndim == 2 and min(weight.shape) >= 64:
+            data, scales = oracle.quantize(weight, 128)
+            tensors[key], tensors[key + suffix] = data.contiguous(), scales.contiguous()
+            weight.copy_(oracle.values((data, scales)))
+    safetensors.save_file(plain, file)
+    expected = load_without_octile(tmp_path)
+
+    safetensors.save_file(tensors, file)
+    config = copy.deepcopy(expected.config)
+    config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]} | stated
+    config.save_pretrained(tmp_path)
+    model = load(tmp_path, device=device)
+    assert not experts_of(model).trainable
+    for name, weight in expected.named_parameters():
+        assert_same(model.get_parameter(name), weight, name)
+    assert_near(logits(model), logits(expected), model_walk.LOGITS_ERROR)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_converted_model_compiles_to_one_graph(device, trainable):
+    torch.compiler.reset()
+    model = convert(tiny_model("mixtral", num_hidden_layers=1), trainable=trainable)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_same(logits(compiled), logits(model))
+
+
 def test_converted_layers_are_described_when_their_model_is_saved(device, tmp_path):
     model = tiny_model("mixtral")
     convert(model.model.layers[1:])

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -26,6 +27,19 @@ def test_fp8_training_follows_bf16(example, tmp_path):
     assert fp8.losses != bf16.losses
     assert fp8.final_loss == pytest.approx(bf16.final_loss, rel=0.01)
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_lora_on_fp8_weights_follows_bf16(example, device):
+    pytest.importorskip("peft")
+    from tiny_models import tiny_model
+
+    lora = example("finetune_lora")
+    sizes = "--steps=6 --batch=1 --window-tokens=16 --held-out=2 --learning-rate=2e-3"
+    model, tokens = tiny_model("llama", num_hidden_layers=1), torch.arange(128) % 16
+    runs = lora.compare(model, tokens, lora.parse_options(sizes.split()))
+    assert runs["FP8"].tuned < 0.9 * runs["FP8"].before
+    assert runs["FP8"] != runs["BF16"]
+    assert runs["FP8"] == pytest.approx(runs["BF16"], rel=0.02)
 
 
 def test_the_default_text_is_plentiful(example):

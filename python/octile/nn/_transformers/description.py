@@ -50,7 +50,8 @@ def checked(source: object, stated: dict[str, Any] | None) -> dict[str, Any]:
     if stated is None:  # the weights may be in FP8 all the same
         return {}
     if stated.get("quant_method") != "compressed-tensors":
-        require({"fmt": "e4m3", "activation_scheme": "dynamic", **stated}, _FORMAT)
+        # Publishers spell `fmt` in several ways, and each tensor's own dtype is checked anyway.
+        require({"activation_scheme": "dynamic", **stated, "fmt": "e4m3"}, _FORMAT)
         return stated
     require(stated, dict.fromkeys(("kv_cache_scheme", "transform_config")))
     require({"format": "dense", **(stated.get("sparsity_config") or {})}, {"format": "dense"})
