@@ -219,7 +219,7 @@ def test_parameters_are_counted_and_memory_is_not_overstated(device):
 
 
 @pytest.mark.parametrize(
-    ("family", "router"), [("jamba", "router"), ("qwen2_moe", "shared_expert_gate")]
+    ("family", "router"), [("afmoe", "gate"), ("qwen2_moe", "shared_expert_gate")]
 )
 def test_a_wrapped_model_keeps_its_routers_and_its_head(device, family, router):
     model = convert(torch.nn.ModuleDict({"policy": tiny_model(family), "value": torch.nn.ReLU()}))

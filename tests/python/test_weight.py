@@ -115,10 +115,11 @@ def test_blocks_that_a_write_leaves_alone_keep_their_bits(device, dtype):
     assert_same(layer.weight_scale_inv[0], before["weight_scale_inv"][0])
 
 
-def test_a_small_update_is_not_rounded_away(device):
+@pytest.mark.parametrize("size", [0.003, 0.01, 0.02])
+def test_a_small_update_is_neither_rounded_away_nor_magnified(device, size):
     weight = nn.Linear(512, 512, trainable=False).weight
     values = weight.clone()
-    update = values * 0.01 * torch.randn(512, 512)
+    update = values * size * torch.randn(512, 512)
     surviving = ((weight.add_(update) - values) * update).sum() / update.square().sum()
     assert surviving.item() == pytest.approx(1, abs=0.05)
 

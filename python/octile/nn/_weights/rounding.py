@@ -34,7 +34,7 @@ def quantize(
 
     Args:
         earlier: A block that still has the values that these scales gave it gets its bits back.
-        before: The values that `values` are an update of.
+        before: The values that those scales gave, if `values` are an update of them.
     """
 
     def matrices(weight: Tensor) -> Tensor:
@@ -45,14 +45,14 @@ def quantize(
     data, scales = octile.quantize(
         wanted, WEIGHT_BLOCK, power_of_two=format.power_of_two, pdl=False
     )
-    # A matrix at a time, since the temporaries are in FP32.
-    if before is not None and not values.is_meta:
-        for parts in zip(wanted, data, scales, matrices(before), strict=True):
-            _keep_small_update(*parts)
     if earlier is not None and not (values.is_meta or earlier.scales.is_meta):
         earlier_scales = format.matrices(earlier.scales.to(values.device))
-        for parts in zip(wanted, data, scales, earlier_scales, strict=True):
-            _keep_unchanged_blocks(*parts, earlier.dtype)
+        befores = [None] * len(wanted) if before is None else matrices(before)
+        # A matrix at a time, since the temporaries are in FP32.
+        for *parts, old in zip(wanted, data, scales, earlier_scales, befores, strict=True):
+            if old is not None:
+                _keep_small_update(*parts, before=old)
+            _keep_unchanged_blocks(*parts, dtype=earlier.dtype)
     return octile.Quantized(format.joined(data, values.ndim), format.joined(scales, values.ndim))
 
 
@@ -83,20 +83,31 @@ def _keep_unchanged_blocks(
     scales.copy_(earlier.where(kept, scales))
 
 
-def _keep_small_update(values: Tensor, data: Tensor, scales: Tensor, before: Tensor) -> None:
-    """Rounds at random where rounding to nearest would undo an update, such as a merged adapter.
+def _step(scaled: Tensor) -> Tensor:
+    """e4m3 has three bits of fraction, and is evenly spaced below 2^-6."""
+    return scaled.abs().clamp(min=2**-6).log2().floor().exp2() / 8
 
-    A weight that was in FP8 lies on e4m3's grid, and a change of under half a step rounds back.
+
+def _lies_near_grid(values: Tensor, scales: Tensor) -> bool:
+    """Weights that never were in FP8 lie anywhere between two steps, with a variance of 1/12."""
+    scaled = values / _for_each_element(scales, values)
+    steps = scaled / _step(scaled)
+    return bool((steps - steps.round()).square().sum() / values.count_nonzero() < 1 / 12 - 0.01)
+
+
+def _keep_small_update(
+    values: Tensor, data: Tensor, scales: Tensor, earlier: Tensor, before: Tensor
+) -> None:
+    """Rounds at random where rounding to nearest would distort an update, such as an adapter's.
+
+    A weight that was in FP8 lies on e4m3's grid. A change of under half a step rounds back, or, if
+    the block's scale has moved a little, tips the weight over by a whole step.
     """
-    multipliers = _for_each_element(scales, values)
-    scaled, update = values / multipliers, values.float() - before
+    multipliers, update = _for_each_element(scales, values), values.float() - before
     surviving = ((data.float() * multipliers - before) * update).sum() / update.square().sum()
-    # e4m3 has three bits of fraction, and is evenly spaced below 2^-6.
-    step = scaled.abs().clamp(min=2**-6).log2().floor().exp2() / 8
-    # Weights that never were in FP8 lie anywhere between two steps, so nearest is best for them.
-    spread = ((scaled - data.float()) / step).square().sum() / values.count_nonzero()
-    if surviving < 0.9 and abs(spread - 1 / 12) > 0.01:
+    if abs(surviving - 1) > 0.05 and _lies_near_grid(values, earlier):
         # Seeded by the data, so that replicas agree and successive updates do not.
         generator = torch.Generator(values.device).manual_seed(int(as_bytes(data).sum()))
         noise = torch.rand(values.shape, generator=generator, device=values.device)
+        step = _step(scaled := values / multipliers)
         data.copy_(_saturated((scaled / step + noise).floor() * step))
