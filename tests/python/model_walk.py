@@ -63,6 +63,10 @@ def walk(family, folder):
         folder, device=torch.get_default_device(), attn_implementation="eager"
     )
     loaded.set_experts_implementation("eager")
+    # A file's tensors are mapped at any address, and the last bits of torch's sums depend on it.
+    for weight in loaded.parameters():
+        if not isinstance(weight, nn.Fp8Weight):
+            weight.data = weight.data.clone()
     assert_same_bits(loaded.state_dict(), model.state_dict())
     assert_same(logits(loaded), logits(model))
 

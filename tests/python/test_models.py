@@ -132,9 +132,10 @@ COMPRESSED_TENSORS = {
     ],
 )
 def test_a_checkpoint_under_its_family_s_own_names_loads(device, tmp_path, family, stated):
-    """As publishers make them: transformers' BF16 files, quantized a matrix at a time."""
+    """As publishers make them: transformers' own files, quantized a matrix at a time."""
     tiny_model(family).save_pretrained(tmp_path)
-    plain = safetensors.load_file(file := tmp_path / "model.safetensors", device)
+    stored = safetensors.load_file(file := tmp_path / "model.safetensors", device)
+    plain = {key: tensor.clone() for key, tensor in stored.items()}
     tensors, suffix = dict(plain), "_scale" if "config_groups" in stated else "_scale_inv"
     for key, weight in plain.items():
         if ".layers." in key and weight.ndim == 2 and min(weight.shape) >= 64:
@@ -144,11 +145,11 @@ def test_a_checkpoint_under_its_family_s_own_names_loads(device, tmp_path, famil
     safetensors.save_file(plain, file)
     expected = load_without_octile(tmp_path)
 
-    safetensors.save_file(tensors, file)
     config = copy.deepcopy(expected.config)
     config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]} | stated
-    config.save_pretrained(tmp_path)
-    model = load(tmp_path, device=device)
+    config.save_pretrained(folder := tmp_path / "fp8")
+    safetensors.save_file(tensors, folder / file.name)
+    model = load(folder, device=device)
     assert not experts_of(model).trainable
     for name, weight in expected.named_parameters():
         assert_same(model.get_parameter(name), weight, name)

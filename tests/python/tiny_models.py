@@ -41,8 +41,9 @@ _NAMES = [
     (4, "mamba_n_heads mamba_num_heads n_mamba_heads"),
     (EXPERTS, "num_experts num_local_experts n_routed_experts moe_num_experts num_experts_per_tok "
               "moe_k moe_topk top_k_experts num_experts_per_token moe_top_k"),
-    (1, "n_group topk_group n_shared_experts num_expert_group first_k_dense_replace num_dense_layers pad_token_id bos_token_id "
-        "eos_token_id decoder_start_token_id n_groups mamba_n_groups"),
+    (1, "n_group topk_group n_shared_experts num_expert_group first_k_dense_replace "
+        "num_dense_layers pad_token_id bos_token_id eos_token_id decoder_start_token_id n_groups "
+        "mamba_n_groups"),
     (0, "num_kv_shared_layers num_nextn_predict_layers"),
     (16, "state_size mamba_d_state ssm_state_size chunk_size mamba_chunk_size"),
 ]  # fmt: skip
