@@ -110,7 +110,8 @@ class Layer(torch.nn.Module):
 
     def _as_fp8(self, name: str, weight: Tensor, earlier: Earlier | None = None) -> Tensor:
         """The same, sharded like the layer's own."""
-        return sharded_like(self._held(name), self._whole_fp8(name, weight, earlier))
+        own: Tensor = sharded_like(self._held(name), self._whole_fp8(name, weight, earlier))
+        return own
 
     def _as_master(self, name: str, weight: Tensor) -> Tensor:
         if not is_fp8(weight):

@@ -98,7 +98,7 @@ class Encoded(Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         return self.dequantize().__dlpack__(**options)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self.dequantize()!r})"
 
     __deepcopy__ = None  # type: ignore[assignment]  # so that `copy` goes through `__reduce_ex__`

@@ -68,7 +68,7 @@ class StateEntry(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.plain.clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.plain)
 
 

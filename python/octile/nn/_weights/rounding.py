@@ -47,12 +47,13 @@ def quantize(
     )
     if earlier is not None and not (values.is_meta or earlier.scales.is_meta):
         earlier_scales = format.matrices(earlier.scales.to(values.device))
-        befores = [None] * len(wanted) if before is None else matrices(before)
+        befores = None if before is None else matrices(before)
         # A matrix at a time, since the temporaries are in FP32.
-        for *parts, old in zip(wanted, data, scales, earlier_scales, befores, strict=True):
-            if old is not None:
-                _keep_small_update(*parts, before=old)
-            _keep_unchanged_blocks(*parts, dtype=earlier.dtype)
+        for index, matrix in enumerate(wanted):
+            parts = matrix, data[index], scales[index], earlier_scales[index]
+            if befores is not None:
+                _keep_small_update(*parts, befores[index])
+            _keep_unchanged_blocks(*parts, earlier.dtype)
     return octile.Quantized(format.joined(data, values.ndim), format.joined(scales, values.ndim))
 
 
