@@ -170,5 +170,5 @@ def test_read_only_arrays_are_read_but_not_written():
         array.flags.writeable = False
     assert (octile.quantize(x).data == data).all()
     assert (octile.gemm_list([(data, scales)], [(data, scales)])[0] == 200 * 448**2).all()
-    with pytest.raises(ValueError, match="^dequantize: out is read-only"):
+    with pytest.raises(ValueError, match=r"^dequantize: out is read-only"):
         octile.dequantize((data, scales), out=x)

@@ -222,7 +222,11 @@ def test_bad_arguments(device):
         ({"gate": Gate(limit=0)}, ValueError, "limit positive"),
         ({"gate": Gate(alpha=torch.nan)}, ValueError, "must be finite"),
         ({"gate": None, "out_dtype": Quantized}, ValueError, "needs gate"),
-        ({"gate": Gate(activation="gelu")}, ValueError, "activation is 'gelu'; it must be one of silu"),
+        (
+            {"gate": Gate(activation="gelu")},
+            ValueError,
+            "is 'gelu'; it must be one of silu",
+        ),
         ({"gate": Gate(2.0, activation="gelu_tanh")}, ValueError, "gelu_tanh takes no alpha"),
         ({"gate": Gate(beta=1.0, activation="relu2")}, ValueError, "relu2 takes no beta"),
         ({"b": per_block(15, 128)}, ValueError, "even number of rows"),

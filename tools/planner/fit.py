@@ -87,7 +87,9 @@ def source_of(network: nn.Sequential) -> str:
     for number, layer in enumerate(part for part in network if isinstance(part, nn.Linear)):
         values = torch.cat([layer.weight.T.flatten(), layer.bias])
         text = ", ".join(str(round(10_000 * value)) for value in values.tolist())
-        lines.append(f"constexpr Layer<{layer.in_features}, {layer.out_features}> kLayer{number}({{")
+        lines.append(
+            f"constexpr Layer<{layer.in_features}, {layer.out_features}> kLayer{number}({{"
+        )
         lines += [line.replace(" ", "") for line in textwrap.wrap(text, 120)]
         lines.append("});")
     return "\n".join(lines) + "\n"

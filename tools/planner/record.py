@@ -36,7 +36,7 @@ def name_of(plan: planner.Plan) -> str:
 
 
 def kernels_id(headers: dict[str, bytes] | None = None) -> str:
-    """A checksum of the GEMM kernel's source, by default this build's, less comments and spacing."""
+    """A checksum of the GEMM kernel's code, by default this build's. Comments do not count."""
     headers = headers or tuning.kernel_headers()
     names = ["gemm/sm90/kernel/gemm_kernel.cuh"]
     for name in names:  # which grows

@@ -50,6 +50,9 @@ def _constructor(
     return __init__
 
 
+_prepare_list = _constructor(gemm_list)
+
+
 class GemmList:
     """A prepared `gemm_list`, which takes the same arguments and can be run many times.
 
@@ -58,7 +61,7 @@ class GemmList:
     """
 
     _call: Any
-    __init__ = _constructor(gemm_list)
+    __init__ = _prepare_list
 
     def run(self) -> list[Tensor]:
         """Computes every product from what the tensors hold now, and returns the outputs."""

@@ -88,7 +88,7 @@ def source_testing_tensors(schemas: dict[str, str]) -> str:
     fully = f"is_plain(({', '.join(schemas)},))"
     if not HAS_TORCH or any(schema.endswith("[]") for schema in schemas.values()):
         return fully
-    tests = []
+    tests: list[str] = []
     for tensor, schema in schemas.items():
         test = (
             f"(type({tensor}) is Tensor or type({tensor}) is Parameter) and not {tensor}.is_neg() "
@@ -133,9 +133,10 @@ class Snapshot:
     """All that the library takes from some plain tensors, other than their values."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._tensors, self._positions = tensors, list(range(len(tensors)))
+        self._tensors: list[Any] = tensors
+        self._positions = list(range(len(tensors)))
         with DisableTorchFunction():
-            self._addresses = [tensor.data_ptr() for tensor in tensors]
+            self._addresses: list[Any] = [tensor.data_ptr() for tensor in tensors]
             self._layouts = self._read_layouts()
             self._guard()
 

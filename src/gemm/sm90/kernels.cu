@@ -14,8 +14,8 @@ auto register_shard(std::integer_sequence<int, kPosition...> /*positions*/) noex
                                     SharedMemory::kDynamic)...};
 }
 
-const auto kShardKernels = register_shard(
-    std::make_integer_sequence<int, ceil_div(kKernelCount - OCTILE_SHARD, kGemmShards)>{});
+constexpr int kShardSize = ceil_div(kKernelCount - OCTILE_SHARD, kGemmShards);
+const auto kShardKernels = register_shard(std::make_integer_sequence<int, kShardSize>{});
 
 }  // namespace
 
