@@ -5,8 +5,7 @@
 
 namespace octile::detail {
 
-/// Kernels move this many consecutive elements as one vector, a Vec8, where they are aligned for
-/// it.
+/// Kernels move this many consecutive elements as one vector, a Vec8, where alignment allows.
 inline constexpr int kVecSize = 8;
 
 /// One matrix per group. Strides are in elements, and a stride of 0 broadcasts.

@@ -1,7 +1,7 @@
 """Many separately allocated products in one launch."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec
+from collections.abc import Sequence
+from typing import Any
 
 from octile._frameworks import DType, Tensor
 from octile._operands import Operand, OutScales
@@ -10,8 +10,6 @@ from octile._runtime.operation import operation
 from octile._runtime.prepared import preparing
 
 __all__ = ["GemmList", "gemm_list"]
-
-_Arguments = ParamSpec("_Arguments")
 
 
 @operation
@@ -39,18 +37,7 @@ def gemm_list(
     return [new_product(left, right, out_dtype) for left, right in zip(a, b, strict=True)]
 
 
-def _constructor(
-    function: Callable[_Arguments, Any],
-) -> Callable[Concatenate["GemmList", _Arguments], None]:
-    prepare = preparing(function, "prepare_list")
-
-    def __init__(self: "GemmList", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-        self._call = prepare(*args, **kwargs)
-
-    return __init__
-
-
-_prepare_list = _constructor(gemm_list)
+_prepare = preparing(gemm_list, "prepare_list")
 
 
 class GemmList:
@@ -60,8 +47,8 @@ class GemmList:
     wait for that one before running it.
     """
 
-    _call: Any
-    __init__ = _prepare_list
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._call = _prepare(*args, **kwargs)
 
     def run(self) -> list[Tensor]:
         """Computes every product from what the tensors hold now, and returns the outputs."""

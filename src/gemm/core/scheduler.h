@@ -1,4 +1,5 @@
-// Deals the jobs of all groups out to the clusters, like cards.
+// Gives the jobs of all groups to the clusters in turn. A job is one tile for each CTA of a
+// cluster.
 //
 // Sorted groups are dealt in passes, one for each height class. Then clusters get much the same
 // work, and neighbours, which read the same weights, stay in step.

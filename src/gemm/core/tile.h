@@ -19,8 +19,7 @@ struct Tile {
   int k_blocks = 0;
   int padding_rows = 0;  // rows below the tile that are to be zeroed
   bool is_last = false;  // known to be this CTA's last tile
-  /// For the tile after the last, which does not exist: the rows of no group are still to be
-  /// zeroed.
+  /// Set only in the tile that marks the end: rows that belong to no group are still to be zeroed.
   bool leaves_rows_to_zero = false;
 
   [[nodiscard]] OCTILE_PORTABLE bool exists() const { return group >= 0; }

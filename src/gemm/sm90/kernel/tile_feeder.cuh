@@ -1,5 +1,5 @@
-// The warp that runs the scheduler, tells the other roles which tile comes next, and sees finished
-// tiles off.
+// The warp that runs the scheduler, tells the other roles which tile comes next, and may store
+// the finished ones.
 #pragma once
 
 #include "gemm/core/scheduler.h"
