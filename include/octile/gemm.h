@@ -5,7 +5,7 @@
 #include <limits>
 #include <optional>
 #include <span>
-#include <string>
+#include <string_view>
 #include <variant>
 
 #include "octile/launch.h"
@@ -56,7 +56,7 @@ struct Gate {
   /// - "silu" is `g * sigmoid(alpha * g) * (u + beta)`, which by default is SwiGLU.
   /// - "gelu_tanh" is `gelu(g) * (u + beta)`, with GELU in its tanh form.
   /// - "relu2" is `max(g, 0)^2`. There is no `u`, so the weights have N rows and not 2N.
-  std::string activation = "silu";
+  std::string_view activation = "silu";
   /// Whether gate and up each have 128x128 blocks of their own, rather than those of one matrix. It
   /// is needed where `N % 128 > 64`, since the scales then have the same shape either way.
   std::optional<bool> quantized_apart{};

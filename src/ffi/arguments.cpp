@@ -147,12 +147,12 @@ void Arguments::read(Name name, float& value) {
   value = is_int ? static_cast<float>(given->v_int64) : static_cast<float>(given->v_float64);
 }
 
-void Arguments::read(Name name, std::string& value) {
+void Arguments::read(Name name, std::string_view& value) {
   const TVMFFIAny* given = declared(name);
   if (given == nullptr) return;
   std::optional<std::string> text = as_text(*given);
   if (!text) wrong_type(name, *given, "a str");
-  value = std::move(*text);
+  value = texts_.emplace_front(std::move(*text));
 }
 
 void Arguments::read(Name name, std::optional<TensorView>& value) {

@@ -4,6 +4,7 @@
 #include <tvm/ffi/c_api.h>
 
 #include <array>
+#include <forward_list>
 #include <optional>
 #include <span>
 #include <string>
@@ -100,7 +101,8 @@ class Arguments {
   void read(Name name, int64_t& value);
   void read(Name name, int& value);
   void read(Name name, float& value);
-  void read(Name name, std::string& value);
+  /// The text lasts as long as these arguments.
+  void read(Name name, std::string_view& value);
   void read(Name name, std::optional<TensorView>& value);
   template <class T>
   void read(Name name, std::optional<T>& value) {
@@ -147,6 +149,7 @@ class Arguments {
   Results results_;
   std::span<const TVMFFIAny> values_;
   const DLTensor* scratch_;
+  std::forward_list<std::string> texts_;
   uint64_t was_read_ = 0;
   int item_ = -1;
   int items_ = 0;

@@ -128,9 +128,12 @@ def tiny_config(family, **changes):
 
 def tiny_model(family, dtype=torch.float32, auto=transformers.AutoModelForCausalLM, **changes):
     """Its weights are large enough for every layer to show in the logits."""
-    model = auto.from_config(
-        tiny_config(family, **changes), dtype=dtype, attn_implementation="eager"
-    )
+    # As a loaded model is, since a GPU gives the rotary frequencies other last bits.
+    device = torch.get_default_device()
+    with torch.device("cpu" if device.type == "cuda" else device):
+        model = auto.from_config(
+            tiny_config(family, **changes), dtype=dtype, attn_implementation="eager"
+        )
     model.set_experts_implementation("eager")
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -141,7 +144,7 @@ def tiny_model(family, dtype=torch.float32, auto=transformers.AutoModelForCausal
                 parameter.normal_(0, 0.3)
             elif name.endswith("q_norm.weight"):  # or attention without a scale is chaotic
                 parameter.mul_(0.25)
-    return model.eval()
+    return model.to(device).eval()
 
 
 def text():
