@@ -20,6 +20,9 @@ CMAKE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING \
 CONFIGURE := $(CMAKE) -B build
 BUILD := "$(BIN)/cmake" --build build --parallel $(JOBS)
 
+# Each worker has a core, so torch's own threads would only get in the way.
+PYTEST := OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
+
 CPP_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 CLANG_TIDY := xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" --quiet
 
@@ -35,17 +38,17 @@ build: .venv/has-build
 demo: build
 	"$(BIN)/octile" demo
 
-test: test-cpp test-python
+test: .venv/has-test test-cpp test-python
 
 test-cpp: configure-tests
 	$(BUILD)
 	"$(BIN)/ctest" --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 
 test-python: build .venv/has-test
-	"$(BIN)/python" -m pytest
+	$(PYTEST)
 
 test-models: build .venv/has-test
-	"$(BIN)/python" -m pytest -m slow
+	$(PYTEST) -m slow
 	"$(BIN)/python" tests/python/model_walk.py
 
 test-sanitized: build .venv/has-test
@@ -86,5 +89,5 @@ configure-tests: .venv/has-build
 # Installs an extra of pyproject.toml. pip compiles nothing, so the kernels are built only once.
 .venv/has-%: pyproject.toml | .venv/bin/python
 	SKBUILD_WHEEL_CMAKE=false SKBUILD_EDITABLE_MODE=inplace \
-		"$(BIN)/python" -m pip install --editable '.[build,tools,$*]'
-	touch $@
+		"$(BIN)/python" -m pip install --no-compile --editable '.[build,tools,$*]'
+	touch $@ .venv/has-build

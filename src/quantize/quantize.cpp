@@ -125,7 +125,9 @@ void quantize_with_transpose(const TensorView& x, const std::optional<Operand>& 
   if (options.offsets) {
     check_apart(check, kTransposed, transposed, "offsets", *options.offsets);
     if (out) check_apart(check, kOut, *out, "offsets", *options.offsets);
-    if (job.direct.per_block()) check.fail("out has 128x128 scales; with offsets they are 1x128");
+    if (job.direct.per_block()) {
+      check.fail("got offsets and 128x128 blocks, which could hold rows of two groups; use 1x128");
+    }
   }
   run(check, job, options);
 }

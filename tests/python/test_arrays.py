@@ -172,3 +172,15 @@ def test_read_only_arrays_are_read_but_not_written():
     assert (octile.gemm_list([(data, scales)], [(data, scales)])[0] == 200 * 448**2).all()
     with pytest.raises(ValueError, match=r"^dequantize: out is read-only"):
         octile.dequantize((data, scales), out=x)
+
+
+def test_a_prepared_list_follows_an_array_that_was_resized():
+    a = octile.quantize(numpy.full((4, 128), 448, "float32"))
+    out = numpy.zeros((4, 4), "float32")
+    prepared = octile.GemmList([a], [a], out=[out])
+    out.resize((1 << 20, 4), refcheck=False)
+    with pytest.raises(ValueError, match=r"out has shape \[1048576, 4\]"):
+        prepared.run()
+    out.resize((4, 4), refcheck=False)
+    prepared.run()
+    assert (out == 128 * 448**2).all()

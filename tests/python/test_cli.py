@@ -80,6 +80,16 @@ def test_demo_takes_scales_of_any_float_type(capsys, tmp_path, dtype):
     assert "1 layer: worst fp8 error 0.0" in run(capsys, "demo", "--model", tmp_path).out
 
 
+def test_demo_takes_scales_for_rows_and_names_what_it_leaves_out(capsys, tmp_path):
+    data, scales = per_block(16, 128)[0], torch.rand(16, 1)
+    tensors = {"a.weight": data, "a.weight_scale": scales, "b.weight": data.clone()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_same(dict(linear_weights(str(tmp_path)))["a"], data.float() * scales)
+    printed = run(capsys, "demo", "--model", tmp_path)
+    assert "1 layer:" in printed.out
+    assert "b.weight is left out: it is torch.float8_e4m3fn without scales" in printed.err
+
+
 @pytest.mark.parametrize("scales", [torch.ones(4, 6), torch.ones(2, 3, dtype=torch.uint8)])
 def test_demo_names_the_layer_whose_scales_it_cannot_use(capsys, tmp_path, scales):
     tensors = {"\x1b[2J.weight": per_block(256, 384)[0], "\x1b[2J.weight_scale_inv": scales}

@@ -150,3 +150,11 @@ def test_a_prepared_list_keeps_the_memory_that_a_graph_has_captured(gpu):
     others = [torch.zeros(32, 32) for _ in range(8)]
     graph.replay()
     assert not torch.stack(others).any()
+
+
+def test_a_prepared_list_refuses_a_tensor_whose_memory_was_freed(device):
+    whole = torch.empty(8, 8)
+    prepared = octile.GemmList([per_row(4, 128)], [per_block(8, 128)], out=[whole[4:]])
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="out's memory has been freed"):
+        prepared.run()

@@ -222,3 +222,39 @@ def test_a_prepared_list_is_seen_too(device):
         [result] = prepared.run()
     assert [op for op, _ in seen.calls] == [torch.ops.octile.gemm_list_out.default]
     assert_same(result, product(a, a))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_meta_tensor_among_others_is_refused(device, case):
+    function, tensors, _ = flat_case(case)
+    for position in range(len(tensors) if len(tensors) > 1 else 0):
+        with pytest.raises(ValueError, match=r"is on \S+ but .* move them to one device"):
+            function(*replaced(tensors, position, lambda tensor: tensor.to("meta")))
+
+
+def test_an_array_among_tensors_is_refused_where_torch_must_see_the_call():
+    x, b, bias = torch.randn(4, 128), per_block(8, 128), torch.ones(8)
+
+    def multiply(x):
+        return octile.gemm(octile.quantize(x), b, bias.numpy())
+
+    assert_same(multiply(x), octile.gemm(octile.quantize(x), b, bias))
+    with pytest.raises(TypeError, match=r"^gemm: bias is a numpy array"):
+        make_fx(multiply)(x)
+    with pytest.raises(TypeError, match=r"^gemm: bias is a numpy array"):
+        multiply(x.requires_grad_())
+
+
+def test_a_sparse_tensor_is_refused_by_name():
+    with pytest.raises(TypeError, match=r"^quantize: x is sparse"):
+        octile.quantize(torch.eye(128).to_sparse())
+
+
+def test_lists_that_are_written_compile_whole(device):
+    a, b = [per_row(4, 128)], [per_block(8, 128)]
+    out = [torch.empty(4, 8)]
+    prepared = octile.GemmList(a, b, out=out)
+    for function in (lambda: octile.gemm_list(a, b, out=out), prepared.run):
+        out[0].zero_()
+        torch.compile(function, fullgraph=True, backend="aot_eager")()
+        assert_same(out[0], product(a[0], b[0]))

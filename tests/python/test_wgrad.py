@@ -141,4 +141,4 @@ def test_operands_that_were_not_laid_out_in_groups(device):
     with pytest.raises(ValueError, match=r"K = 300, so their groups are not padded .* offsets="):
         wgrad(300)
     with pytest.raises(ValueError, match="padded groups reach to 512 but K = 384"):
-        wgrad(384, check_routing=True)
+        wgrad(384, check_routing=device == "cuda")

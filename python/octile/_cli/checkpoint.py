@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from octile._cli.common import CommandError, import_tool
 from octile._ops.quantize import dequantize
-from octile._runtime.text import first_line
+from octile._runtime.text import first_line, printable
 
 _LOOKUP_TABLE = re.compile(r"embed|(^|\.)w[tp]e\.|^shared\.")
+_SCALE_ENDINGS = "_scale_inv", "_scale"  # both multiply the data
 
 
 def _files(model: str) -> list[Path]:
@@ -61,10 +63,13 @@ def linear_weights(model: str) -> Iterator[tuple[str, Tensor]]:
             continue
         try:
             weight = file_of[name].get_tensor(name)
-            scales = f"{name}_scale_inv"
-            if weight.dtype == torch.float8_e4m3fn and scales in file_of:
-                weight = _dequantized(weight, file_of[scales].get_tensor(scales))
+            scales = [each for end in _SCALE_ENDINGS if (each := name + end) in file_of]
+            if weight.dtype == torch.float8_e4m3fn and scales:
+                weight = _dequantized(weight, file_of[scales[0]].get_tensor(scales[0]))
         except (safetensors.SafetensorError, ValueError, RuntimeError) as error:
             raise CommandError(f"{name} cannot be read: {first_line(error)}") from None
-        if weight.dtype in (torch.bfloat16, torch.float16, torch.float32) and weight.numel():
+        if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            lack = " without scales" if weight.dtype == torch.float8_e4m3fn else ""
+            print(f"{printable(name)} is left out: it is {weight.dtype}{lack}", file=sys.stderr)
+        elif weight.numel():
             yield name.removesuffix(".weight"), weight

@@ -81,11 +81,32 @@ def leaves(values: Iterable[Any]) -> Iterator[Any]:
         yield from value if isinstance(value, list) else (value,)
 
 
-def first_array(values: Iterable[Any]) -> Any:
+def _first_array(values: Iterable[Any]) -> Any:
     return next((value for value in leaves(values) if array_module(value) is not None), None)
+
+
+class ArraySnapshot:
+    """Where some arrays are, which `resize` can change."""
+
+    def __init__(self, arrays: list[Any]) -> None:
+        self._arrays = arrays
+        self._places = self._read_places()
+
+    def is_current(self) -> bool:
+        return self._read_places() == self._places
+
+    def _read_places(self) -> list[object]:
+        return [
+            (_address(each), each.shape, each.strides, each.dtype, is_read_only(each))
+            for each in self._arrays
+        ]
+
+
+def _address(array: Any) -> int:
+    return int(array.ctypes.data if hasattr(array, "ctypes") else array.data.ptr)
 
 
 def call_with_arrays(function: Callable[..., Any], *arguments: object) -> Any:
     """Calls the library on the current stream of the arrays' device."""
-    with _current_stream(first_array(arguments)):
+    with _current_stream(_first_array(arguments)):
         return function(*map(_export, arguments))

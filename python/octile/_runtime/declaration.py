@@ -25,20 +25,24 @@ def {name}{signature}:
         except Exception as failure:
             operation.explain(failure, ({inputs},))
         {take_out_apart}
-        if needed := library(NEW, None, {outputs}, {inputs}):
-            operation.run_with_scratch(needed, NEW, ({outputs}, {inputs}))
+        {fill_new}
         return out
     {take_out_apart}
     if {out_dtype} is not None:
         operation.check_dtype(({outputs},), {out_dtype})
     if is_direct and {outputs_are_plain}:
-        if needed := library(GIVEN, None, {outputs}, {inputs}):
-            operation.run_with_scratch(needed, GIVEN, ({outputs}, {inputs}))
+        {fill_given}
         {mark_written}
     else:
         operation.write(({outputs},), ({inputs},))
     return pack({outputs}) if {allocates} else None
 """
+_LIBRARY_CALL = """try:
+            if needed := library({results}, None, {fields}):
+                operation.run_with_scratch(needed, {results}, ({fields}))
+        except (BufferError, RuntimeError):
+            operation.refusals.check_memory(({fields}))
+            raise"""
 
 
 def _tensor_variables(fields: dict[str, str]) -> dict[str, str]:
@@ -107,6 +111,7 @@ class Declaration:
         for name, kind in {**self._inputs, "out": self.results}.items():
             names |= {f"unpack_{name}": kind.unpack, f"absent_{name}": kind.absent}
         read, written = _tensor_variables(self.input_fields), _tensor_variables(self.result_fields)
+        all_fields = _variables(self.result_fields | self.input_fields)
         bare = [inspect.Parameter(name, each.kind) for name, each in self._parameters.items()]
         source = _ENTRY.format(
             name=self.name,
@@ -118,6 +123,8 @@ class Declaration:
             take_out_apart=self._taking_apart("out", self.results._replace(absent=None)),
             inputs=_variables(self.input_fields),
             outputs=_variables(self.result_fields),
+            fill_new=_LIBRARY_CALL.format(results="NEW", fields=all_fields),
+            fill_given=_LIBRARY_CALL.format(results="GIVEN", fields=all_fields),
             inputs_are_plain=visibility.source_testing_inputs(read),
             outputs_are_plain=visibility.source_testing_tensors(written),
             mark_written=visibility.source_marking_written(written),

@@ -7,7 +7,6 @@ src/ffi, and does all the checking.
 """
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -17,6 +16,7 @@ from octile._runtime.arrays import call_with_arrays, is_read_only, leaves
 from octile._runtime.declaration import Declaration
 from octile._runtime.kinds import Fields
 from octile._runtime.native import library
+from octile._runtime.refusals import Refusals
 from octile._runtime.visibility import concerns_torch, is_compiling, mark_written
 
 if TYPE_CHECKING or HAS_TORCH:
@@ -36,12 +36,16 @@ class Operation:
         self._label = f"{declaration.name}: out"
         self._no_results = self._results.absent or (None,) * len(declaration.result_fields)
         self._library = self.bind(library_name)
-        schemas = [*declaration.result_fields.values(), *declaration.input_fields.values()]
-        self.tensors_of = operator.itemgetter(
-            *(index for index, schema in enumerate(schemas) if schema.startswith("Tensor"))
-        )
+        fields = declaration.result_fields | declaration.input_fields
+        self._is_tensor = [schema.startswith("Tensor") for schema in fields.values()]
+        self.refusals = Refusals(declaration.name, fields)
         if HAS_TORCH:
-            self._torch = TorchOps(declaration, self._write_for_torch, self._compute_for_torch)
+            self._torch = TorchOps(
+                declaration, self._write_for_torch, self._compute_for_torch, self.refusals
+            )
+
+    def tensors_of(self, fields: Fields) -> list[Any]:
+        return [field for field, wanted in zip(fields, self._is_tensor, strict=True) if wanted]
 
     def bind(self, library_name: str) -> _Library:
         """A function of the library that takes this operation's fields."""
@@ -67,6 +71,7 @@ class Operation:
         """`arguments` are the same as `inputs`, but whole."""
         if is_compiling() or concerns_torch(self.tensors_of(self._no_results + inputs)):
             return self._torch.compute(out_dtype, inputs)
+        self.refusals.check_mixture(self._no_results + inputs)
         return self._fill(functools.partial(call_with_arrays, self._library), inputs, arguments)
 
     def allocate(self, inputs: Fields, arguments: Fields) -> Any:
@@ -77,6 +82,7 @@ class Operation:
 
     def explain(self, failure: Exception, inputs: Fields) -> NoReturn:
         """Results usually fail to be allocated for a bad argument, which the library can name."""
+        self.refusals.check_memory(self._no_results + inputs)
         try:
             call_with_arrays(self._library, UNALLOCATED, None, *self._no_results, *inputs)
         except (TypeError, ValueError) as cause:
@@ -94,6 +100,7 @@ class Operation:
     def run_with_arrays(self, function: _Library, outputs: Fields, inputs: Fields) -> Any:
         if any(map(is_read_only, leaves(outputs))):
             raise ValueError(f"{self._label} is read-only; pass an array that can be written")
+        self.refusals.check_mixture(outputs + inputs)
         return self.run(functools.partial(call_with_arrays, function), GIVEN, outputs + inputs)
 
     def check_dtype(self, outputs: Fields, out_dtype: object) -> None:
@@ -120,6 +127,7 @@ class Operation:
     def _compute_for_torch(self, out_dtype: object, inputs: Fields, is_fake: bool) -> Fields:
         arguments = self.declaration.arguments_from(out_dtype, inputs)
         if is_fake:
+            self.refusals.check_devices(self._no_results + inputs)
             return self._results.take_apart(self._label, self.declaration.allocate(*arguments))
         return self._results.take_apart(self._label, self._fill(self._library, inputs, arguments))
 

@@ -1,9 +1,11 @@
 """A call that the library has checked and planned once, to be run many times."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from octile._runtime.arrays import call_with_arrays, first_array, leaves
+from octile._frameworks import array_module
+from octile._runtime.arrays import ArraySnapshot, call_with_arrays, leaves
 from octile._runtime.kinds import Fields
 from octile._runtime.operation import GIVEN, Operation
 from octile._runtime.visibility import (
@@ -25,25 +27,31 @@ class PreparedCall:
         self._operation, self._outputs, self._inputs = operation, outputs, inputs
         fields = outputs + inputs
         self._tensors = [each for each in leaves(operation.tensors_of(fields)) if each is not None]
-        self._has_arrays = not self._tensors or not concerns_torch(self._tensors)
         self._launch = None
-        if self._has_arrays:
-            self._launch, self._scratch = operation.run_with_arrays(prepare, outputs, inputs)
-        elif not is_compiling() and is_plain(self._tensors, ignore_gradients=True):
+        self._snapshot: Snapshot | ArraySnapshot
+        if is_compiling():
+            return
+        if all(map(array_module, self._tensors)):
+            launch, self._scratch = operation.run_with_arrays(prepare, outputs, inputs)
+            self._launch = functools.partial(call_with_arrays, launch)
+            self._snapshot = ArraySnapshot(self._tensors)
+        elif not concerns_torch(self._tensors):  # a mixture, or something to be refused
+            operation.run_with_arrays(prepare, outputs, inputs)
+        elif is_plain(self._tensors, ignore_gradients=True):
             self._launch, self._scratch = operation.run(prepare, GIVEN, fields)
             self._snapshot = Snapshot(self._tensors)
             # A captured graph goes on using the old memory of a tensor that is given new.
             self._storages = [tensor.untyped_storage() for tensor in self._tensors]
 
     def run(self) -> Any:
-        if self._launch is None or is_compiling():
+        if is_compiling():
             self._operation.write(self._outputs, self._inputs)
-        elif self._has_arrays:
-            call_with_arrays(self._launch, GIVEN, None, first_array(self._tensors))
-        elif self._snapshot.is_current():
+        elif self._tensors and self._launch is not None and self._snapshot.is_current():
             self._launch(GIVEN, None, self._tensors[0])
-            mark_written(self._outputs)
+            if isinstance(self._snapshot, Snapshot):
+                mark_written(self._outputs)
         else:
+            self._operation.refusals.check_memory(self._outputs + self._inputs)
             self._operation.write(self._outputs, self._inputs)
         return self._operation.declaration.results.pack(*self._outputs)
 

@@ -15,6 +15,7 @@ from octile._runtime.arrays import leaves
 from octile._runtime.declaration import Declaration
 from octile._runtime.gradients import needs_gradient, results_without_gradient
 from octile._runtime.kinds import Fields
+from octile._runtime.refusals import Refusals
 from octile._runtime.visibility import is_compiling, is_plain, mark_written
 
 _library = torch.library.Library("octile", "FRAGMENT")
@@ -101,6 +102,7 @@ class TorchOps:
         declaration: Declaration,
         write: Callable[[Fields], None],
         compute: Callable[[object, Fields, bool], Fields],
+        refusals: Refusals,
     ) -> None:
         self._name, self._results = declaration.name, declaration.results
         self._write, self._compute = write, compute
@@ -119,7 +121,7 @@ class TorchOps:
             self._writing,
             "()",
             real=self._write_real,
-            fake=lambda *fields: None,
+            fake=lambda *fields: refusals.check_devices(fields),
             Autograd=self._write_under_autograd,
             ADInplaceOrView=self._write_with_new_version,
         )
@@ -134,7 +136,7 @@ class TorchOps:
             )
 
     def write(self, fields: Fields) -> None:
-        if self._has_list and torch._C._is_tracing():
+        if self._has_list and not is_compiling() and torch._C._is_tracing():
             raise RuntimeError(
                 f"{self._name}: torch.jit.trace drops a call that writes to a list of tensors; "
                 "leave out `out`, or use torch.export"

@@ -56,7 +56,10 @@ def _check_quotes(path: Path, rows: list[Row], delimiter: str) -> None:
     """A stray quote takes all that follows into its cell, up to the next quote or the end."""
     for number, _, lines in rows:
         counts = [sum(map(is_number, line.split(delimiter))) for line in lines]
-        hides_rows = sum(count >= _LEAST_NUMBERS_IN_A_ROW for count in counts) > 1
+        is_row = [count >= _LEAST_NUMBERS_IN_A_ROW for count in counts]
+        # A row's own numbers are on its first line or its last, beside the quoted cell.
+        hides_rows = sum(is_row) > 1 or any(is_row[1:-1])
+        hides_rows |= lines[0].lstrip().startswith("#") and any(is_row[1:])
         if hides_rows or _END in lines[1:]:
             raise ValueError(
                 f"{path}, line {number}: a quote is not closed, and hides what follows it; "

@@ -30,6 +30,8 @@ def _is_comment(cells: list[str]) -> bool:
 def _size(name: str, cell: str) -> int:
     if re.fullmatch(r"[1-9]\d{0,2}[.,]000", cell):
         raise ValueError(f"{name} is {cell!r}, which has two readings; write only its digits")
+    if re.fullmatch(r"0\d\d", cell):
+        raise ValueError(f"{name} is {cell!r}; is there a comma inside a number?")
     match = _WHOLE_NUMBER.fullmatch(cell)
     size = int(re.sub(r"\D", "", match["digits"])) if match else 0
     if size == 0:
