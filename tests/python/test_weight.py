@@ -82,7 +82,7 @@ def test_products_take_it_as_an_operand(device):
 
 WRITES = {
     "copy": lambda w, new: w.copy_(new),
-    "data": lambda w, new: setattr(w, "data", new.clone()),
+    "data": lambda w, new: setattr(w, "data", w.data.copy_(new)),
     "sum": lambda w, new: w.data.add_(new * 20),
     "product": lambda w, new: w.mul_(3),
     "rows": lambda w, new: w[100:].copy_(new[100:] * 20),
@@ -101,6 +101,30 @@ def test_any_write_gives_the_new_weight_in_the_same_memory(device, write):
         WRITES[write](weight, new)
     assert_near(layer(torch.eye(200)).T, values, ROUNDING)
     assert (layer.weight.e4m3.data_ptr(), layer.weight_scale_inv.data_ptr()) == memory
+
+
+def test_assigning_data_leaves_the_old_data_as_it_was(device):
+    (first, values), (second, others) = frozen(), frozen()
+    old, row = first.weight.data, first.weight[3]
+    first.weight.data = others.clone()
+    assert_near(first(torch.eye(200)).T, others, ROUNDING)
+    assert_same(row, values[3])
+    first.weight.data = old
+    first.weight.data, second.weight.data = second.weight.data, first.weight.data
+    assert_same(first.weight, others)
+    assert_same(second.weight, values)
+
+
+def test_misreading_a_weight_names_the_way_out():
+    (layer, _), plain = frozen(), torch.nn.Linear(200, 136, bias=False)
+    state = layer.state_dict()
+    with pytest.raises(RuntimeError, match=r"octile\.convert"):
+        plain.load_state_dict(state, strict=False)
+    with pytest.raises(NotImplementedError, match="named_parameters"):
+        state["weight"] + state["weight"]
+    plain.weight.data = layer.weight.data
+    with pytest.raises(RuntimeError, match="dequantize"):
+        plain(torch.ones(200))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -16,6 +16,11 @@ aten = torch.ops.aten
 
 Change = Callable[[Tensor], Tensor]
 
+_NO_MEMORY = (
+    "this is the `data` of an FP8 weight, whose values are not in memory; "
+    "use weight.dequantize() in its place, or save the layer's state_dict"
+)
+
 
 class Encoded(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -37,8 +42,8 @@ class Encoded(Tensor):
         raise NotImplementedError
 
     def _view(self, like: Tensor) -> "Encoded":
-        is_whole = _geometry(like) == _geometry(self)
-        return self._with_contents(lambda part: part) if is_whole else View(self, like)
+        alias = self._with_contents(lambda part: part)
+        return alias if _geometry(like) == _geometry(self) else View(alias, like)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -74,7 +79,11 @@ class Encoded(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        data = self.detach()
+        if not torch.compiler.is_compiling():  # `plain.data = weight.data` cannot be intercepted
+            storage = Tensor.untyped_storage(data)
+            torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_MEMORY)
+        return data
 
     @data.setter
     def data(self, values: Tensor) -> None:

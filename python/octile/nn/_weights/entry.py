@@ -9,11 +9,11 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from octile.nn._weights.encoded import aten, written_by
-from octile.nn._weights.format import as_bytes
+from octile.nn._weights.format import E4M3, as_bytes
 
 
 class StateEntry(Tensor):
-    """e4m3 data or e8m0 scales, in real memory, so that any serializer takes them.
+    """e4m3 data or their scales, in real memory, so that any serializer takes them.
 
     Loaders such as `torch.distributed.checkpoint` write into a state dict. Where an entry had to be
     a copy, `write_back` passes their writes on to the layer.
@@ -36,11 +36,10 @@ class StateEntry(Tensor):
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         written = [part for part in written_by(op, args, kwargs) if isinstance(part, StateEntry)]
-        if written and not _copies_bits(op, args):
-            raise RuntimeError(
-                f"{op._opname}: this entry of a state_dict is {written[0].dtype}, and means "
-                "nothing without the rest of its weight; pass new weights to load_state_dict"
-            )
+        if written and written[0].itemsize == 1 and not _copies_bits(op, args):
+            raise _refusal(op, written[0], "pass new weights to load_state_dict")
+        if op is aten.copy_.default and args[1].dtype == E4M3 and args[0].itemsize > 1:
+            raise _refusal(op, args[1], "call octile.convert on the model that loads it")
         plain_args, kwargs = tree_map_only(StateEntry, lambda entry: entry.plain, (args, kwargs))
         if op.is_view and (entry := args[0]) is not None:
             with torch.inference_mode(entry.is_inference()):
@@ -50,7 +49,12 @@ class StateEntry(Tensor):
             return StateEntry(op(*plain_args, **kwargs))
         if op._opname == "all_gather_into_tensor":
             return op(as_bytes(plain_args[0]), *plain_args[1:]).view(args[0].dtype)
-        result = op(*plain_args, **kwargs)
+        try:
+            result = op(*plain_args, **kwargs)
+        except NotImplementedError as error:  # torch has no arithmetic in e4m3
+            raise NotImplementedError(
+                f"{error}; for the real weights, use named_parameters() and not state_dict()"
+            ) from error
         for entry in written:
             if entry.write_back is not None:
                 entry.write_back()
@@ -59,17 +63,43 @@ class StateEntry(Tensor):
     def _view(self, view: Tensor) -> Tensor:
         return StateEntry(view, self.write_back) if view.dtype == self.dtype else view
 
+    # safetensors and accelerate take entries with one storage for tied, and refuse or drop them.
+    # So each expert's matrix reports only its own part of the stack's memory.
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._alone().untyped_storage()
+
+    def storage_offset(self) -> int | torch.SymInt:
+        return self._alone().storage_offset()
+
+    def _alone(self) -> Tensor:
+        plain, storage = self.plain, self.plain.untyped_storage()
+        if plain.is_meta or not plain.is_contiguous() or plain.nbytes in (0, storage.nbytes()):
+            return plain
+        start = plain.storage_offset() * plain.itemsize
+        return plain.new_empty(0).set_(storage[start : start + plain.nbytes]).view(plain.shape)
+
     def tolist(self) -> Any:
         return self.plain.tolist()
 
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.plain.numpy(force=force)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.plain.__reduce_ex__(protocol)
+        return self._alone().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.plain.clone()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.plain)
+
+
+def _refusal(op: OpOverload, entry: Tensor, way_out: str) -> RuntimeError:
+    return RuntimeError(
+        f"{op._opname}: this entry of a state_dict is {entry.dtype}, and means nothing without "
+        f"the rest of its weight; {way_out}"
+    )
 
 
 def _copies_bits(op: OpOverload, args: tuple[Any, ...]) -> bool:

@@ -41,6 +41,7 @@ class Matrices(NamedTuple):
     def entries(self, scales_dtype: torch.dtype) -> dict[str, Tensor]:
         entries: dict[str, Tensor] = {}
         scales = stored.scales_entry(self.format.matrices(self.like.scales), scales_dtype)
+        scales = scales if isinstance(scales, StateEntry) else StateEntry(scales)
         for (key, (data, _)), matrix_scales in zip(self.pairs().items(), scales, strict=True):
             entries[key], entries[key + SCALES] = StateEntry(data), matrix_scales
         return entries

@@ -43,8 +43,10 @@ def stored_form(format: Format, e4m3: Tensor, scales: Tensor) -> tuple[Tensor, T
     return format.restore(e4m3), scales.mT if format.transposed else scales
 
 
-def scales_entry(scales: Tensor, dtype: torch.dtype) -> Tensor:
+def scales_entry(scales: Tensor, dtype: torch.dtype, apart: bool = False) -> Tensor:
+    """The scales of data that were copied must be `apart` too, or only they would stay current."""
     entry = (narrowed(scales, E8M0) if dtype.itemsize == 1 else scales).contiguous()
+    entry = entry.clone() if apart else entry
     return scales if entry is scales else StateEntry(entry, lambda: scales.copy_(entry.float()))
 
 
@@ -55,7 +57,8 @@ def whole_entries(key: str, weight: Tensor, scales_dtype: torch.dtype) -> dict[s
     entry = StateEntry(copy := data.contiguous())
     if not held.format.is_arranged:
         entry.write_back = lambda: held.e4m3.copy_(held.format.arrange(copy))
-    return {key: placed_like(weight, entry), key + SCALES: scales_entry(scales, scales_dtype)}
+    multipliers = scales_entry(scales, scales_dtype, apart=copy is not data)
+    return {key: placed_like(weight, entry), key + SCALES: multipliers}
 
 
 def check_types(call: str, key: str, weight: Tensor, scales: Tensor | None) -> None:

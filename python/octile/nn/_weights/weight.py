@@ -145,12 +145,12 @@ class Fp8Weight(BlockScaled):
                 f"data: got {values.dtype} {list(values.shape)} for an FP8 weight of shape "
                 f"{list(self.shape)}; assign the layer a new Parameter, or use load_state_dict"
             )
+        # As in torch, the old memory is left as it is, for whoever has kept the old `data`.
         new: Any = values if self._is_cut_like(values) else self._updated(values.clone())
-        if new.device == self.device:
-            self._copy_bits(new)
-            new = self._holding(self.e4m3, self.scales, new.dtype)
-        if (new.device, new.dtype) != (self.device, self.dtype):
-            torch.utils.swap_tensors(self, Fp8Weight(new))
+        if (new.device, new.dtype) == (self.device, self.dtype):
+            self.e4m3, self.scales = new.e4m3, new.scales
+        else:
+            torch.utils.swap_tensors(self, self._holding(new.e4m3, new.scales, new.dtype))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
