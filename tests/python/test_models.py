@@ -331,3 +331,33 @@ def test_trainer_takes_a_frozen_model_only_with_adapters(tmp_path):
         before = logits(trained.eval())
         transformers.Trainer(trained, arguments, train_dataset=rows).train()
         assert not torch.equal(logits(trained.eval()), before)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_savers_that_look_for_tied_weights_keep_every_expert(device, tmp_path, family):
+    from accelerate.utils import save
+    from safetensors.torch import load_file, save_model
+
+    model = convert(tiny_model(family))
+    state = model.state_dict()
+    save_model(model, tmp_path / "first")
+    save(model.state_dict(), tmp_path / "second", safe_serialization=True)
+    torch.save(state, tmp_path / "third")
+    for name in ("first", "second"):
+        assert_same_bits(load_file(tmp_path / name, device=str(model.device)), state)
+    assert_same_bits(torch.load(tmp_path / "third"), state)
+
+
+def test_an_earlier_state_dict_of_transposed_weights_stays_whole(device):
+    model = convert(tiny_model("gpt2", num_hidden_layers=1, hidden_size=128))
+    layer = model.transformer.h[0].attn.c_proj
+    state, values = layer.state_dict(), layer.weight.clone()
+    layer.weight.mul_(3)
+    layer.load_state_dict(state)
+    assert_same(layer.weight, values)
+
+
+def test_a_plain_model_from_a_converted_one_s_config_is_saved_as_plain(device, tmp_path):
+    model = convert(tiny_model("llama", num_hidden_layers=1))
+    type(model)(model.config).save_pretrained(tmp_path)
+    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())

@@ -29,6 +29,10 @@ _COMPRESSED_WEIGHTS = {
 }
 
 
+class Description(dict[str, Any]):
+    """One that Octile wrote. Another model may be built from the config that has it."""
+
+
 class Source(NamedTuple):
     """The checkpoint that a model came from. Its description holds while the same weights do."""
 
@@ -94,7 +98,7 @@ def describe_in(config: Any, model: Any) -> None:
         stated.setdefault("scale_fmt", "ue8m0")
     listed = stated.get("modules_to_not_convert") or stated.get("ignored_layers") or []
     others = list(dict.fromkeys([*listed, *_plain_modules(model)]))
-    config.quantization_config = {**stated, **_FORMAT, "modules_to_not_convert": others}
+    config.quantization_config = Description(stated | _FORMAT, modules_to_not_convert=others)
     # The same flag may also tie embeddings to each other, and those are stored only once.
     tied, keys = getattr(model, "all_tied_weights_keys", {}), fp8_keys(model)
     if tied and tied.keys() <= keys and keys.isdisjoint(tied.values()):

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -75,6 +76,12 @@ def _read_config(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, A
     config = options.pop("config", None)
     if isinstance(config, transformers.PreTrainedConfig):
         return copy.deepcopy(config), options
+    folder = Path(config or source, options.get("subfolder") or "")
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise ValueError(
+            f"{CALL}: {folder} holds only an adapter; load its base model, "
+            "and then call load_adapter or peft.PeftModel.from_pretrained"
+        )
     kept = {name: options[name] for name in (*_FOR_BOTH, *_FOR_MODEL) if name in options}
     offered = {name: value for name, value in options.items() if name not in _FOR_MODEL}
     config, rest = transformers.AutoConfig.from_pretrained(

@@ -13,7 +13,7 @@ from typing import Any
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from octile.nn._transformers.description import METHOD, fp8_keys
+from octile.nn._transformers.description import METHOD, Description, fp8_keys
 from octile.nn._transformers.saving import save
 
 
@@ -25,7 +25,8 @@ def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         saves_adapters_only = getattr(model, "_hf_peft_config_loaded", False)
-        if saves_adapters_only or not (is_described(model) or fp8_keys(model)):
+        inherits = isinstance(getattr(model.config, "quantization_config", None), Description)
+        if saves_adapters_only or not (is_described(model) or inherits or fp8_keys(model)):
             return original(model, *args, **kwargs)
         return save(original, inspect.signature(original).bind(model, *args, **kwargs))
 
