@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from octile import convert, nn
-from support import assert_near, assert_same
+from support import assert_near, assert_same, assert_same_bits
 
 peft = pytest.importorskip("peft")
 
@@ -110,3 +110,51 @@ def test_adapters_are_saved_apart_and_load_onto_a_checkpoint(device, tmp_path):
     with torch.device("cpu"):
         loaded.load_adapter(tmp_path / "adapter")
     assert_same(logits(loaded), logits(model))
+
+
+@either_order
+@pytest.mark.parametrize(
+    ("family", "targets"), [("llama", {}), ("llama", {"use_dora": True}), ("qwen3_moe", ON_EXPERTS)]
+)
+def test_unmerging_gives_the_base_weights_their_bits_back(device, family, targets, converts_first):
+    config = peft.LoraConfig(init_lora_weights=False, **targets)
+    model, _ = adapted_pair(family, config, converts_first)
+    before = copy.deepcopy(model.state_dict())
+    for _ in range(2):
+        model.merge_adapter()
+        model.unmerge_adapter()
+    assert_same_bits(model.state_dict(), before)
+
+
+def test_unmerging_keeps_a_change_that_was_made_since_the_merge(device):
+    model, _ = adapted_pair("llama", peft.LoraConfig(), converts_first=True)
+    weight = model.get_decoder().layers[0].self_attn.q_proj.weight
+    model.merge_adapter()
+    values = weight.mul_(2).clone()
+    model.unmerge_adapter()
+    assert_same(weight, values)
+
+
+@either_order
+def test_modules_to_save_train_and_reload(device, tmp_path, converts_first):
+    config = peft.LoraConfig(modules_to_save=["mlp"])
+    model, plain = adapted_pair("llama", config, converts_first)
+    fresh = copy.deepcopy(model)
+    assert trained_names(model) == trained_names(plain)
+    assert gain_from_training(model, 1e-3) == pytest.approx(
+        gain_from_training(plain, 1e-3), rel=0.2
+    )
+    model.save_pretrained(tmp_path)
+    fresh.load_adapter(tmp_path, "default")
+    assert_same(logits(fresh), logits(model))
+    with pytest.raises(ValueError, match="load_adapter"):
+        nn.from_pretrained(tmp_path)
+
+
+def test_adapters_on_experts_compile(device):
+    torch.compiler.reset()
+    config = peft.LoraConfig(init_lora_weights=False, **ON_EXPERTS)
+    model, _ = adapted_pair("qwen3_moe", config, converts_first=True)
+    expected = logits(model)
+    assert_same(logits(torch.compile(model, backend="aot_eager")), expected)
+    assert_same(logits(model), expected)

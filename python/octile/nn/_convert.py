@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from octile.nn._adopt import adopt, formats_of
 from octile.nn._layer import Layer, on_freeze
+from octile.nn._peft import serve_wrappers
 from octile.nn._selection import Filter, choose
 from octile.nn._transformers import is_supported, unsupported
 from octile.nn._weights.distributed import refresh_fsdp
@@ -67,6 +68,7 @@ def convert(
     layers = _adopt_all(model, list(chosen.values()))
     _change_weights(layers, Layer._thaw if trainable else Layer._freeze)
     _leave_fused_paths(model)
+    serve_wrappers(model)
     refresh_fsdp(model)
     if integration:
         integration.describe(model)

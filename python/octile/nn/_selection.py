@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from octile.nn._adopt import formats_of, obstacle
 from octile.nn._layer import Layer
+from octile.nn._peft import trains_a_copy
 
 Filter = Callable[[str, Module], bool]
 
@@ -83,9 +84,10 @@ def _matrix_elements(module: Module) -> int:
 
 
 def _adapters(model: Module) -> Iterator[Module]:
-    """What PEFT has added, to be trained."""
+    """What PEFT has added, to be trained, and the originals of the modules that it has copied."""
     for parent in model.modules():
         names = ("prompt_encoder", *getattr(parent, "adapter_layer_names", ()))
+        names += ("original_module",) if trains_a_copy(parent) else ()
         for name, child in parent.named_children():
             if name in names or name in getattr(parent, "other_param_names", ()):
                 yield from child.modules()
