@@ -51,7 +51,7 @@ def calls_of_changing_shape(device):
         x, a = torch.randn(64, 128).bfloat16(), per_row(64, 128)
         b, experts, down = per_block(128, 128), per_block(2, 16, 128), per_block(2, 128, 8)
         ids, mix = torch.randint(0, 2, (64, 2)).int(), torch.rand(64, 2)
-        ends = int32([1, 64])
+        ends = int32([0, 64])
     views = [(x[:m], (a[0][:m], a[1][:m]), ids[:m], mix[:m], ids[:m, 0]) for m in range(1, 65)]
     weights = [(b[0][:n], b[1]) for n in range(1, 129)]
 

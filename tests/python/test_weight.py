@@ -254,3 +254,15 @@ def test_moving_a_model_keeps_shared_weights_shared(device):
     torch.nn.Sequential(first, second).to("cpu", torch.bfloat16)
     assert first.weight is second.weight
     assert (first.weight.dtype, first.weight.e4m3.device.type) == (torch.bfloat16, "cpu")
+
+
+def test_an_earlier_state_dict_with_e8m0_scales_follows_the_layer(device):
+    layer = nn.Linear(256, 128, bias=False, trainable=False)
+    data, scales = octile.quantize(torch.randn(128, 256), block=(128, 128), power_of_two=True)
+    layer.load_state_dict({"weight": data, "weight_scale_inv": scales.to(E8M0)})
+    earlier = layer.state_dict()
+    layer.load_state_dict({"weight": data, "weight_scale_inv": (4 * scales).to(E8M0)})
+    assert_same_bits(earlier, layer.state_dict())
+    layer.load_state_dict({"weight": data, "weight_scale_inv": 3 * scales})
+    with pytest.raises(RuntimeError, match="out of date"):
+        earlier["weight_scale_inv"].float()

@@ -11,23 +11,34 @@ from torch.utils._pytree import tree_map_only
 from octile.nn._weights.encoded import aten, written_by
 from octile.nn._weights.format import E4M3, as_bytes
 
+_Action = Callable[[], object]
+
 
 class StateEntry(Tensor):
     """e4m3 data or their scales, in real memory, so that any serializer takes them.
 
     Loaders such as `torch.distributed.checkpoint` write into a state dict. Where an entry had to be
-    a copy, `write_back` passes their writes on to the layer.
+    a copy, `write_back` passes their writes on to the layer, and `refresh` fetches the layer's.
     """
 
-    plain: Tensor
-    write_back: Callable[[], object] | None
+    _plain: Tensor
+    write_back: _Action | None
+    refresh: _Action | None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, plain: Tensor, write_back: Callable[[], object] | None = None) -> "StateEntry":
+    def __new__(
+        cls, plain: Tensor, write_back: _Action | None = None, refresh: _Action | None = None
+    ) -> "StateEntry":
         entry = Tensor._make_subclass(cls, plain)
-        entry.plain, entry.write_back = plain, write_back
+        entry._plain, entry.write_back, entry.refresh = plain, write_back, refresh
         return entry
+
+    @property
+    def plain(self) -> Tensor:
+        if self.refresh is not None:
+            self.refresh()
+        return self._plain
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -61,7 +72,7 @@ class StateEntry(Tensor):
         return args[0] if written and isinstance(result, Tensor) else result
 
     def _view(self, view: Tensor) -> Tensor:
-        return StateEntry(view, self.write_back) if view.dtype == self.dtype else view
+        return StateEntry(view, self.write_back, self.refresh) if view.dtype == self.dtype else view
 
     # safetensors and accelerate take entries with one storage for tied, and refuse or drop them.
     # So each expert's matrix reports only its own part of the stack's memory.

@@ -1,5 +1,6 @@
 """A weight as checkpoints store it: in a plain type, or as e4m3 with `<name>_scale_inv`."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -47,7 +48,31 @@ def scales_entry(scales: Tensor, dtype: torch.dtype, apart: bool = False) -> Ten
     """The scales of data that were copied must be `apart` too, or only they would stay current."""
     entry = (narrowed(scales, E8M0) if dtype.itemsize == 1 else scales).contiguous()
     entry = entry.clone() if apart else entry
-    return scales if entry is scales else StateEntry(entry, lambda: scales.copy_(entry.float()))
+    if entry is scales:
+        return scales
+    refresh = None if apart or scales.is_meta else _following(entry, scales)
+    return StateEntry(entry, lambda: scales.copy_(entry.float()), refresh)
+
+
+def _following(copy: Tensor, scales: Tensor) -> Callable[[], None]:
+    """The data's entry is the layer's own memory, so a copy of its scales must change with it."""
+    seen = None if scales.is_inference() else scales._version
+
+    def refresh() -> None:
+        nonlocal seen
+        if seen is not None and seen == scales._version:
+            return
+        current = narrowed(scales, copy.dtype)
+        if current.dtype != copy.dtype:
+            raise RuntimeError(
+                "this state_dict is out of date: its layer has since loaded scales that are not "
+                f"{copy.dtype}; call state_dict() again"
+            )
+        with torch.inference_mode(copy.is_inference()):
+            copy.copy_(current)
+        seen = None if seen is None else scales._version
+
+    return refresh
 
 
 def whole_entries(key: str, weight: Tensor, scales_dtype: torch.dtype) -> dict[str, Tensor]:
