@@ -48,6 +48,7 @@ class BlockScaled(Encoded):
     def _copy_bits(self, other: "BlockScaled") -> None:
         self.e4m3.copy_(other.e4m3)
         self.scales.copy_(other.scales)
+        torch.autograd.graph.increment_version(self.scales)  # which a dispatched write does not
 
     def _is_cut_like(self, other: Any) -> bool:
         is_alike = type(other) is type(self) and other.shape == self.shape
