@@ -2,6 +2,7 @@
 #pragma once
 
 #include "octile/error.h"
+#include "octile/fused.h"
 #include "octile/gemm.h"
 #include "octile/gemm_list.h"
 #include "octile/info.h"

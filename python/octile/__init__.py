@@ -6,6 +6,7 @@ import typing as _typing
 from octile._operands import Gate as Gate
 from octile._operands import Quantized as Quantized
 from octile._operands import RoutedTokens as RoutedTokens
+from octile._ops.fused import *  # noqa: F403
 from octile._ops.gemm import *  # noqa: F403
 from octile._ops.gemm_list import *  # noqa: F403
 from octile._ops.moe import *  # noqa: F403

@@ -35,6 +35,9 @@ class Gate(NamedTuple):
     quantized_apart: bool | None = None
 
 
+SWIGLU = Gate()
+
+
 class RoutedTokens(NamedTuple):
     """Tokens sorted by expert, with a row for each of their choices."""
 

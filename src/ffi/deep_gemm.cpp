@@ -172,6 +172,13 @@ Reply finish(const Arguments& args, const Job& job, const Options& options) {
   return options.compile_mode ? Reply{} : asking_for(kCopyC);
 }
 
+/// Its tokens lie along K, so batch invariance would promise nothing, and rule out the best
+/// kernels.
+bool is_weight_gradient(const Problem& problem) {
+  return problem.weight_scales.differ_within_block() && problem.output.accumulate &&
+         problem.output.values.dtype == DType::kFloat32;
+}
+
 Reply run_grouped_over_m(Arguments& args, Routing routing, Name expected_rows) {
   const auto [a, b] = read_operands(args, read_layout(args));
   const TensorView d = args.result("out");
@@ -238,14 +245,15 @@ OCTILE_OPERATION(fp8_gemm) {
   const auto [a, b] = read_operands(args, layout);
   check_rank(args.checker(), layout, "d", d);
   move_to_end(d, layout.d);
-  const Options options = read_options(args, needs_copy);
-  return finish(args, validate_gemm(a, b, d, options), options);
+  Options options = read_options(args, needs_copy);
+  const DenseProduct dense = validate_gemm(a, b, d, options);
+  if (is_weight_gradient(dense.first.problem)) options.batch_invariant = false;
+  return finish(args, dense, options);
 }
 
 OCTILE_OPERATION(fp8_gemm_contiguous) {
   const bool has_ends = args.get<bool>("use_psum_layout");
-  // With an expert for each row DeepGEMM writes the padding whatever it is told, and callers read
-  // it.
+  // With m_indices, DeepGEMM writes the padding whatever it is told, and callers read it.
   const bool zero_padding = args.get<bool>("ensure_zero_padding") || !has_ends;
   const Routing routing{.kind = has_ends ? Routing::Kind::kOffsets : Routing::Kind::kIndices,
                         .values = args.tensor("grouped_layout"),
@@ -278,7 +286,8 @@ OCTILE_OPERATION(fp8_gemm_k_grouped) {
   const auto in_order = [&](const Passed& operand) {
     return is_flat ? Operand{operand.data, operand.scales} : operand.in_order();
   };
-  const Options options = read_options(args, needs_copy);
+  Options options = read_options(args, needs_copy);
+  options.batch_invariant = false;  // as for any weight gradient
   const Product product = validate_grouped_wgrad(in_order(a), in_order(b), lengths, d, options,
                                                  /*offsets_are_lengths=*/true);
   return finish(args, product, options);

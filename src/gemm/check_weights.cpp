@@ -1,47 +1,12 @@
 #include "gemm/check_weights.h"
 
-#include <cmath>
-#include <string>
 #include <utility>
 
 #include "check/views.h"
+#include "gemm/check_gate.h"
 
 namespace octile::detail {
 namespace {
-
-std::string activation_names() {
-  std::string names;
-  for_each_activation([&](EpilogueKind /*kind*/, const Activation& activation) {
-    names.append(names.empty() ? "" : ", ").append(activation.name);
-  });
-  return names;
-}
-
-/// Also sets the problem's epilogue.
-ActivationParams take_gate(const Checker& check, const Gate& gate, Problem& problem) {
-  const Activation* found = nullptr;
-  for_each_activation([&](EpilogueKind kind, const Activation& activation) {
-    if (gate.activation != activation.name) return;
-    found = &activation;
-    problem.epilogue = kind;
-  });
-  if (found == nullptr) {
-    check.fail("gate's activation is '", gate.activation, "'; it must be one of ",
-               activation_names());
-  }
-  if (!std::isfinite(gate.alpha) || !std::isfinite(gate.beta) || !(gate.limit > 0)) {
-    check.fail("gate has alpha = ", gate.alpha, ", beta = ", gate.beta, " and limit = ", gate.limit,
-               "; alpha and beta must be finite, and limit positive");
-  }
-  if (gate.alpha != 1 && !found->takes_alpha) {
-    check.fail("gate has alpha = ", gate.alpha, " but ", found->name,
-               " takes no alpha; leave it out");
-  }
-  if (gate.beta != 0 && !found->takes_beta) {
-    check.fail("gate has beta = ", gate.beta, " but ", found->name, " takes no beta; leave it out");
-  }
-  return {gate.alpha * found->alpha, found->cubic, gate.beta, gate.limit};
-}
 
 /// Whether gate and up, of `half_rows` each, have 128x128 blocks of their own.
 bool are_quantized_apart(const Checker& check, OperandNames names, const Operand& weights,
@@ -85,7 +50,8 @@ void take_weights(Checker& check, OperandNames names, const Operand& weights, Pr
 
 ActivationParams take_activated_weights(Checker& check, OperandNames names, const Operand& weights,
                                         const Gate& gate, Problem& problem) {
-  ActivationParams activation = take_gate(check, gate, problem);
+  auto [epilogue, activation] = check_gate(check, gate);
+  problem.epilogue = epilogue;
   if (parts_of(problem.epilogue) == 1) {
     take_weights(check, names, weights, problem);
     return activation;

@@ -4,13 +4,12 @@
 // of choices that come before it, and a warp simply counts them.
 #include "moe/kernels.h"
 #include "sm90/grid.cuh"
-#include "sm90/vec8.cuh"
+#include "sm90/quantize_vec8.cuh"
 
 namespace octile::detail {
 namespace {
 
 constexpr int kWarps = TokenPieces::kThreads / kWarpSize;
-constexpr int kLanesPerBlock = kBlock / kVecSize;
 constexpr int kBlocksPerPiece = TokenPieces::kCols / kBlock;
 
 /// Dropped choices sort last, as if they named one more expert.
@@ -67,22 +66,6 @@ OCTILE_DEVICE bool find_rows(const RouteParams& params, int token, bool records,
     if (records) sorting.rows[first_choice + slot] = rows.used[slot];
   }
   return has_unused;
-}
-
-/// Divides the block that 16 lanes hold by its scale, and returns that.
-OCTILE_DEVICE float divide_by_scale(const ScaleRule& rule, Vec8& values) {
-  uint32_t amax = 0;
-#pragma unroll
-  for (const float value : values) amax = greater(amax, magnitude_bits(value));
-#pragma unroll
-  for (int step = 1; step < kLanesPerBlock; step *= 2) {
-    amax = greater(amax, __shfl_xor_sync(kAllLanes, amax, step));
-  }
-  const float scale = rule.scale_for(amax);
-  const float inverse = 1.0F / scale;
-#pragma unroll
-  for (float& value : values) value *= inverse;
-  return scale;
 }
 
 OCTILE_DEVICE void store_data(const TokenRouting& job, const int* rows, int col, uint2 packed) {

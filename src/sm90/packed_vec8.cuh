@@ -27,6 +27,35 @@ class PackedVec8 {
     }
   }
 
+  /// Stores up to `count` of them, in any strides.
+  OCTILE_DEVICE void store(const Matrix& matrix, int64_t offset, int count) const {
+    Element* target = static_cast<Element*>(matrix.data) + offset;
+    if (count >= kVecSize && matrix.has_aligned_vec8s()) {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) {
+        reinterpret_cast<uint4*>(target)[i / 4] = reinterpret_cast<const uint4&>(words_[i]);
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i, target += matrix.col_stride) {
+      if (i < count) *target = static_cast<Element>(words_[i / kPerWord] >> (i % kPerWord * 16));
+    }
+  }
+
+  /// Adds in FP32, and rounds to kType.
+  OCTILE_DEVICE void add(const PackedVec8& other) {
+#pragma unroll
+    for (int i = 0; i < kVecSize; i += kPerWord) {
+      const float sum = (*this)[i] + other[i];
+      if constexpr (kPerWord == 1) {
+        words_[i] = __float_as_uint(sum);
+      } else {
+        words_[i / 2] = pack_pair<kType>(sum, (*this)[i + 1] + other[i + 1]);
+      }
+    }
+  }
+
   OCTILE_DEVICE float operator[](int i) const {
     if constexpr (kPerWord == 1) {
       return __uint_as_float(words_[i]);

@@ -62,13 +62,20 @@ def gated(sums, gate):
     limit = torch.inf if gate.limit is None else gate.limit
     if gate.activation == "relu2":
         return sums.clamp(0, limit) ** 2
-    g, u = sums.chunk(2, -1)
+    g, u = sums.tensor_split(2, -1)
     g, u = g.clamp(max=limit), u.clamp(-limit, limit)
     if gate.activation == "gelu_tanh":
         # 1 + tanh z, in a form that keeps its digits where z is very negative.
         z = (2 / torch.pi) ** 0.5 * (g + 0.044715 * g**3)
         return 0.5 * g * (2 / (1 + (-2 * z).exp())) * (u + gate.beta)
     return g * torch.sigmoid(gate.alpha * g) * (u + gate.beta)
+
+
+def rms_norm(x, weight, eps):
+    """Rounds where FP32 would, provided that the sum of squares is exact in it."""
+    mean = (x.double().square().sum(-1, keepdim=True) / x.shape[-1]).float()
+    root = (mean + torch.tensor(eps)).double().sqrt().float()
+    return x.float() * (1 / root.double()).float() * weight.float()
 
 
 def route(ids, experts):

@@ -74,6 +74,15 @@ def test_deterministic_algorithms_overrule_the_variable(device, monkeypatch):
         assert (planner.last_plan().k_splits == 1) == enabled
 
 
+@pytest.mark.parametrize("case", PRODUCTS)
+def test_only_weight_gradients_drop_batch_invariance(device, case):
+    function, make_arguments = PRODUCTS[case]
+    function(*make_arguments(7))
+    request, _ = planner.last_request()
+    adds_to_floats = request.output_bytes == 8 and request.weight_scales == 1
+    assert request.batch_invariant != (request.grouping == planner.K_OFFSETS or adds_to_floats)
+
+
 @pytest.mark.parametrize("gran_k", [128, 32])
 @pytest.mark.parametrize("kind", ["token", "block", "channel"])
 def test_pdl_reaches_the_casts(device, kind, gran_k):

@@ -30,6 +30,7 @@ CPP_FOLDERS = [
     "gemm/sm90",
     "gemm",
     "moe",
+    "fused",
     "ffi",
 ]
 PYTHON_PARTS = [

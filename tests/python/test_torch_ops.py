@@ -110,6 +110,24 @@ CASES = {
         octile.quantize_with_transpose,
         lambda m: (torch.randn(m + 256, 300),),
     ),
+    "norm": (
+        "rms_norm_quantize",
+        octile.rms_norm_quantize,
+        lambda m: (torch.randn(m, 300), torch.randn(300)),
+    ),
+    "add and norm": (
+        "add_rms_norm_quantize",
+        lambda x, residual, weight: octile.add_rms_norm_quantize(x, residual, weight, 1e-5),
+        lambda m: (torch.randn(m, 300), torch.randn(m, 300), torch.randn(300)),
+    ),
+    "add and norm in place": (
+        "add_rms_norm_quantize_out",
+        lambda x, weight, pair, residual: octile.add_rms_norm_quantize(
+            x, residual, weight, out=(pair, residual)
+        ),
+        lambda m: (torch.randn(m, 300), torch.randn(300), per_row(m, 300), torch.randn(m, 300)),
+    ),
+    "activation": ("gate_quantize", octile.gate_quantize, lambda m: (torch.randn(m, 600),)),
     "gated": (
         "gemm",
         lambda a, b: octile.gemm(a, b, gate=octile.Gate(1.702, 1.0, 7.0)),

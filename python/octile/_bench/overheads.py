@@ -59,9 +59,10 @@ def _host_times(device: torch.device) -> Iterator[str]:
 def _quantizers(device: torch.device) -> Iterator[str]:
     inputs = [torch.randn(_ROWS, _COLUMNS, device=device, dtype=torch.bfloat16) for _ in range(3)]
     ends = torch.linspace(_ROWS / 32 - 7, _ROWS, 32, device=device).int()
+    residual, weight = inputs[0].clone(), inputs[0][0].clone()
     kept: dict[int, object] = {}  # so that calls do not take turns on one output, inside L2
     # Each with the bytes that it moves for an element.
-    cases: dict[str, tuple[Callable[[Tensor], object], int]] = {
+    cases: dict[str, tuple[Callable[[Tensor], object], float]] = {
         "copy": (torch.clone, 4),
         "quantize 1x128": (octile.quantize, 3),
         "quantize 128x128": (lambda x: octile.quantize(x, (128, 128)), 3),
@@ -69,6 +70,9 @@ def _quantizers(device: torch.device) -> Iterator[str]:
         "with transpose 1x128": (octile.quantize_with_transpose, 4),
         "with transpose 128x128": (lambda x: octile.quantize_with_transpose(x, (128, 128)), 4),
         "with transpose, 32 groups": (lambda x: octile.quantize_with_transpose(x, offsets=ends), 4),
+        "RMSNorm": (lambda x: octile.rms_norm_quantize(x, weight), 3),
+        "add and RMSNorm": (lambda x: octile.add_rms_norm_quantize(x, residual, weight), 7),
+        "SwiGLU": (octile.gate_quantize, 2.5),
     }
 
     def batch(call: Callable[[Tensor], object]) -> Batch:

@@ -13,6 +13,10 @@ __all__ = ["gemm", "grouped_gemm", "grouped_wgrad"]
 _PARTS = activation_parts()
 
 
+def activated_columns(columns: int, gate: Gate) -> int:
+    return columns // _PARTS.get(gate.activation, 1)
+
+
 def refuse_accumulating(call: str, accumulate: bool) -> None:
     if accumulate:
         raise ValueError(f"{call}: accumulate is set but there is no out to add to; pass out")
@@ -29,7 +33,7 @@ def new_product(
     *leading, _ = tokens.shape
     columns = data_of(b).shape[-2]
     if gate is not None:
-        columns //= _PARTS.get(gate.activation, 1)
+        columns = activated_columns(columns, gate)
     if dtype is Quantized:
         return new_quantized(tokens, (*leading, columns), (1, BLOCK))
     if head_splits is None:

@@ -1,13 +1,11 @@
 """A whole layer of experts, and the two steps around its products."""
 
 from octile._frameworks import DType, Tensor, empty
-from octile._operands import BLOCK, Gate, Operand, RoutedTokens, data_of
+from octile._operands import BLOCK, SWIGLU, Gate, Operand, RoutedTokens, data_of
 from octile._ops.quantize import new_quantized
 from octile._runtime.operation import operation
 
 __all__ = ["moe", "moe_combine", "moe_route"]
-
-_SWIGLU = Gate()
 
 
 def _new_sums(like: Tensor, shape: tuple[int, ...], dtype: DType | None) -> Tensor:
@@ -25,7 +23,7 @@ def moe(
     topk_weights: Tensor,
     *,
     expert_map: Tensor | None = None,
-    gate: Gate = _SWIGLU,
+    gate: Gate = SWIGLU,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     out: Tensor | None = None,

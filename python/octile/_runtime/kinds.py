@@ -205,6 +205,9 @@ RESULTS: dict[object, Kind] = {
         pack=lambda data, scales=None: data if scales is None else Quantized(data, scales),
     ),
     tuple[Pair, Pair]: _parts(lambda *both: both, "two pairs", {"": _PAIR, ".transposed": _PAIR}),
+    tuple[Pair, Tensor]: _parts(
+        lambda *both: both, "a pair and a tensor", {"": _PAIR, ".sum": _TENSOR}
+    ),
     RoutedTokens: _parts(
         RoutedTokens, "a RoutedTokens", {".tokens": _PAIR, ".offsets": _TENSOR, ".rows": _TENSOR}
     ),

@@ -2,21 +2,16 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <vector>
 
 #include "core/lanes.h"
 #include "gemm/core/scheduler.h"
+#include "gemm/cpu/exact_math.h"
 #include "gemm/cpu/tile_product.h"
 #include "runtime/parallel.h"
 
 namespace octile::detail::cpu {
 namespace {
-
-struct ExactMath {
-  static float exp2(float value) { return std::exp2(value); }
-  static float reciprocal(float value) { return 1.0F / value; }
-};
 
 /// Sets `values` to one of a tile's rows, as it is to be stored but for any quantization.
 void finish_row(const Problem& problem, const ActivationParams& activation, const Tile& tile,

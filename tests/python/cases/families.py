@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import octile
-from cases import experts, operands, products, quantizers
+from cases import experts, fused, operands, products, quantizers
 from cases.case import Case
 from cases.memory import Memory
 from cases.operands import PLAIN_DTYPES, to_e4m3
@@ -88,6 +88,8 @@ _OTHERS = {
     "quantize_groups": (quantizers.transpose_groups, _SIZES, 200, torch.bfloat16),
     **{f"quantize_{_name(t)}": (quantizers.transpose, (130, 392), t) for t in PLAIN_DTYPES},
     "dequantize": (quantizers.dequantize, (130, 392)),
+    **{f"rms_norm_{_name(t)}": (fused.rms_norm, (3, 17000), t, True) for t in PLAIN_DTYPES},
+    **{f"gate_{_name(t)}": (fused.gate, (5, 392), t) for t in PLAIN_DTYPES},
     "route_tokens": (experts.route, 20, 4, 40, 392, torch.bfloat16),
     "sort_by_expert": (experts.route, 300, 8, 40, 136, E4M3),
     **{f"combine_{_name(t)}": (experts.combine, 20, 11, 50, 392, t) for t in PLAIN_DTYPES},

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from cases import experts, products, quantizers
+from cases import experts, fused, products, quantizers
 from cases.draw import PlainDraw
 from oracle import E4M3
 
@@ -60,6 +60,9 @@ _BUILDERS = {
     "transpose": lambda draw, groups, m, n, k: quantizers.transpose(draw, (groups, m, k), BF16),
     "transpose_groups": _transpose_groups,
     "dequantize": lambda draw, groups, m, n, k: quantizers.dequantize(draw, (groups, m, k)),
+    "rms_norm": lambda draw, groups, m, n, k: fused.rms_norm(draw, (groups, m, k), BF16, False),
+    "add_rms_norm": lambda draw, groups, m, n, k: fused.rms_norm(draw, (groups, m, k), BF16, True),
+    "gate_quantize": lambda draw, groups, m, n, k: fused.gate(draw, (groups, m, k), BF16),
 }
 
 OPERATIONS, PRODUCTS, SCALED_PRODUCTS = list(_BUILDERS), list(_PRODUCTS), list(_SCALED_PRODUCTS)

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from cases import experts, products, quantizers
+from cases import experts, fused, products, quantizers
 from cases.draw import Draw
 from cases.operands import PLAIN_DTYPES
 from oracle import E4M3
@@ -120,6 +120,19 @@ def _dequantize(draw):
     return quantizers.dequantize(draw, _shape(draw, _leading(draw)))
 
 
+def _fused(draw):
+    def elements_of(rows, k):
+        return 6 * rows * (k + 128)
+
+    rows, k = _sizes(draw, elements_of, *draw.pick((600, 2500), (12, 40000)))
+    leading = _leading(draw)[:1]
+    shape = (k,) if draw.chance(0.05) else (*leading, -(-rows // math.prod(leading)), k)
+    dtype = draw.pick(*PLAIN_DTYPES)
+    if draw.chance(0.4):
+        return fused.gate(draw, shape, dtype)
+    return fused.rms_norm(draw, shape, dtype, adds=draw.chance(0.6))
+
+
 def _choice_sizes(draw, most_targets):
     def elements_of(tokens, top_k, targets, hidden):
         return 2 * (tokens * (top_k + 1) + targets) * (hidden + 8)
@@ -146,7 +159,7 @@ def _layer(draw):
 _GROUPED = [functools.partial(_grouped, routing) for routing in products.ROUTINGS]
 _PLANNED = [_dense, _dense, _batched, *_GROUPED, _wgrad, _list] * 2
 # The layer's two products have no plan in common, so none can be forced.
-_UNPLANNED = [_quantize, _transpose, _dequantize, _route, _combine, _layer, _layer]
+_UNPLANNED = [_quantize, _transpose, _dequantize, _fused, _route, _combine, _layer, _layer]
 
 
 def random_case(seed):

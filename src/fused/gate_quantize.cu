@@ -1,0 +1,120 @@
+// gate_quantize: an epilogue's activation, for a product that was stored without one.
+#include <vector>
+
+#include "fused/row_output.cuh"
+#include "gemm/check_gate.h"
+#include "gemm/cpu/exact_math.h"
+#include "runtime/gpu.h"
+#include "runtime/parallel.h"
+#include "sm90/grid.cuh"
+
+namespace octile {
+namespace detail {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBlocksPerCta = kThreads / kLanesPerBlock;
+
+struct Gating {
+  RowOutput out;
+  CheckedGate gate;
+  Matrix parts[2];  // the gates and any ups
+
+  [[nodiscard]] OCTILE_PORTABLE int blocks_per_row() const { return ceil_div(out.cols, kBlock); }
+};
+
+/// Blocks are numbered through all rows, so that short rows fill the CTAs too.
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 4)
+    gate_quantize_kernel(const __grid_constant__ Gating job, bool pdl) {
+  const unsigned block = blockIdx.x * kBlocksPerCta + threadIdx.x / kLanesPerBlock;
+  const unsigned row = block / job.blocks_per_row();
+  const Row at = job.out.locate(row);
+  const int col = static_cast<int>((block - row * job.blocks_per_row()) * kBlock +
+                                   threadIdx.x % kLanesPerBlock * kVecSize);
+  const int count = row < job.out.all_rows() ? job.out.cols - col : 0;
+  wait_for_previous_kernel();
+  let_next_kernel_start(pdl);
+
+  Vec8 values;
+  Epilogues::with(job.gate.epilogue, [&]<class Epilogue>(Epilogue /*epilogue*/) {
+    PackedVec8<kType> parts[Epilogue::kParts];
+#pragma unroll
+    for (int part = 0; part < Epilogue::kParts; ++part) {
+      parts[part] = load_packed<kType>(job.parts[part], at, col, count);
+    }
+    float inputs[Epilogue::kParts * kVecSize];
+#pragma unroll
+    for (int i = 0; i < Epilogue::kParts * kVecSize; ++i)
+      inputs[i] = parts[i / kVecSize][i % kVecSize];
+    Epilogue::template apply<QuickMath, kVecSize>(job.gate.params, inputs);
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) values[i] = inputs[i];
+  });
+  job.out.store(at, col, count, values);
+}
+
+const KernelPerType<Gating> kGateQuantizeKernels{
+    register_kernel(gate_quantize_kernel<DType::kBFloat16>),
+    register_kernel(gate_quantize_kernel<DType::kFloat16>),
+    register_kernel(gate_quantize_kernel<DType::kFloat32>)};
+
+template <class Epilogue>
+void activate_row(const Gating& job, Row at) {
+  std::vector<float> values(job.out.cols);
+  for (int col = 0; col < job.out.cols; ++col) {
+    float inputs[Epilogue::kParts];
+    for (int part = 0; part < Epilogue::kParts; ++part)
+      inputs[part] = job.parts[part].load(at.matrix, at.row, col);
+    Epilogue::template apply<cpu::ExactMath, 1>(job.gate.params, inputs);
+    values[col] = inputs[0];
+  }
+  job.out.store_row(at, values.data());
+}
+
+void gate_quantize_on_cpu(const Gating& job) {
+  const int rows = job.out.all_rows();
+  cpu::parallel_for(rows, cpu::kOperationsPerElement * rows * job.out.cols, [&](int64_t row) {
+    Epilogues::with(job.gate.epilogue, [&]<class Epilogue>(Epilogue /*epilogue*/) {
+      activate_row<Epilogue>(job, job.out.locate(row));
+    });
+  });
+}
+
+}  // namespace
+}  // namespace detail
+
+void gate_quantize(const TensorView& x, const Gate& gate, const Operand& out,
+                   const FusedOptions& options) {
+  using namespace detail;
+  Checker check("gate_quantize");
+  check_rows(check, x);
+  const CheckedGate checked = check_gate(check, gate);
+  const int parts = parts_of(checked.epilogue);
+  if (x.size(-1) % parts != 0) {
+    check.fail("x has shape ", ShapeOf{x},
+               "; it must have an even number of columns, the gates and then as many ups");
+  }
+  TensorView shape = x;
+  shape.shape[x.rank - 1] /= parts;
+  int64_t blocks = ceil_div(shape.size(-1), kBlock);
+  for (int axis = 0; axis < x.rank - 1; ++axis) blocks *= x.size(axis);
+  if (blocks > kMaxExtent) {
+    check.fail("the result has ", blocks, " blocks of 1 x 128, and at most ", kMaxExtent,
+               " are supported; split the call");
+  }
+  Gating job{{check, out, shape, options}, checked, {as_matrix(x), as_matrix(x)}};
+  check.all_apart({{"out", &out.data}, {"out's scales", &*out.scales}}, {{"x", &x}});
+  if (blocks == 0) return;
+
+  if (parts > 1) {
+    job.parts[1].data =
+        static_cast<uint8_t*>(x.data) + job.out.cols * x.stride(-1) * element_bytes(x.dtype);
+  }
+  if (!x.device.is_cuda()) return gate_quantize_on_cpu(job);
+  Gpu(x.device.index)
+      .launch(kGateQuantizeKernels[x.dtype], {ceil_div(blocks, kBlocksPerCta), kThreads}, job,
+              options);
+}
+
+}  // namespace octile
