@@ -4,11 +4,7 @@
 #include <array>
 #include <functional>
 
-#ifdef __x86_64__
-#define OCTILE_VECTORIZED [[gnu::target_clones("arch=x86-64-v3", "default")]]
-#else
-#define OCTILE_VECTORIZED
-#endif
+#include "runtime/vectorized.h"
 
 namespace octile::detail::cpu {
 namespace {

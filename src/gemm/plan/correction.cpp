@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/vectorized.h"
+
 namespace octile::detail {
 namespace {
 
@@ -22,8 +24,8 @@ struct Layer {
 #include "gemm/plan/correction_weights.inc"
 
 template <size_t kInputs, size_t kOutputs>
-std::array<float, kOutputs> through(const Layer<kInputs, kOutputs>& layer,
-                                    const std::array<float, kInputs>& inputs) {
+[[gnu::always_inline]] inline std::array<float, kOutputs> through(
+    const Layer<kInputs, kOutputs>& layer, const std::array<float, kInputs>& inputs) {
   std::array<float, kOutputs> outputs = layer.biases;
   for (size_t input = 0; input < kInputs; ++input) {
     if (inputs[input] == 0) continue;
@@ -38,13 +40,16 @@ auto rectified(auto values) {
   return values;
 }
 
+OCTILE_VECTORIZED float evaluate(const std::array<float, std::tuple_size_v<Features>>& inputs) {
+  return through(kLayer2, rectified(through(kLayer1, rectified(through(kLayer0, inputs)))))[0];
+}
+
 }  // namespace
 
 double correction(const Features& features) {
   std::array<float, std::tuple_size_v<Features>> inputs{};
   std::ranges::transform(features, inputs.begin(), &Feature::value);
-  const auto hidden = rectified(through(kLayer1, rectified(through(kLayer0, inputs))));
-  return std::exp(std::tanh(through(kLayer2, hidden)[0]));
+  return std::exp(std::tanh(evaluate(inputs)));
 }
 
 }  // namespace octile::detail
