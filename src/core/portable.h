@@ -1,4 +1,4 @@
-// What lets the rest of core/ compile for both the CPU and the GPU.
+// What lets code compile for both the CPU and the GPU.
 #pragma once
 
 #include <cstdint>

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "ffi/options.h"
-#include "gemm/check.h"
+#include "gemm/check/products.h"
 
 namespace octile::detail {
 namespace {

@@ -2,7 +2,7 @@
 #include "octile/info.h"
 
 #include "ffi/containers.h"
-#include "gemm/check.h"
+#include "gemm/check/products.h"
 #include "octile/moe.h"
 
 namespace octile::detail {

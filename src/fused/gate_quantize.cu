@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "fused/row_output.cuh"
-#include "gemm/check_gate.h"
+#include "gemm/check/gate.h"
 #include "gemm/cpu/exact_math.h"
 #include "runtime/gpu.h"
 #include "runtime/parallel.h"

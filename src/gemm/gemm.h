@@ -1,7 +1,7 @@
 // Runs validated products. The Python binding comes in here, so that it validates only once.
 #pragma once
 
-#include "gemm/check.h"
+#include "gemm/check/products.h"
 #include "runtime/scratch.h"
 
 namespace octile::detail {

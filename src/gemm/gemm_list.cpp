@@ -1,8 +1,8 @@
 // gemm_list and GemmList: check, plan, and hand over to a back end.
 #include "octile/gemm_list.h"
 
-#include "gemm/check.h"
-#include "gemm/check_list.h"
+#include "gemm/check/list.h"
+#include "gemm/check/products.h"
 #include "gemm/cpu/gemm.h"
 #include "gemm/select_plan.h"
 #include "gemm/sm90/launch_list.h"

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "gemm/check_weights.h"
+#include "gemm/check/weights.h"
 
 namespace octile::detail {
 namespace {

@@ -1,7 +1,7 @@
 // Checks the arguments of an expert layer and of its steps, and lowers them.
 #pragma once
 
-#include "gemm/check.h"
+#include "gemm/check/products.h"
 #include "moe/steps.h"
 #include "octile/moe.h"
 

@@ -28,6 +28,7 @@ Function* driver_function(const char* name) {
   void* address = nullptr;
   check(cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault),
         "load the driver");
+  if (address == nullptr) throw Error(std::string("the CUDA driver lacks ") + name + "; update it");
   return reinterpret_cast<Function*>(address);
 }
 

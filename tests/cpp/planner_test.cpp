@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "gemm/check.h"
+#include "gemm/check/products.h"
 #include "gemm/plan/legality.h"
 #include "gemm/select_plan.h"
 #include "support/random.h"

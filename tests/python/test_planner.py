@@ -113,5 +113,6 @@ def test_each_new_plan_is_logged_when_that_is_asked_for(monkeypatch):
     command = [sys.executable, "-B", "-c", textwrap.dedent(script)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     [line] = done.stderr.splitlines()
-    assert line.startswith(f"octile: dense groups=1 rows=5 cols=48 k_blocks=3 -> {done.stdout}, ")
+    request = "dense groups=1 rows=5 cols=48 k_blocks=3 output_bytes=4"
+    assert line.startswith(f"octile: {request} -> {done.stdout}, ")
     assert line.endswith("(estimated)")

@@ -22,6 +22,7 @@ CPP_FOLDERS = [
     "quantize",
     "gemm/epilogue",
     "gemm/core",
+    "gemm/check",
     "gemm/cpu",
     "gemm/plan",
     "gemm/tuning",

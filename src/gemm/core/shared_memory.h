@@ -29,7 +29,7 @@ struct alignas(kSwizzleBytes) Header {
   static constexpr int kTileSlots = 8;
 
   TileSlot tiles[kTileSlots];
-  Barrier output_slots_empty;         // with kForFeeder: the feeder has stored the last tile
+  Barrier output_slots_empty;         // with kForFeeder: the feeder has stored the previous tile
   Barrier inbox_full[kMaxMathWarps];  // the other CTAs' sums have reached this warp's inbox
 };
 

@@ -3,11 +3,11 @@
 //     kName         for descriptions of kernels and plans
 //     kParts        how many rows of weights go into an output column: 1, or 2 for gate and up
 //     kActivations  the values of `Gate::activation` that select it
-//     apply         turns `kParts` runs of `kCount` sums into `kCount` outputs, in place of the
-//     first
+//     apply         turns `kParts` runs of `kCount` sums into `kCount` outputs, in the first run
 //
-// `apply` runs after the bias, on a thread's registers or on the CPU. `Math` supplies the functions
-// that the two compute differently. The kernels, the planner and the checks all follow `Epilogues`.
+// `apply` runs after the bias, on a thread's registers or on the CPU. `Math` has the two functions
+// that those compute differently: `exp2` and `reciprocal`. The kernels, the planner and the checks
+// all follow `Epilogues`.
 #pragma once
 
 #include "gemm/epilogue/gated.h"

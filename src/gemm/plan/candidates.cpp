@@ -34,7 +34,8 @@ void fill_with_stages(Plan& plan, const PlanRequest& request, int budget_bytes) 
   plan.stages = 0;
   plan.stages =
       std::min((budget_bytes - plan.shared().total_bytes) / kStageBytes[plan.kernel], kMaxStages);
-  // With an even count, a block is asked for right after the one that it was fetched with.
+  // With fetch_ahead, L2 fetches K blocks in pairs. An even number of stages lets the loader ask
+  // for the second of a pair right after the first, before L2 can evict it.
   if (plan.fetch_ahead && plan.streaming_rows > 0 && plan.stages > 3) plan.stages &= ~1;
   if (has_one_round(plan, request)) {
     const int k_blocks = ceil_div(request.k_blocks, plan.cluster.k_splits);

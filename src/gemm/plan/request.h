@@ -14,7 +14,7 @@ namespace octile::detail {
 enum class WeightScales : int {
   kPerBlock,
   kPerRow,
-  kInShortRuns,  // in blocks, but up starts on no multiple of kLongScaleRun
+  kInShortRuns,  // in blocks, where up's first row is not a multiple of kLongScaleRun
 };
 
 /// Everything that a plan depends on.

@@ -48,8 +48,9 @@ void launch(const Gpu& gpu, Product product, const PlanRequest& request,
   params.groups.is_sorted = request.sorts_groups();
   params.activation = product.activation;
   params.constant_routing = product.has_ready_weights_and_routing;
+  const bool are_weights_copied = setup.repacks.weights || setup.unflattenings;
   params.constant_weights =
-      (options.constant_weights || product.has_ready_weights_and_routing) && !setup.repacks.weights;
+      (options.constant_weights || product.has_ready_weights_and_routing) && !are_weights_copied;
   setup.launch(gpu, options);
   launch_gemm(gpu, params, selected, options);
 }

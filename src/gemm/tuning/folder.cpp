@@ -5,9 +5,9 @@
 #include <cstdlib>
 #include <utility>
 
+#include "gemm/tuning/files.h"
 #include "octile/error.h"
 #include "octile/info.h"
-#include "runtime/files.h"
 #include "runtime/sources.h"
 
 namespace octile::detail {

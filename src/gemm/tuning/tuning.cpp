@@ -6,9 +6,9 @@
 #include <set>
 #include <utility>
 
+#include "gemm/tuning/files.h"
 #include "gemm/tuning/folder.h"
 #include "octile/error.h"
-#include "runtime/files.h"
 #include "runtime/gpu.h"
 
 namespace octile::detail {

@@ -108,7 +108,7 @@ def layer(draw, tokens, top_k, experts, hidden, width, dtype):
     rule = draw.pick(
         {"amax_floor": 1e-4, "power_of_two": True}, {"amax_floor": 28.0, "power_of_two": False}
     )
-    epilogue = draw.pick("gated", "gated", "relu2")
+    epilogue = draw.pick("gated", *operands.ACTIVATING)
     gate_up, plain_gate_up, gate = operands.activated_weights(
         draw, epilogue, experts, width, hidden
     )

@@ -7,6 +7,9 @@ import oracle
 from oracle import E4M3, blocks
 from support import BILINEAR, SQUARED_RELU
 
+# For each, a gate under which it has exact results.
+UNGATED_EPILOGUES = {"plain": None, "relu2": SQUARED_RELU}
+ACTIVATING = ["gated", *(name for name in UNGATED_EPILOGUES if name != "plain")]
 PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 BAD_IDS = (-1, -7, 2**31 - 1, -(2**31))
 _E4M3_BYTES = torch.arange(-3, 4).to(E4M3).view(torch.uint8).numpy()
@@ -40,7 +43,7 @@ def activated_weights(draw, epilogue, *shape, usual_block_rows=128):
     *leading, n, k = shape
     if epilogue != "gated":
         pair = operand(draw, *shape, usual_block_rows=usual_block_rows)
-        return pair, pair, SQUARED_RELU if epilogue == "relu2" else None
+        return pair, pair, UNGATED_EPILOGUES[epilogue]
     pair = operand(draw, *leading, 2 * n, k, usual_block_rows=usual_block_rows)
     if usual_block_rows == 1 or not draw.chance(0.3):
         return pair, pair, BILINEAR

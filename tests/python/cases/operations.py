@@ -6,6 +6,7 @@ import torch
 
 from cases import experts, fused, products, quantizers
 from cases.draw import PlainDraw
+from cases.operands import ACTIVATING
 from oracle import E4M3
 
 BF16 = torch.bfloat16
@@ -44,7 +45,7 @@ _UNGATED = {"dense": _dense, "batched": products.batched, **_ROUTED}
 _GEMMS = {
     **_UNGATED,
     **{f"gated_{name}": partial(build, epilogue="gated") for name, build in _UNGATED.items()},
-    "relu2_dense": partial(_dense, epilogue="relu2"),
+    **{f"{name}_dense": partial(_dense, epilogue=name) for name in ACTIVATING},
     "wgrad": _wgrad,
     "flat_wgrad": partial(_wgrad, flat=True),
     "list": partial(_list, E4M3),

@@ -7,7 +7,7 @@ import torch
 
 from cases import experts, fused, products, quantizers
 from cases.draw import Draw
-from cases.operands import PLAIN_DTYPES
+from cases.operands import ACTIVATING, PLAIN_DTYPES
 from oracle import E4M3
 
 # The oracle's time goes with the elements of a case's tensors.
@@ -28,7 +28,7 @@ def _product_elements(groups, m, n, k):
 
 
 def _epilogue(draw):
-    return draw.pick("gated", "gated", "gated", "relu2") if draw.chance(0.25) else "plain"
+    return draw.pick("gated", "gated", *ACTIVATING) if draw.chance(0.25) else "plain"
 
 
 def _product_sizes(draw, most_groups, epilogue="plain"):

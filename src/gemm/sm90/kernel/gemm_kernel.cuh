@@ -1,8 +1,8 @@
-// The GEMM kernel. It gives each warp a role, and the roles meet only in the rings of pipeline.cuh:
+// The GEMM kernel. It gives each warp a role, and the roles talk through the rings of pipeline.cuh:
 //
 //     tile feeder --tiles--> operand loader, scale loader --stages--> math warps --> output
 //
-// A large tile's output may take a last step through the feeder.
+// The math warps may leave a large tile's output for the feeder to store: see output_boxes.cuh.
 #pragma once
 
 #include "gemm/sm90/kernel/mainloop.cuh"

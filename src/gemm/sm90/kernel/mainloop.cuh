@@ -93,7 +93,8 @@ class Mainloop {
         factors_.issue(offset, row, col);
       });
       if (step == 0) stage_.advance();
-      // ptxas moves no read across a poll, so one also keeps column scales out of the wgmmas' way.
+      // ptxas moves no load across a poll of a barrier. So polling at every step also keeps it from
+      // moving the loads of column scales in among the wgmmas.
       if (is_last || Config::kReadsColumnScales) next_is_full = stage_.is_full();
       factors_.prepare(stage, slab, col);
       if (is_last && next_is_full) factors_.template read_ahead<kSlabs>(*stage_);

@@ -103,6 +103,7 @@ OCTILE_DEVICE void store_for_math_warps(const GemmParams& params, const Tile& ti
   const int bytes = element_bytes(descriptors.output.values.dtype);
   if (descriptors.has_output_map && bytes <= 2) {
     if (Config::kIsList) acquire_map(descriptors.output_map);
+    // Only the elements' size matters here, so BF16 stands for FP16 too.
     bytes == 2 ? send_all_slots<Config, DType::kBFloat16>(params, tile)
                : send_all_slots<Config, DType::kFloat8E4M3>(params, tile);
     commit_stores();

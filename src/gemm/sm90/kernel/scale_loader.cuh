@@ -68,7 +68,7 @@ class ScaleGather {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (pass * kScaleLanes * kStep >= lane_rows_) continue;
-      // Two passes on, a row is in the next block of 128, so this holds for block scales too.
+      // Two passes cover 128 rows, so this step is right for 1x128 and for 128x128 scales.
       const uint8_t* address = next_[pass % 2] + pass / 2 * source_.bytes_per_128_rows;
       Vector& vector = round.passes[pass];
       if constexpr (kAccess == ScaleAccess::kVectors) {
@@ -154,7 +154,8 @@ class TileScales {
   static constexpr int kPartScales = Stage::kRightScales / kRightParts;
   static constexpr int kPasses =
       ceil_div(Stage::kLeftRows, kScaleLanes) + kRightParts * ceil_div(kPartScales, kScaleLanes);
-  /// The longest round of which two fit in the registers that addresses and terms leave.
+  /// Two rounds are in registers at a time. Addresses and counters take about 22 registers, and
+  /// making ScaleTerms 6 more.
   static constexpr int kSpareRegisters = Config::kProducerRegisters - (Config::kIsOuter ? 28 : 22);
   static constexpr int kLongestRound = kSpareRegisters / (2 * kPasses);
   static constexpr int kRound = kLongestRound >= 4 ? 4 : kLongestRound >= 2 ? 2 : 1;

@@ -42,7 +42,8 @@ OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
   wait_for_cluster_headers();
   const Groups& groups = Config::groups(params);
   if (groups.is_routed()) {
-    // The fence drops what L1 may hold of older routing, as the wait would.
+    // L1 may still hold older routing from the same addresses. The wait discards it, and where
+    // there is no need to wait, so does the fence.
     params.constant_routing ? __threadfence() : wait_for_previous_kernel();
     prefetch_routing(groups, prefetch_to_l1);
   }
@@ -52,8 +53,9 @@ OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
     scheduler.skip_first();
     tiles.skip();
   }
-  // Math warps wait for the next tile before they finish one, so storing must lag by at least that
-  // one. The loaders are further ahead still.
+  // The math warps wait for the next tile before they finish the current one. So the feeder must
+  // send that next tile before it waits to store this one, and one more keeps the loaders busy
+  // meanwhile.
   constexpr int kLag = 2;
   TileCursor unstored;
   for (bool has_tile = true; has_tile; tiles.skip()) {

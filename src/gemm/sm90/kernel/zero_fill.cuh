@@ -71,7 +71,8 @@ OCTILE_DEVICE void zero_unused_rows(const GemmParams& params, int warp) {
   const int own_turn = static_cast<int>(warp * gridDim.x + blockIdx.x);
   for_each_gap<WarpLanes>(params.groups, [&](int group, Span gap) {
     if (!__any_sync(kAllLanes, gap.size() > 0)) return;
-    // Warps take rows in turn. Each matrix starts with another, in case all have their gap alike.
+    // The grid's warps take a gap's rows in turn. The first row goes to a different warp for each
+    // matrix, or a few warps would do all the work when every matrix has the same short gap.
     const int turn = (gap.begin + group) % warps;
     const int own_row = gap.begin + (own_turn + warps - turn) % warps;
     for (unsigned lanes = __ballot_sync(kAllLanes, own_row < gap.end); lanes != 0;

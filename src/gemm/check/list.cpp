@@ -1,7 +1,7 @@
-#include "gemm/check_list.h"
+#include "gemm/check/list.h"
 
 #include "check/overlap.h"
-#include "gemm/check.h"
+#include "gemm/check/products.h"
 #include "gemm/core/map_geometry.h"
 
 namespace octile::detail {

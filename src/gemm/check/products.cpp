@@ -1,9 +1,9 @@
-#include "gemm/check.h"
+#include "gemm/check/products.h"
 
 #include <cmath>
 #include <numeric>
 
-#include "gemm/check_weights.h"
+#include "gemm/check/weights.h"
 
 namespace octile::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include "gemm/check_gate.h"
+#include "gemm/check/gate.h"
 
 #include <cmath>
 #include <string>

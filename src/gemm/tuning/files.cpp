@@ -1,4 +1,4 @@
-#include "runtime/files.h"
+#include "gemm/tuning/files.h"
 
 #include <fcntl.h>
 #include <sys/file.h>

@@ -1,9 +1,9 @@
-#include "gemm/check_weights.h"
+#include "gemm/check/weights.h"
 
 #include <utility>
 
 #include "check/views.h"
-#include "gemm/check_gate.h"
+#include "gemm/check/gate.h"
 
 namespace octile::detail {
 namespace {
