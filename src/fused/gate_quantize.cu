@@ -1,7 +1,7 @@
 // gate_quantize: an epilogue's activation, for a product that was stored without one.
 #include <vector>
 
-#include "fused/row_output.cuh"
+#include "fused/rows.cuh"
 #include "gemm/check/gate.h"
 #include "gemm/cpu/exact_math.h"
 #include "runtime/gpu.h"
@@ -24,8 +24,8 @@ struct Gating {
 };
 
 /// Blocks are numbered through all rows, so that short rows fill the CTAs too.
-template <DType kType>
-__global__ void __launch_bounds__(kThreads, 4)
+template <DType kType, bool kIsAligned>
+__global__ void __launch_bounds__(kThreads)
     gate_quantize_kernel(const __grid_constant__ Gating job, bool pdl) {
   const unsigned block = blockIdx.x * kBlocksPerCta + threadIdx.x / kLanesPerBlock;
   const unsigned row = block / job.blocks_per_row();
@@ -33,6 +33,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int col = static_cast<int>((block - row * job.blocks_per_row()) * kBlock +
                                    threadIdx.x % kLanesPerBlock * kVecSize);
   const int count = row < job.out.all_rows() ? job.out.cols - col : 0;
+  const PlainRow<kType, kIsAligned> rows[] = {{job.parts[0], at}, {job.parts[1], at}};
+  const QuantizedRow<kIsAligned> out(job.out, at);
   wait_for_previous_kernel();
   let_next_kernel_start(pdl);
 
@@ -41,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     PackedVec8<kType> parts[Epilogue::kParts];
 #pragma unroll
     for (int part = 0; part < Epilogue::kParts; ++part) {
-      parts[part] = load_packed<kType>(job.parts[part], at, col, count);
+      parts[part] = rows[part].load(col, count);
     }
     float inputs[Epilogue::kParts * kVecSize];
 #pragma unroll
@@ -51,13 +53,17 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) values[i] = inputs[i];
   });
-  job.out.store(at, col, count, values);
+  out.store(col, count, values);
 }
 
-const KernelPerType<Gating> kGateQuantizeKernels{
-    register_kernel(gate_quantize_kernel<DType::kBFloat16>),
-    register_kernel(gate_quantize_kernel<DType::kFloat16>),
-    register_kernel(gate_quantize_kernel<DType::kFloat32>)};
+template <bool kIsAligned>
+KernelPerType<Gating> register_kernels() noexcept {
+  return {register_kernel(gate_quantize_kernel<DType::kBFloat16, kIsAligned>),
+          register_kernel(gate_quantize_kernel<DType::kFloat16, kIsAligned>),
+          register_kernel(gate_quantize_kernel<DType::kFloat32, kIsAligned>)};
+}
+const KernelPerType<Gating> kAlignedKernels = register_kernels<true>();
+const KernelPerType<Gating> kGeneralKernels = register_kernels<false>();
 
 template <class Epilogue>
 void activate_row(const Gating& job, Row at) {
@@ -112,9 +118,10 @@ void gate_quantize(const TensorView& x, const Gate& gate, const Operand& out,
         static_cast<uint8_t*>(x.data) + job.out.cols * x.stride(-1) * element_bytes(x.dtype);
   }
   if (!x.device.is_cuda()) return gate_quantize_on_cpu(job);
+  const bool is_aligned = job.out.is_aligned_with({&job.parts[0], &job.parts[1]});
   Gpu(x.device.index)
-      .launch(kGateQuantizeKernels[x.dtype], {ceil_div(blocks, kBlocksPerCta), kThreads}, job,
-              options);
+      .launch((is_aligned ? kAlignedKernels : kGeneralKernels)[x.dtype],
+              {ceil_div(blocks, kBlocksPerCta), kThreads}, job, options);
 }
 
 }  // namespace octile

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <vector>
 
-#include "fused/row_output.cuh"
+#include "fused/rows.cuh"
 #include "runtime/gpu.h"
 #include "runtime/parallel.h"
 #include "sm90/grid.cuh"
@@ -39,62 +39,54 @@ struct Normalization {
   }
 };
 
-/// Eight of a row's inputs, on their way from memory.
-template <DType kType>
-struct Inputs {
-  PackedVec8<kType> x;
-  PackedVec8<kType> residual;
-
-  OCTILE_DEVICE void load(const Normalization& job, Row at, int col) {
-    x = load_packed<kType>(job.input, at, col, job.out.cols - col);
-    if (job.adds()) residual = load_packed<kType>(job.residual, at, col, job.out.cols - col);
-  }
-
-  /// Makes `x` the rounded sum, stores that, and adds up its squares.
-  OCTILE_DEVICE void add(const Normalization& job, Row at, int col, float& squares) {
-    if (job.adds()) {
-      x.add(residual);
-      x.store(job.sum, job.sum.offset(at.matrix, at.row, col), job.out.cols - col);
-    }
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) squares = fmaf(x[i], x[i], squares);
-  }
-};
-
 OCTILE_DEVICE float sum_over_warp(float value) {
 #pragma unroll
   for (int step = 1; step < kWarpSize; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
   return value;
 }
 
-template <DType kType>
+template <DType kType, bool kIsAligned>
 __global__ void __launch_bounds__(kMostThreads)
     rms_norm_quantize_kernel(const __grid_constant__ Normalization job, bool pdl) {
+  using Packed = PackedVec8<kType>;
   constexpr int kHeld = held_vectors(kType);
   __shared__ float warp_squares[kMostThreads / kWarpSize];
   const Row at = job.out.locate(blockIdx.x);
+  const PlainRow<kType, kIsAligned> input(job.input, at);
+  const PlainRow<kType, kIsAligned> residual(job.residual, at);
+  const PlainRow<kType, kIsAligned> sum(job.sum, at);
+  const PlainRow<kType, kIsAligned> weight(job.weight, {});
+  const QuantizedRow<kIsAligned> out(job.out, at);
   const int cols = job.out.cols;
+  const int added_cols = job.adds() ? cols : 0;
   const int own_col = static_cast<int>(threadIdx.x) * kVecSize;
   const int step = static_cast<int>(blockDim.x) * kVecSize;
   wait_for_previous_kernel();
   let_next_kernel_start(pdl);
 
-  Inputs<kType> held[kHeld];
-  PackedVec8<kType> weights[kHeld];
-  float squares = 0;
+  Packed held[kHeld];
+  Packed addends[kHeld];
+  Packed weights[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     const int col = i * step + own_col;
-    held[i].load(job, at, col);
-    weights[i] = load_packed<kType>(job.weight, {}, col, cols - col);
+    held[i] = input.load(col, cols - col);
+    addends[i] = residual.load(col, added_cols - col);
+    if (kIsAligned) weights[i] = weight.load(col, cols - col);  // otherwise registers are short
   }
+  float squares = 0;
+  const auto add = [&](int col, Packed& x, const Packed& addend) {
+    if (job.adds()) x.add(addend);
+    sum.store(col, added_cols - col, x);
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) held[i].add(job, at, i * step + own_col, squares);
+    for (int i = 0; i < kVecSize; ++i) squares = fmaf(x[i], x[i], squares);
+  };
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) add(i * step + own_col, held[i], addends[i]);
 #pragma unroll 1
   for (int col = kHeld * step + own_col; col < cols; col += step) {
-    Inputs<kType> later;
-    later.load(job, at, col);
-    later.add(job, at, col, squares);
+    Packed x = input.load(col, cols - col);
+    add(col, x, residual.load(col, added_cols - col));
   }
 
   squares = sum_over_warp(squares);
@@ -104,26 +96,33 @@ __global__ void __launch_bounds__(kMostThreads)
   const float inverse =
       job.inverse_rms(sum_over_warp(has_warp ? warp_squares[lane_index()] : 0.0F));
 
-  const auto store = [&](int col, const PackedVec8<kType>& x, const PackedVec8<kType>& weight) {
+  const auto store = [&](int col, const Packed& x, const Packed& factors) {
     Vec8 values;
 #pragma unroll
-    for (int i = 0; i < kVecSize; ++i) values[i] = x[i] * inverse * weight[i];
-    job.out.store(at, col, cols - col, values);
+    for (int i = 0; i < kVecSize; ++i) values[i] = x[i] * inverse * factors[i];
+    out.store(col, cols - col, values);
   };
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) store(i * step + own_col, held[i].x, weights[i]);
+  for (int i = 0; i < kHeld; ++i) {
+    const int col = i * step + own_col;
+    store(col, held[i], kIsAligned ? weights[i] : weight.load(col, cols - col));
+  }
 #pragma unroll 1
   for (int first = kHeld * step; first < cols; first += step) {
-    const int col = first + own_col;  // of which this thread stored the sum itself
-    store(col, load_packed<kType>(job.adds() ? job.sum : job.input, at, col, cols - col),
-          load_packed<kType>(job.weight, {}, col, cols - col));
+    const int col = first + own_col;  // where this thread stored the sum itself
+    const Packed x = job.adds() ? sum.load(col, cols - col) : input.load(col, cols - col);
+    store(col, x, weight.load(col, cols - col));
   }
 }
 
-const KernelPerType<Normalization> kRmsNormQuantizeKernels{
-    register_kernel(rms_norm_quantize_kernel<DType::kBFloat16>),
-    register_kernel(rms_norm_quantize_kernel<DType::kFloat16>),
-    register_kernel(rms_norm_quantize_kernel<DType::kFloat32>)};
+template <bool kIsAligned>
+KernelPerType<Normalization> register_kernels() noexcept {
+  return {register_kernel(rms_norm_quantize_kernel<DType::kBFloat16, kIsAligned>),
+          register_kernel(rms_norm_quantize_kernel<DType::kFloat16, kIsAligned>),
+          register_kernel(rms_norm_quantize_kernel<DType::kFloat32, kIsAligned>)};
+}
+const KernelPerType<Normalization> kAlignedKernels = register_kernels<true>();
+const KernelPerType<Normalization> kGeneralKernels = register_kernels<false>();
 
 void normalize_row(const Normalization& job, Row at) {
   const int threads = job.threads();
@@ -151,8 +150,10 @@ void run(const Normalization& job, Device device, const LaunchOptions& options) 
   const int rows = job.out.all_rows();
   if (rows == 0 || job.out.cols == 0) return;
   if (device.is_cuda()) {
-    return Gpu(device.index)
-        .launch(kRmsNormQuantizeKernels[job.input.dtype], {rows, job.threads()}, job, options);
+    const bool is_aligned =
+        job.out.is_aligned_with({&job.input, &job.weight, &job.residual, &job.sum});
+    const auto kernel = (is_aligned ? kAlignedKernels : kGeneralKernels)[job.input.dtype];
+    return Gpu(device.index).launch(kernel, {rows, job.threads()}, job, options);
   }
   cpu::parallel_for(rows, cpu::kOperationsPerElement * rows * job.out.cols,
                     [&](int64_t row) { normalize_row(job, job.out.locate(row)); });

@@ -27,16 +27,14 @@ class PackedVec8 {
     }
   }
 
-  /// Stores up to `count` of them, in any strides.
-  OCTILE_DEVICE void store(const Matrix& matrix, int64_t offset, int count) const {
-    Element* target = static_cast<Element*>(matrix.data) + offset;
-    if (count >= kVecSize && matrix.has_aligned_vec8s()) {
+  OCTILE_DEVICE void store_vector(const Matrix& matrix, int64_t offset) const {
+    auto* target = reinterpret_cast<uint4*>(static_cast<Element*>(matrix.data) + offset);
 #pragma unroll
-      for (int i = 0; i < kWords; i += 4) {
-        reinterpret_cast<uint4*>(target)[i / 4] = reinterpret_cast<const uint4&>(words_[i]);
-      }
-      return;
-    }
+    for (int i = 0; i < kWords; i += 4) target[i / 4] = reinterpret_cast<const uint4&>(words_[i]);
+  }
+
+  OCTILE_DEVICE void store_elements(const Matrix& matrix, int64_t offset, int count) const {
+    Element* target = static_cast<Element*>(matrix.data) + offset;
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i, target += matrix.col_stride) {
       if (i < count) *target = static_cast<Element>(words_[i / kPerWord] >> (i % kPerWord * 16));

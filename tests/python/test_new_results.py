@@ -39,7 +39,7 @@ def test_random_cases(back_end, first_seed):
         arguments = case.bound_to(case.image.to(back_end, copy=True)).keywords
         out = arguments.pop("out")
         arguments.pop("accumulate", None)
-        if arguments.get("gate") and isinstance(out, tuple):
+        if "b" in arguments and isinstance(out, tuple):
             arguments["out_dtype"] = octile.Quantized
         elif isinstance(out, torch.Tensor):
             arguments["out_dtype"] = out.dtype

@@ -34,8 +34,9 @@ def test_lora_on_fp8_weights_follows_bf16(example, device):
     from tiny_models import tiny_model
 
     lora = example("finetune_lora")
-    sizes = "--steps=6 --batch=1 --window-tokens=16 --held-out=2 --learning-rate=2e-3"
-    model, tokens = tiny_model("llama", num_hidden_layers=1), torch.arange(128) % 16
+    sizes = "--steps=12 --batch=1 --window-tokens=16 --held-out=16 --learning-rate=2e-3"
+    # The held-out windows all differ, so that the rounding of single tokens averages out.
+    model, tokens = tiny_model("llama", num_hidden_layers=1), torch.randint(8, (28 * 16,))
     runs = lora.compare(model, tokens, lora.parse_options(sizes.split()))
     assert runs["FP8"].tuned < 0.9 * runs["FP8"].before
     assert runs["FP8"] != runs["BF16"]

@@ -90,6 +90,8 @@ _OTHERS = {
     "dequantize": (quantizers.dequantize, (130, 392)),
     **{f"rms_norm_{_name(t)}": (fused.rms_norm, (3, 17000), t, True) for t in PLAIN_DTYPES},
     **{f"gate_{_name(t)}": (fused.gate, (5, 392), t) for t in PLAIN_DTYPES},
+    "ragged_rms_norm": (fused.rms_norm, (3, 17001), torch.bfloat16, True),
+    "ragged_gate": (fused.gate, (5, 391), torch.bfloat16),
     "route_tokens": (experts.route, 20, 4, 40, 392, torch.bfloat16),
     "sort_by_expert": (experts.route, 300, 8, 40, 136, E4M3),
     **{f"combine_{_name(t)}": (experts.combine, 20, 11, 50, 392, t) for t in PLAIN_DTYPES},

@@ -41,7 +41,7 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
-    gemm_kernel(const __grid_constant__ GemmParams params, bool pdl) {
+    gemm_kernel(const __grid_constant__ GemmParams params, bool /*pdl*/) {
   constexpr int kFeeder = Config::kMathWarps + kScaleWarps;
   constexpr int kLoader = kFeeder + 1;
   const int warp = warp_index();
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
     } else if (warp == kFeeder) {
       feed_tiles<Config>(params);
     } else {
-      Config::Loader::template run<Config>(params, pdl);
+      Config::Loader::template run<Config>(params);
     }
   }
 }
