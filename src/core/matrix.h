@@ -29,10 +29,10 @@ struct Matrix {
     store_float(data, offset(group, row, col), dtype, value);
   }
 
-  /// Whether every row is contiguous and starts on a multiple of `bytes`.
+  /// Whether every row is contiguous and starts on a multiple of `bytes`, a power of two.
   [[nodiscard]] OCTILE_PORTABLE bool has_aligned_rows(int bytes) const {
     const int64_t stride_bits = (group_stride | row_stride) * element_bytes(dtype);
-    return col_stride == 1 && (reinterpret_cast<intptr_t>(data) | stride_bits) % bytes == 0;
+    return col_stride == 1 && ((reinterpret_cast<intptr_t>(data) | stride_bits) & (bytes - 1)) == 0;
   }
 
   [[nodiscard]] OCTILE_PORTABLE bool has_aligned_vec8s() const {

@@ -138,15 +138,15 @@ Hardware measure_hardware(int device, CUcontext context) {
     return cudaLaunchConfig_t{size,    kWarpSize, Hardware::shared_bytes_per_cta(1),
                               nullptr, &cluster,  1};
   };
-  const void* probe = kProbeKernel.entry->function;
+  const void* kernel = kOccupancyKernel.entry->function;
   cudaLaunchConfig_t config = whole_sms(kMaxClusterSize);
   int largest = 0;
-  check(cudaOccupancyMaxPotentialClusterSize(&largest, probe, &config), "query the device");
+  check(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, &config), "query the device");
   hardware.clusters[1] = sms;
   for (int size = 2; size <= std::min(largest, kMaxClusterSize); ++size) {
     config = whole_sms(size);
     int clusters = 0;
-    check(cudaOccupancyMaxActiveClusters(&clusters, probe, &config), "query the device");
+    check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "query the device");
     hardware.clusters[size] = std::min(clusters, sms / size);
   }
   return hardware;

@@ -68,6 +68,6 @@ class Gpu {
 /// Throws unless the compute capability is the one that the kernels are built for.
 void require_hopper(int device, int major, int minor);
 
-extern const Kernel<int> kProbeKernel;
+extern const Kernel<int> kOccupancyKernel;
 
 }  // namespace octile::detail

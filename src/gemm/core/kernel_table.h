@@ -11,8 +11,8 @@ namespace octile::detail {
 
 /// A wgmma multiplies a slab of 64 rows of its left operand by a run of rows of its right one.
 inline constexpr int kSlabRows = 64;
-inline constexpr int kWarpsPerGroup = 4;
-inline constexpr int kWarpRows = kSlabRows / kWarpsPerGroup;
+inline constexpr int kWarpsPerWarpgroup = 4;
+inline constexpr int kWarpRows = kSlabRows / kWarpsPerWarpgroup;
 
 /// Up may start inside a block of 128x128 scales. If it starts on a multiple of one of these, runs
 /// of that many columns still share a scale. The short run costs a kernel about 6%.
@@ -28,9 +28,9 @@ enum class Layout : int {
 
 struct KernelShape {
   Layout layout;
-  int math_groups;  // warpgroups that multiply
-  int slabs;        // of the left operand, for each warpgroup
-  int width;        // rows of the right operand, for each warpgroup
+  int warpgroups;  // that multiply
+  int slabs;       // of the left operand, for each warpgroup
+  int width;       // rows of the right operand, for each warpgroup
   int ctas_per_sm = 1;
   bool is_list = false;
   DType operands = DType::kFloat8E4M3;
@@ -42,15 +42,15 @@ struct KernelShape {
   [[nodiscard]] constexpr bool swapped() const { return layout == Layout::kSwapped; }
   /// The right operand has a run of rows for each part of the weights, such as gate and up.
   [[nodiscard]] constexpr int parts() const { return parts_of(epilogue); }
-  [[nodiscard]] constexpr int math_warps() const { return math_groups * kWarpsPerGroup; }
+  [[nodiscard]] constexpr int math_warps() const { return warpgroups * kWarpsPerWarpgroup; }
   [[nodiscard]] constexpr int threads() const {
-    return (math_warps() + kWarpsPerGroup) * kWarpSize;
+    return (math_warps() + kWarpsPerWarpgroup) * kWarpSize;
   }
   [[nodiscard]] constexpr int left_rows() const {
-    return (side_by_side ? 1 : math_groups) * slabs * kSlabRows;
+    return (side_by_side ? 1 : warpgroups) * slabs * kSlabRows;
   }
   [[nodiscard]] constexpr int right_rows() const {
-    return side_by_side ? math_groups * width : width;
+    return side_by_side ? warpgroups * width : width;
   }
 
   [[nodiscard]] constexpr int weight_rows() const { return swapped() ? left_rows() : right_rows(); }
@@ -88,7 +88,7 @@ struct KernelShape {
 
   /// Smaller tiles have too few boxes to keep a warp waiting. Other layouts mostly store floats.
   [[nodiscard]] constexpr bool feeder_can_store() const {
-    return layout == Layout::kPerBlock && math_groups > 1 && slots_per_tile() > 1;
+    return layout == Layout::kPerBlock && warpgroups > 1 && slots_per_tile() > 1;
   }
 
   /// Larger tiles would spend more on exchanging their sums than a split saves.
@@ -99,7 +99,7 @@ struct KernelShape {
 
 constexpr KernelShape side_by_side(int slabs, int width) {
   return {.layout = Layout::kPerBlock,
-          .math_groups = 2,
+          .warpgroups = 2,
           .slabs = slabs,
           .width = width,
           .side_by_side = true};

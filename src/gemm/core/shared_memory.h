@@ -95,7 +95,7 @@ struct SharedLayout {
   // In bytes.
   int stages_end;
   int outputs_begin;
-  int group_output_stride;
+  int warpgroup_output_stride;
   int warp_output_stride;
   int total_bytes;
 };
@@ -112,7 +112,7 @@ constexpr SharedLayout shared_layout(int kernel, int stages, OutputBuffer buffer
     return {stages, stages_end, int{sizeof(Header)}, kStageBytes[kernel], warp_bytes, inboxes_end};
   }
   return {stages,      stages_end,
-          inboxes_end, kWarpsPerGroup * warp_bytes,
+          inboxes_end, kWarpsPerWarpgroup * warp_bytes,
           warp_bytes,  inboxes_end + shape.math_warps() * warp_bytes};
 }
 

@@ -39,7 +39,7 @@ Work count_work(const Plan& plan, const PlanRequest& request) {
       request.has_unequal_rows() ? std::span<const double>(kSpread) : kNoSpread;
   const KernelShape& shape = plan.shape();
   const Tiling tiling = plan.tiling();
-  const int stacked_groups = shape.side_by_side ? 1 : shape.math_groups;
+  const int stacked_warpgroups = shape.side_by_side ? 1 : shape.warpgroups;
 
   Work work;
   double squares = 0;
@@ -53,11 +53,12 @@ Work count_work(const Plan& plan, const PlanRequest& request) {
     work.job_rows += job_rows;
     squares += 1.0 * job_rows * job_rows;
     work.rows += job_rows * std::min<double>(rows, tile_units * tiling.tile.row_unit);
-    work.slabs += job_rows * (shape.swapped() ? shape.math_groups : tile_units);
-    work.group_slabs += job_rows * (shape.swapped() ? 1 : ceil_div(most_units, stacked_groups));
+    work.slabs += job_rows * (shape.swapped() ? shape.warpgroups : tile_units);
+    work.warpgroup_slabs +=
+        job_rows * (shape.swapped() ? 1 : ceil_div(most_units, stacked_warpgroups));
     if (units % (job_rows * plan.cluster.rows) != 0) work.uneven += job_rows;
   }
-  for (double* mean : {&work.rows, &work.slabs, &work.group_slabs, &work.uneven})
+  for (double* mean : {&work.rows, &work.slabs, &work.warpgroup_slabs, &work.uneven})
     *mean /= work.job_rows;
   work.job_rows /= static_cast<double>(spread.size());
   const double variance =
@@ -79,7 +80,7 @@ double output_wait(const Plan& plan) {
 double time_to_store(const Plan& plan, const PlanRequest& request, const Work& work) {
   const KernelShape& shape = plan.shape();
   const double cols = shape.swapped() ? 4 * work.rows : shape.width;  // lanes store more slowly
-  return kOutputUs * cols / kBlock * work.group_slabs * (request.output_bytes >= 4 ? 2 : 1) *
+  return kOutputUs * cols / kBlock * work.warpgroup_slabs * (request.output_bytes >= 4 ? 2 : 1) *
          output_wait(plan);
 }
 
@@ -116,7 +117,7 @@ BlockTimes::BlockTimes(const Plan& plan, const PlanRequest& request, const Work&
   const double requests =
       (work.rows / plan.cluster.cols + 1.0 * shape.weight_rows() / plan.cluster.rows) / 256;
   tensor = kTensorUs * math * grid.ctas_per_sm;
-  warpgroup = work.group_slabs * shape.width *
+  warpgroup = work.warpgroup_slabs * shape.width *
               (kStepUs / shape.mma_width() + scaling * kTensorUs / (2 * kBlock));
   ingest = kIngestUs * (work.rows + shape.weight_rows()) / 256 * grid.ctas_per_sm;
   l2 = kL2Us * (1 + request.straddling_rows()) * requests * grid.ctas / request.hardware.sms;

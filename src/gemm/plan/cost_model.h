@@ -9,11 +9,11 @@ namespace octile::detail {
 struct Work {
   double jobs = 0;
   double jobs_deviation = 0;
-  double job_rows = 0;     // in a group
-  double rows = 0;         // that are loaded
-  double slabs = 0;        // that the tensor cores multiply
-  double group_slabs = 0;  // that the busiest warpgroup does
-  double uneven = 0;       // the share of tiles whose group has tiles of two heights
+  double job_rows = 0;         // in a group
+  double rows = 0;             // that are loaded
+  double slabs = 0;            // that the tensor cores multiply
+  double warpgroup_slabs = 0;  // that the busiest warpgroup does
+  double uneven = 0;           // the share of tiles whose group has tiles of two heights
 };
 
 /// How many jobs a cluster gets in turn. A few jobs more than expected can cost a whole round.

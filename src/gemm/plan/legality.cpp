@@ -63,7 +63,7 @@ bool divides_operands(const ClusterShape& cluster, const TileShape& tile) {
 }
 
 int least_stages(const Plan& plan) {
-  return plan.output_buffer == OutputBuffer::kInStages ? std::max(2, plan.shape().math_groups) : 2;
+  return plan.output_buffer == OutputBuffer::kInStages ? std::max(2, plan.shape().warpgroups) : 2;
 }
 
 int ctas_that_fit(const Plan& plan) {

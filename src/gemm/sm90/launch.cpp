@@ -59,7 +59,6 @@ void launch_gemm(const Gpu& gpu, GemmParams& params, const SelectedPlan& selecte
                  const LaunchOptions& options) {
   const Plan& plan = selected.plan;
   params.plan = plan;
-  params.holds_next_kernel = !options.pdl;
   params.shared = plan.shared();
   const Grid grid{int64_t{plan.clusters} * plan.cluster.size(), plan.shape().threads(),
                   plan.cluster.size(), params.shared.total_bytes};

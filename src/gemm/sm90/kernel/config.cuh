@@ -31,7 +31,7 @@ struct Config {
   static constexpr bool kCanStoreByTma = kShape.can_store_by_tma(kOutput);
   static constexpr DType kOperands = kShape.operands;
 
-  static constexpr int kMathGroups = kShape.math_groups;
+  static constexpr int kMathWarpgroups = kShape.warpgroups;
   static constexpr int kMathWarps = kShape.math_warps();
   static constexpr int kThreads = kShape.threads();
   static constexpr int kCtasPerSm = kShape.ctas_per_sm;
@@ -50,12 +50,17 @@ struct Config {
   // Every thread starts with an equal share of the SM's registers. The producer warpgroup then
   // gives most of its share to the math warpgroups.
   static constexpr int kLaunchRegisters = 65536 / kCtasPerSm / kThreads / 8 * 8;
-  static constexpr int kProducerRegisters = kMathGroups == 3 && kReadsColumnScales ? 32
-                                            : kCtasPerSm > 1                       ? 48
-                                                                                   : 56;
-  static constexpr int kMathRegisters = lesser(
-      232, (kLaunchRegisters * (kMathGroups + 1) - kProducerRegisters) / kMathGroups / 8 * 8);
+  static constexpr int kProducerRegisters = kMathWarpgroups == 3 && kReadsColumnScales ? 32
+                                            : kCtasPerSm > 1                           ? 48
+                                                                                       : 56;
+  static constexpr int kMathRegisters =
+      lesser(232, (kLaunchRegisters * (kMathWarpgroups + 1) - kProducerRegisters) /
+                      kMathWarpgroups / 8 * 8);
   static constexpr bool kMovesRegisters = kMathRegisters > kLaunchRegisters;
+
+  /// Which warps zero the rows of no group. Any code after the math warps' last tile delays the end
+  /// of every launch, by as much as 2% of a small product, so they do it only if the others cannot.
+  static constexpr bool kScaleWarpsZeroRows = kProducerRegisters > 32;
 
   /// One math thread's share of a tile, in wgmma's layout (see sm90/wgmma.cuh).
   using SlabSums = float[kWidth / 2];
@@ -81,14 +86,14 @@ struct Config {
   /// Where a math warp's rows of its `slab`-th slab start in the left operand. Stacked
   /// warpgroups take slabs in turn, so that a part-filled tile still keeps them all busy.
   OCTILE_DEVICE static int first_left_row(int warp, int slab) {
-    if (kSideBySide) return slab * kSlabRows + warp % kWarpsPerGroup * kWarpRows;
-    return slab * kMathGroups * kSlabRows + warp * kWarpRows;
+    if (kSideBySide) return slab * kSlabRows + warp % kWarpsPerWarpgroup * kWarpRows;
+    return slab * kMathWarpgroups * kSlabRows + warp * kWarpRows;
   }
-  OCTILE_DEVICE static int first_group_row(int warp) {
-    return first_left_row(warp / kWarpsPerGroup * kWarpsPerGroup, 0);
+  OCTILE_DEVICE static int first_warpgroup_row(int warp) {
+    return first_left_row(warp / kWarpsPerWarpgroup * kWarpsPerWarpgroup, 0);
   }
   OCTILE_DEVICE static int first_right_row(int warp) {
-    return kSideBySide ? warp / kWarpsPerGroup * kWidth : 0;
+    return kSideBySide ? warp / kWarpsPerWarpgroup * kWidth : 0;
   }
 
   /// The tile, less the columns that belong to other warpgroups.

@@ -181,7 +181,7 @@ class OuterFactors {
 
   OCTILE_DEVICE OuterFactors(const GemmParams& /*params*/, int warp)
       : left_(shared_base() + offsetof(Stage, left_scales) +
-              Config::first_group_row(warp) * sizeof(ScaleTerms)),
+              Config::first_warpgroup_row(warp) * sizeof(ScaleTerms)),
         right_(shared_base() + offsetof(Stage, right_scales)) {}
 
   template <int kSlabs>

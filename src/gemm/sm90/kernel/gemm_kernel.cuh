@@ -33,15 +33,15 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
     writer.wait_for_buffer(tiles.position());
     if (writer.has_rows(share) && split_k.reduce(share, sums)) writer.store(share, sums);
   }
-  if (!Config::kIsList && uniform(tiles.current().leaves_rows_to_zero)) {
-    zero_unused_rows<Config>(params, warp);
-  }
   wait_for_box_reads();  // shared memory must outlive TMA's reads of it
+  if constexpr (!Config::kScaleWarpsZeroRows) {
+    zero_unused_rows<Config, Config::kMathWarps>(params, tiles.current(), warp);
+  }
 }
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
-    gemm_kernel(const __grid_constant__ GemmParams params, bool /*pdl*/) {
+    gemm_kernel(const __grid_constant__ GemmParams params, bool pdl) {
   constexpr int kFeeder = Config::kMathWarps + kScaleWarps;
   constexpr int kLoader = kFeeder + 1;
   const int warp = warp_index();
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
     } else if (warp == kFeeder) {
       feed_tiles<Config>(params);
     } else {
-      Config::Loader::template run<Config>(params);
+      Config::Loader::template run<Config>(params, pdl);
     }
   }
 }

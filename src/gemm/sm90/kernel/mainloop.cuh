@@ -21,7 +21,7 @@ class Mainloop {
 
   OCTILE_DEVICE Mainloop(const GemmParams& params, int warp)
       : stage_(Config::shared(params)),
-        first_slab_row_(Config::first_group_row(warp)),
+        first_slab_row_(Config::first_warpgroup_row(warp)),
         left_(shared_base() + offsetof(Stage, left) + first_slab_row_ * kStageRowBytes),
         right_(shared_base() + offsetof(Stage, right) +
                Config::first_right_row(warp) * kStageRowBytes),

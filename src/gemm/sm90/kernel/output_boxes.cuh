@@ -19,8 +19,8 @@ template <class Config>
 OCTILE_DEVICE OutputSlot* slots_of(const GemmParams& params, int warp) {
   const SharedLayout& layout = Config::shared(params);
   return reinterpret_cast<OutputSlot*>(shared_base() + layout.outputs_begin +
-                                       warp / kWarpsPerGroup * layout.group_output_stride +
-                                       warp % kWarpsPerGroup * layout.warp_output_stride);
+                                       warp / kWarpsPerWarpgroup * layout.warpgroup_output_stride +
+                                       warp % kWarpsPerWarpgroup * layout.warp_output_stride);
 }
 
 /// How a warp's share of a tile is cut into slots of kType.
@@ -80,12 +80,12 @@ class OutputBoxes {
 template <class Config, DType kType>
 OCTILE_DEVICE void send_all_slots(const GemmParams& params, const Tile& tile) {
 #pragma unroll 1
-  for (int first = 0; first < Config::kMathWarps; first += kWarpsPerGroup) {
+  for (int first = 0; first < Config::kMathWarps; first += kWarpsPerWarpgroup) {
     const OutputBoxes<Config> boxes(Config::descriptors(params, tile),
                                     Config::share_of(tile, first));
     const OutputSlot* slots = slots_of<Config>(params, first);
 #pragma unroll
-    for (int warp = 0; warp < kWarpsPerGroup; ++warp) {
+    for (int warp = 0; warp < kWarpsPerWarpgroup; ++warp) {
 #pragma unroll
       for (int chunk = 0; chunk < OutputChunks<Config, kType>::kCount; ++chunk) {
         boxes.template send<kType>(first + warp, chunk,

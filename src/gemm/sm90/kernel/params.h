@@ -99,9 +99,6 @@ struct GemmParams {
   // These may be read before the previous kernel has finished.
   bool constant_weights;
   bool constant_routing;
-  /// The opposite of `LaunchOptions::pdl`. The kernel's own argument is in a line of the constant
-  /// cache that nothing else needs, and waiting for that would delay the first load.
-  bool holds_next_kernel;
   ActivationParams activation;
 };
 

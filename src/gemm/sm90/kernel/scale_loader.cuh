@@ -189,10 +189,10 @@ class TileScales {
     Round next{};
     load<kAccess>(next, blocks_);
 #pragma unroll 1
-    for (int first = skipped_, left = blocks_; left > 0; first = 0, left -= kRound) {
+    for (int first = skipped_, remaining = blocks_; remaining > 0; first = 0, remaining -= kRound) {
       const Round round = next;
-      if (left > kRound) load<kAccess>(next, left - kRound);
-      const unsigned wanted = (1U << lesser(left, int{kRound})) - (1U << first);
+      if (remaining > kRound) load<kAccess>(next, remaining - kRound);
+      const unsigned wanted = (1U << lesser(remaining, int{kRound})) - (1U << first);
 #pragma unroll
       for (int i = 0; i < kRound; ++i) {
         if (kRound > 1 && (wanted >> i & 1) == 0) continue;
@@ -236,6 +236,10 @@ OCTILE_DEVICE void load_scales(const GemmParams& params) {
     if (output.accumulate) prefetch_old_output<Config, kScaleLanes>(output, tile);
     if (!Config::kIsList) zero_padding<Config, kScaleLanes>(output, tile);
     tiles.pop_as_warp();
+  }
+  if constexpr (Config::kScaleWarpsZeroRows) {
+    zero_unused_rows<Config, kScaleWarps>(params, tiles.current(),
+                                          warp_index() - Config::kMathWarps);
   }
 }
 

@@ -114,8 +114,8 @@ OCTILE_DEVICE int early_loads(const GemmParams& params) {
 template <class Config, bool kSharesTokens, bool kSharesWeights>
 class StageFiller {
  public:
-  OCTILE_DEVICE explicit StageFiller(const GemmParams& params)
-      : params_(params), stage_(Config::shared(params)) {}
+  OCTILE_DEVICE StageFiller(const GemmParams& params, bool pdl)
+      : params_(params), pdl_(pdl), stage_(Config::shared(params)) {}
 
   OCTILE_DEVICE void run() {
     TileCursor tiles;
@@ -128,7 +128,7 @@ class StageFiller {
       load_tile(tile, boxes, is_first ? start_up(tile, boxes) : 0);
     }
     wait_for_previous_kernel();
-    let_next_kernel_start(!params_.holds_next_kernel);
+    let_next_kernel_start(pdl_);
 
     // Partners still have to arrive on our `empty` barriers, so this CTA must outlive that.
     if (kSharesTokens || kSharesWeights) {
@@ -179,8 +179,7 @@ class StageFiller {
   OCTILE_DEVICE void load_tile(const Tile& tile, const Boxes& boxes, int first_block) {
     const int handover_block =
         greater(tile.k_blocks - Config::plan(params_).handover_blocks, first_block);
-    const int handover_k =
-        tile.is_last && !params_.holds_next_kernel ? k_of<Config>(tile, handover_block) : -1;
+    const int handover_k = tile.is_last && pdl_ ? k_of<Config>(tile, handover_block) : -1;
     const int end_k = k_of<Config>(tile, tile.k_blocks);
 #pragma unroll 1
     for (int k = k_of<Config>(tile, first_block); k < end_k; k += kBlockDepth, stage_.advance()) {
@@ -202,6 +201,7 @@ class StageFiller {
   }
 
   const GemmParams& params_;
+  bool pdl_;
   StageCursor<Stage> stage_;
 };
 
@@ -239,16 +239,16 @@ struct TmaLoader {
 
   /// Fills a stage for each K block of each tile, and then lets the next kernel start.
   template <class Config>
-  OCTILE_DEVICE static void run(const GemmParams& params) {
+  OCTILE_DEVICE static void run(const GemmParams& params, bool pdl) {
     wait_for_cluster_headers();
     if (!elect_one()) return;
     const ClusterShape cluster = Config::plan(params).cluster;
     if (cluster.cols > 1) {
-      cluster.rows > 1 ? StageFiller<Config, true, true>(params).run()
-                       : StageFiller<Config, true, false>(params).run();
+      cluster.rows > 1 ? StageFiller<Config, true, true>(params, pdl).run()
+                       : StageFiller<Config, true, false>(params, pdl).run();
     } else {
-      cluster.rows > 1 ? StageFiller<Config, false, true>(params).run()
-                       : StageFiller<Config, false, false>(params).run();
+      cluster.rows > 1 ? StageFiller<Config, false, true>(params, pdl).run()
+                       : StageFiller<Config, false, false>(params, pdl).run();
     }
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/sm90/kernel/config.cuh"
+#include "sm90/grid.cuh"
 #include "sm90/vec8.cuh"
 
 namespace octile::detail {
@@ -64,17 +65,20 @@ OCTILE_DEVICE void zero_rows(const GemmParams& params, int group, Span rows, int
   }
 }
 
-/// Zeroes a math warp's share of the rows that no group covers.
-template <class Config>
-OCTILE_DEVICE void zero_unused_rows(const GemmParams& params, int warp) {
-  const int warps = static_cast<int>(gridDim.x) * Config::kMathWarps;
-  const int own_turn = static_cast<int>(warp * gridDim.x + blockIdx.x);
+/// Zeroes a warp's share of the rows that no group covers, if the tile that marks the `end` asks
+/// for that. kWarps warps of each CTA call this.
+template <class Config, int kWarps>
+OCTILE_DEVICE void zero_unused_rows(const GemmParams& params, const Tile& end, int warp) {
+  if (Config::kIsList || !uniform(end.leaves_rows_to_zero)) return;
+  wait_for_previous_kernel();  // which a warp that had no tile may not have done
+  const int warps = static_cast<int>(gridDim.x) * kWarps;
+  const int own_number = static_cast<int>(warp * gridDim.x + blockIdx.x);
   for_each_gap<WarpLanes>(params.groups, [&](int group, Span gap) {
     if (!__any_sync(kAllLanes, gap.size() > 0)) return;
     // The grid's warps take a gap's rows in turn. The first row goes to a different warp for each
     // matrix, or a few warps would do all the work when every matrix has the same short gap.
-    const int turn = (gap.begin + group) % warps;
-    const int own_row = gap.begin + (own_turn + warps - turn) % warps;
+    const int first_warp = (gap.begin + group) % warps;
+    const int own_row = gap.begin + (own_number + warps - first_warp) % warps;
     for (unsigned lanes = __ballot_sync(kAllLanes, own_row < gap.end); lanes != 0;
          lanes &= lanes - 1) {
       const int lane = __ffs(static_cast<int>(lanes)) - 1;

@@ -4,10 +4,10 @@
 namespace octile::detail {
 namespace {
 
-__global__ void probe_kernel(int /*params*/, bool /*pdl*/) {}
+__global__ void occupancy_kernel(int /*params*/, bool /*pdl*/) {}
 
 }  // namespace
 
-const Kernel<int> kProbeKernel = register_kernel(probe_kernel, SharedMemory::kDynamic);
+const Kernel<int> kOccupancyKernel = register_kernel(occupancy_kernel, SharedMemory::kDynamic);
 
 }  // namespace octile::detail
