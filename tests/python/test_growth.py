@@ -5,10 +5,13 @@ OCTILE_TEST_CALLS sets how many calls are made.
 
 import ctypes
 import gc
+import itertools
 import os
+import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,26 +95,33 @@ def test_many_calls_leave_memory_flat(back_end):
     assert sys.getallocatedblocks() - objects_before < 200
 
 
-def test_known_shapes_stay_cheap():
-    """`BoundedCache`, whose own tests go past its capacity, holds the plans."""
+def multiply_many_shapes():
+    """20,480 of them."""
     tokens, weights = per_row(16, 0)[0], per_block(16, 0)[0]
-    calls = [
-        partial(octile.gemm, tokens[:m], weights[:n], out=torch.empty(m, n))
-        for m in range(1, 17)
-        for n in range(1, 17)
-    ]
+    for m, n in itertools.product(range(1, 17), repeat=2):
+        call = partial(octile.gemm, tokens[:m], weights[:n], out=torch.empty(m, n))
+        for num_sms in range(1001, 1081):
+            call(num_sms=num_sms)
 
-    def seconds_for_all_shapes():
-        start = time.process_time()
-        for num_sms in range(1001, 1081):  # for 20,480 shapes
-            for call in calls:
-                call(num_sms=num_sms)
-        return time.process_time() - start
 
+def test_known_shapes_are_not_planned_again():
+    """`BoundedCache`, whose own tests go past its capacity, holds the plans."""
+    script = "import test_growth as t; t.multiply_many_shapes(); t.multiply_many_shapes()"
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", script],
+        cwd=Path(__file__).parent,
+        env=os.environ | {"OCTILE_LOG_PLANS": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert done.stderr.count("(estimated)") == 20_480
+
+
+def test_a_remembered_plan_is_small():
     before = heap_bytes()
-    first, second = seconds_for_all_shapes(), seconds_for_all_shapes()
-    assert second < first / 2
-    assert heap_bytes() - before < 80 * len(calls) * BYTES_PER_PLAN
+    multiply_many_shapes()
+    assert heap_bytes() - before < 20_480 * BYTES_PER_PLAN
 
 
 def _grouped(routing, groups, rows, real_rows, width):
