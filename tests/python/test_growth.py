@@ -190,14 +190,19 @@ def least_seconds(call, device):
 
     def on_gpu():
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(500_000)  # so that the launches queue up
+        torch.cuda._sleep(busy_cycles)  # so that the launches queue up, and host time is left out
         start.record()
         call()
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1000
 
-    return min(on_gpu() for _ in range(10)) if device == "cuda" else min(on_cpu() for _ in range(2))
+    host_seconds = min(on_cpu() for _ in range(2))
+    if device == "cpu":
+        return host_seconds
+    # Twice the host's time at 2 GHz. process_time may count in ticks of 10 ms.
+    busy_cycles = int(4e9 * (host_seconds + 0.01))
+    return min(on_gpu() for _ in range(10))
 
 
 def usual_and_tenfold(workload):
