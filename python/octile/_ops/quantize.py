@@ -12,9 +12,10 @@ _TMA_ALIGNMENT = 16
 
 
 def scales_shape(shape: Sequence[int], block: Block) -> list[int]:
-    sizes = list(shape)
-    for axis in range(-min(len(sizes), 2), 0):
-        sizes[axis] = ceil_div(sizes[axis], block[axis])
+    sizes = [*shape]
+    sizes[-1] = ceil_div(sizes[-1], block[1])
+    if block[0] != 1 and len(sizes) > 1:
+        sizes[-2] = ceil_div(sizes[-2], block[0])
     return sizes
 
 

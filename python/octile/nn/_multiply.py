@@ -10,6 +10,8 @@ from octile.nn._weights.weight import Fp8Weight, has_plain_blocks
 
 
 def output_dtype(x: Tensor) -> torch.dtype:
+    if not torch._C._is_any_autocast_enabled():  # which is quicker to ask than the device's type
+        return x.dtype
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
