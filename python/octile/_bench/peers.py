@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octile._measure import glue
 from octile._measure.workloads import Contender, Workload
 from octile._operands import BLOCK, Quantized, ceil_div
 
@@ -23,7 +24,7 @@ def deep_gemm() -> Any | None:
 def _column_major(scales: Tensor) -> Tensor:
     """With each column starting on a multiple of 16 bytes."""
     *leading, rows, blocks = scales.shape
-    padded = scales.new_zeros((*leading, blocks, ceil_div(rows, 4) * 4))
+    padded = scales.new_zeros((*leading, blocks, glue.padded_rows(rows)))
     return padded.mT[..., :rows, :].copy_(scales)
 
 
@@ -34,7 +35,8 @@ def _flat_groups(operands: list[Quantized]) -> tuple[Tensor, Tensor]:
 
 def deep_gemm_call(library: Any, work: Workload) -> Callable[[int], object] | None:
     op, out, b = work.shape.op, work.out, [tuple(copy) for copy in work.weights]
-    a = (work.a.data, _column_major(work.a.scales))
+    # A dense `a` is laid out so already, and the kernel in front writes to it.
+    a = (work.a.data, work.a.scales if op == "dense" else _column_major(work.a.scales))
     if op == "dense":
         return lambda i: library.fp8_gemm_nt(a, b[i], out, compiled_dims="nk")
     if op == "contiguous":
@@ -87,11 +89,10 @@ def _cublas_loop(work: Workload) -> Contender:
 
 def _cublas_block_scaled(work: Workload) -> Contender:
     _, _, m, n, k = work.shape
-    rows = ceil_div(m, 4) * 4  # it takes nothing else
-    a = work.a.data.new_zeros((rows, k))
-    a[:m] = work.a.data
-    a_scales = work.a.scales.new_ones((k // BLOCK, rows)).T
-    a_scales[:m] = work.a.scales
+    rows = glue.padded_rows(m)  # it takes nothing else
+    a, a_scales = work.padded_a or glue.new_quantized(rows, k, work.out.device)
+    if work.padded_a is None:
+        a[:m], a_scales[:m] = work.a
     out = work.out if rows == m else work.out.new_empty((rows, n))
 
     def run(copy: int) -> None:

@@ -59,6 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also compile a kernel for each shape with NVRTC, and keep it where it is faster",
     )
     parser.add_argument(
+        "--back-to-back",
+        action="store_true",
+        help="time calls one straight after another, and not each behind another library's kernel",
+    )
+    parser.add_argument(
         "--seconds",
         type=float,
         default=DEFAULT_SECONDS,
@@ -84,6 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
             batch_invariant=arguments.batch_invariant,
             num_sms=arguments.num_sms,
             specialize=arguments.specialize,
+            back_to_back=arguments.back_to_back,
             seconds=arguments.seconds,
             device=device,
         )

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 import octile
+from octile._measure import glue
 from octile._measure.shape import Shape
 from octile._operands import BLOCK, Quantized, ceil_div
 
 # More than three times an H100's L2, so that no call finds its weights there.
 _ROTATED_BYTES = 160e6
+# With more, the quantizer that makes a dense product's `a` would dilute the product's time.
+_MOST_ROWS_QUANTIZED_IN_FRONT = 256
 LAYER_TOP_K = 8  # the experts that each token of a whole layer chooses
 
 SWIGLU = octile.Gate(quantized_apart=False)
@@ -45,6 +48,8 @@ class Workload:
     octile: dict[str, Contender] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # for Octile's calls
     finish: Callable[[Tensor], Tensor] = lambda sums: sums  # what follows each group's product
+    unquantized_a: Tensor | None = None  # from which `glue.quantize` makes `a`, bit for bit
+    padded_a: Quantized | None = None  # `a` itself, and rows of zeros up to a multiple of four
 
     def contender(self, run: Callable[[int], object]) -> Contender:
         """A contender that writes to `out`."""
@@ -96,11 +101,25 @@ def padded_spans(sizes: list[int]) -> list[slice]:
     return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
 
+def _fill_as_an_engine_would(a: Quantized) -> Tensor | None:
+    """Returns the BF16 rows, if their quantizer is to run in front of the product."""
+    rows = torch.randn(a.data.shape, device=a.data.device, dtype=torch.bfloat16)
+    if len(rows) > _MOST_ROWS_QUANTIZED_IN_FRONT or glue.obstacle(rows.device):
+        octile.quantize(rows, out=a)
+        return None
+    glue.quantize(rows, a, dependent=False)
+    return rows
+
+
 def _dense(shape: Shape, device: torch.device) -> Workload:
     _, _, m, n, k = shape
-    a, b = _random(device, m, k), _copies(_random(device, n, k, block_rows=BLOCK))
+    padded_a = glue.new_quantized(glue.padded_rows(m), k, device)
+    a = pick(padded_a, slice(m))
+    rows = _fill_as_an_engine_would(a)
+    b = _copies(_random(device, n, k, block_rows=BLOCK))
     out = a.data.new_empty((m, n), dtype=torch.bfloat16)
     work = Workload(shape, a, b, out, [m], lambda: iter([(a, b[0])]), lambda out: [out])
+    work.unquantized_a, work.padded_a = rows, padded_a
     work.octile["octile"] = work.contender(lambda i: octile.gemm(a, b[i], out=out, **work.options))
     return work
 

@@ -71,6 +71,7 @@ def tune(
     batch_invariant: bool = False,
     num_sms: int | None = None,
     specialize: bool = False,
+    back_to_back: bool = False,
     seconds: float = DEFAULT_SECONDS,
     device: str | torch.device | None = None,
     progress: bool = True,
@@ -92,6 +93,8 @@ def tune(
         num_sms: Likewise.
         specialize: Also compile a kernel for each shape, and keep it where it is faster. This needs
             a GPU, NVRTC and CUDA's headers.
+        back_to_back: Time calls one straight after another. By default each follows another
+            library's small kernel, as in a model, and the times include that kernel's.
         seconds: How long to spend screening each product's plans, before the best few race.
         device: By default the current GPU, or the CPU if there is none.
         progress: Print each result on stderr.
@@ -130,4 +133,5 @@ def tune(
         raise ValueError(f"tune: {printable(error)}") from None
 
     compiles = place.type == "cuda" and any(job.specialize for job in jobs)
-    return Tuner(place, seconds, progress).run(jobs, Compiler() if compiles else None)
+    tuner = Tuner(place, seconds, progress, back_to_back)
+    return tuner.run(jobs, Compiler() if compiles else None)

@@ -3,12 +3,14 @@
 import functools
 import time
 import warnings
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from octile._measure import check, timing
+from octile._measure.context import Context, behind, kernel_in_front
 from octile._measure.workloads import Contender, Workload
 from octile._runtime import planner, tuning
 from octile._runtime.planner import Plan
@@ -30,10 +32,19 @@ class Outcome(NamedTuple):
 
 
 class Product:
-    """A call on a workload's tensors, which can be made with any plan."""
+    """A call on a workload's tensors, which can be made with any plan.
 
-    def __init__(self, work: Workload, contender: Contender) -> None:
+    Timed calls take the contexts in turn, so a time is the mean over them.
+    """
+
+    def __init__(
+        self,
+        work: Workload,
+        contender: Contender,
+        contexts: Sequence[Context] = (Context.BACK_TO_BACK,),
+    ) -> None:
         self._work, self._contender = work, contender
+        self._kernels_in_front = [kernel_in_front(context, work) for context in contexts]
         if work.out.is_cuda:
             torch.cuda.empty_cache()  # torch keeps dead graphs' memory, even if a capture needs it
         contender.run(0)
@@ -42,6 +53,10 @@ class Product:
     def run(self, plan: Plan, copy: int = 0) -> None:
         with planner.forced(plan):
             self._contender.run(copy)
+
+    def in_context(self, plan: Plan) -> Callable[[int], object]:
+        """`run` for a copy of the weights, behind the kernel in front."""
+        return behind(self._kernels_in_front, functools.partial(self.run, plan))
 
     def is_right(self, plan: Plan, expected: list[Tensor]) -> bool:
         with planner.forced(plan):
@@ -53,8 +68,7 @@ class Product:
         return self._work.out.contiguous().view(torch.uint8).clone()
 
     def batch(self, plan: Plan, shortening: int = 1) -> timing.Batch:
-        work = self._work
-        run = functools.partial(self.run, plan)
+        work, run = self._work, self.in_context(plan)
         return timing.Batch(run, len(work.weights), work.floor_us() * shortening, work.out.is_cuda)
 
     def save(self, plan: Plan, cubin: bytes = b"") -> None:

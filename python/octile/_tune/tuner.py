@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from octile._measure import check, workloads
+from octile._measure.context import Context, default_contexts
 from octile._measure.shape import Shape
 from octile._runtime.planner import Plan
 from octile._tune.nvrtc import CompileError, Compiler
@@ -86,6 +87,7 @@ class Tuner:
     device: torch.device
     seconds: float
     shows_progress: bool
+    back_to_back: bool = False
 
     def run(self, jobs: list[Job], compiler: Compiler | None) -> list[Tuned]:
         """Kernels compile while later shapes are searched. Each result is saved as it comes."""
@@ -122,10 +124,14 @@ class Tuner:
         yield work
         work.octile.clear()  # a cycle, which would hold the tensors until a full collection
 
+    def _product(self, work: workloads.Workload, call: str) -> Product:
+        contexts = [Context.BACK_TO_BACK] if self.back_to_back else default_contexts(self.device)
+        return Product(work, work.octile[call], contexts)
+
     def _search(self, job: Job, work: workloads.Workload) -> Iterator[_Winner]:
         expected = check.expected_results(work)
         for call in filter(work.octile.__contains__, _CALLS):
-            product = Product(work, work.octile[call])
+            product = self._product(work, call)
             plan, default_us, us = search(product, expected, self.seconds)
             product.save(plan)
             result = Tuned(
@@ -140,7 +146,7 @@ class Tuner:
         if isinstance(error := cubin.exception(), CompileError):
             return result, f"{result.title()}: not kept, since {error}"
         with self._workload(job) as work:
-            product = Product(work, work.octile[winner.call])
+            product = self._product(work, winner.call)
             speedup = speedup_from(cubin.result(), product, winner.plan)
         if speedup == 1:
             return result, f"{result.title()}: not kept, since it is no faster"
