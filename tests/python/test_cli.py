@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import octile
 from octile._bench import report
-from octile._bench.measure import Result
+from octile._bench.result import Result
 from octile._cli import bench, main
 from octile._cli.checkpoint import linear_weights
 from octile._measure import workloads
@@ -32,6 +32,7 @@ SMALL_SHAPES = [
     "gated:4x20x192x256",
     "k_grouped:3x128x256x200",
     "list:3x32x256x256",
+    "block:5x256x384x128x256",
 ]
 
 
@@ -170,7 +171,10 @@ def test_bench_will_not_time_a_wrong_result(device, capsys, monkeypatch):
     assert "gave a wrong result for 16x1024x1024" in output.err
 
 
-@pytest.mark.parametrize("shape", ["16x16", "0x1x1", "sparse:1x2x3", "masked:1x2x3", "1.5x2x3"])
+@pytest.mark.parametrize(
+    "shape",
+    ["16x16", "0x1x1", "sparse:1x2x3", "masked:1x2x3", "1.5x2x3", "block:1x2x3", "block:1x8x8x9x8"],
+)
 def test_bench_refuses_bad_shapes(capsys, shape):
     with pytest.raises(SystemExit):
         main(["bench", "--shape", shape])
@@ -179,7 +183,7 @@ def test_bench_refuses_bad_shapes(capsys, shape):
 
 def test_bench_reports_speedups_and_no_targets():
     results = [Result("decode", Shape("dense", 1, 1, 2, 3), "", 1, {"octile": 2, "cublas": 3}, {})]
-    assert report.table(results).endswith("decode: 1.500x the fastest peer")
+    assert "decode: octile is 1.500x the fastest peer" in report.table(results)
     suites = json.loads(report.as_json(results, {}))["suites"]
     assert suites == {"decode": {"speedup": pytest.approx(1.5), "target": None}}
 

@@ -49,6 +49,8 @@ def test_an_impossible_shape_is_refused(back_end, tuning_dir, nothing_is_built, 
         ("moe:1000000x1x16x16", "1000000 groups"),
         (f"moe:8x{2**28}x16x16", "rows or columns in a tensor"),
         (f"moe:64x1x{2**18}x{2**18}", "GB of memory"),
+        ("block:65536x16x16x16x16", "65536 tokens, and at most 65535"),
+        (f"block:1x{2**16}x16x16x{2**26}", "GB of memory"),
     ],
 )
 def test_an_impossible_layer_is_refused(back_end, nothing_is_built, capsys, shape, complaint):

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from octile._bench import peers
+from octile._bench.block import Block
 from octile._bench.expert_layer import ExpertLayer
+from octile._bench.result import Result, Times, plainest
 from octile._bench.suites import RECORDED_ON, RECORDED_TRITON_US
 from octile._measure import check, timing, workloads
-from octile._measure.shape import Shape
+from octile._measure.context import Context, behind, kernel_in_front
+from octile._measure.shape import BlockShape, Shape
 from octile._runtime import planner, tuning
 from octile._runtime.text import first_line
 
@@ -21,66 +23,79 @@ class WrongResultError(RuntimeError):
 
 
 class Conditions(NamedTuple):
+    contexts: list[Context]
     batch_invariant: bool = False
-    interleaved: bool = False  # with a kernel that knows nothing of dependent launch
+    burst_us: float = timing.BURST_US
 
-
-@dataclass
-class Result:
-    suite: str
-    shape: Shape
-    plan: str
-    floor_us: float | None  # on a GPU
-    times_us: dict[str, float]
-    dropped: dict[str, str]  # the peers that were not timed, and why
-
-    def fastest_peer(self) -> str | None:
-        others = [name for name in self.times_us if not name.startswith("octile")]
-        return min(others, key=self.times_us.__getitem__, default=None)
-
-    def speedup(self) -> float | None:
-        peer = self.fastest_peer()
-        return None if peer is None else self.times_us[peer] / self.times_us["octile"]
+    def options(self) -> dict[str, bool]:
+        """For Octile's own products."""
+        return {"batch_invariant": True} if self.batch_invariant else {}
 
 
 _Runs = dict[str, Callable[[int], object]]
 
 
+def _passes(name: str, is_right: Callable[[], bool], dropped: dict[str, str]) -> bool:
+    """A contender that refuses the shape, or gets it wrong, goes into `dropped`."""
+    try:
+        if is_right():
+            return True
+        dropped[name] = "wrong result"
+    except (RuntimeError, ValueError) as refusal:
+        dropped[name] = first_line(refusal)
+    return False
+
+
 def _checked_peers(
     work: workloads.Workload, expected: list[torch.Tensor], dropped: dict[str, str]
 ) -> _Runs:
-    """Those that get the right answer. The others go into `dropped`."""
-    runs = {}
-    for name, contender in peers.contenders(work).items():
-        try:
-            if check.is_right(contender, work, expected):
-                runs[name] = contender.run
-            else:
-                dropped[name] = "wrong result"
-        except (RuntimeError, ValueError) as refusal:
-            dropped[name] = first_line(refusal)
-    return runs
+    return {
+        name: contender.run
+        for name, contender in peers.contenders(work).items()
+        if _passes(name, functools.partial(check.is_right, contender, work, expected), dropped)
+    }
 
 
-def _followed_by_kernel(runs: _Runs, device: torch.device) -> _Runs:
-    values = torch.zeros(1024, device=device)
+def _race_in_contexts(
+    runs: _Runs, work: workloads.Workload, copies: int, floor_us: float, conditions: Conditions
+) -> dict[Context, Times]:
+    """The contexts share each contender's burst, so more of them take little more time."""
+    kernels = {context: kernel_in_front(context, work) for context in conditions.contexts}
+    batches = {
+        (name, context): timing.Batch(behind([kernel], run), copies, floor_us, work.out.is_cuda)
+        for name, run in runs.items()
+        for context, kernel in kernels.items()
+    }
+    times = timing.race(batches, conditions.burst_us / len(kernels))
+    return {context: {name: times[name, context] for name in runs} for context in kernels}
 
-    def run_both(run: Callable[[int], object], copy: int) -> None:
-        run(copy)
-        values.neg_()
 
-    return {name: functools.partial(run_both, run) for name, run in runs.items()}
+def _last_plan() -> str:
+    return str(planner.last_plan()) + (", specialized" if tuning.last_was_specialized() else "")
 
 
-def _race(
-    runs: _Runs, copies: int, floor_us: float, device: torch.device, conditions: Conditions
-) -> dict[str, float]:
-    if conditions.interleaved:
-        runs = _followed_by_kernel(runs, device)
-    on_gpu = device.type == "cuda"
-    return timing.race(
-        {name: timing.Batch(run, copies, floor_us, on_gpu) for name, run in runs.items()}
-    )
+def _measure_block(
+    suite: str, shape: BlockShape, device: torch.device, conditions: Conditions
+) -> Result:
+    block = Block(shape, device, conditions.options())
+    expected = block.expected()
+    runs: _Runs = {
+        "octile": block.run_octile,
+        "octile_unfused": functools.partial(block.run_octile, gated_epilogue=False),
+    }
+    for name, run in runs.items():
+        if not block.is_right(run, expected):
+            raise WrongResultError(f"{name} gave a wrong result for {shape}")
+    plan = f"down: {_last_plan()}"
+    dropped: dict[str, str] = {}
+    for name, run in peers.block_contenders(block).items():
+        if _passes(name, functools.partial(block.is_right, run, expected), dropped):
+            runs[name] = run
+
+    on_gpu, copies, floor_us = device.type == "cuda", len(block.weights), block.floor_us()
+    batches = {name: timing.Batch(run, copies, floor_us, on_gpu) for name, run in runs.items()}
+    times = timing.race(batches, conditions.burst_us)
+    return Result(suite, shape, plan, floor_us if on_gpu else None, times, dropped)
 
 
 def _measure_layer(
@@ -96,23 +111,22 @@ def _measure_layer(
     )
     runs: _Runs = {"octile": layer.run}
     runs |= {name: layer.in_turn([first[name], second[name]]) for name in first if name in second}
-    on_gpu = device.type == "cuda"
-    times = _race(runs, layer.copies, layer.floor_us(), device, conditions)
-    return Result(suite, shape, plan, layer.floor_us() if on_gpu else None, times, dropped)
+    times = _race_in_contexts(runs, layer.products[0], layer.copies, layer.floor_us(), conditions)
+    floor_us = layer.floor_us() if device.type == "cuda" else None
+    return Result(suite, shape, plan, floor_us, times[plainest(list(times))], dropped, times)
 
 
-def measure(suite: str, shape: Shape, device: torch.device, conditions: Conditions) -> Result:
-    if shape.op == "moe":
-        return _measure_layer(suite, shape, device, conditions)
+def _measure_product(
+    suite: str, shape: Shape, device: torch.device, conditions: Conditions
+) -> Result:
     work = workloads.build(shape, device)
-    if conditions.batch_invariant:
-        work.options["batch_invariant"] = True
+    work.options.update(conditions.options())
     expected = check.expected_results(work)
     for name, contender in work.octile.items():
         if not check.is_right(contender, work, expected):
             raise WrongResultError(f"{name} gave a wrong result for {shape}")
     work.octile["octile"].run(0)
-    plan = str(planner.last_plan()) + (", specialized" if tuning.last_was_specialized() else "")
+    plan = _last_plan()
 
     dropped: dict[str, str] = {}
     runs = {name: contender.run for name, contender in work.octile.items()}
@@ -120,7 +134,19 @@ def measure(suite: str, shape: Shape, device: torch.device, conditions: Conditio
     del expected
 
     on_gpu = device.type == "cuda"
-    times = _race(runs, len(work.weights), work.floor_us(), device, conditions)
+    times = _race_in_contexts(runs, work, len(work.weights), work.floor_us(), conditions)
     if on_gpu and shape in RECORDED_TRITON_US and RECORDED_ON in torch.cuda.get_device_name(device):
-        times["triton_recorded"] = RECORDED_TRITON_US[shape]
-    return Result(suite, shape, plan, work.floor_us() if on_gpu else None, times, dropped)
+        for each in times.values():
+            each["triton_recorded"] = RECORDED_TRITON_US[shape]
+    floor_us = work.floor_us() if on_gpu else None
+    return Result(suite, shape, plan, floor_us, times[plainest(list(times))], dropped, times)
+
+
+def measure(
+    suite: str, shape: Shape | BlockShape, device: torch.device, conditions: Conditions
+) -> Result:
+    if isinstance(shape, BlockShape):
+        return _measure_block(suite, shape, device, conditions)
+    if shape.op == "moe":
+        return _measure_layer(suite, shape, device, conditions)
+    return _measure_product(suite, shape, device, conditions)

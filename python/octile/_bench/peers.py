@@ -1,22 +1,33 @@
-"""The other libraries' calls for a workload. Each gets its inputs in the layout it likes best."""
+"""The other libraries' calls, each with its inputs in the layout it likes best.
+
+Octile's DeepGEMM layer is among them, since it gets exactly the calls that DeepGEMM gets.
+"""
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from octile._bench.block import Block
+from octile._bench.result import DROP_IN
 from octile._measure import glue
 from octile._measure.workloads import Contender, Workload
-from octile._operands import BLOCK, Quantized, ceil_div
+from octile._operands import BLOCK, Pair, Quantized, ceil_div
+from octile.compat import _real_deep_gemm
+from octile.compat import deep_gemm as layer
+
+_Run = Callable[[int], object]
+# DeepGEMM's contenders, and whether each has dependent launch.
+_DEEP_GEMMS = {"deepgemm": False, "deepgemm_pdl": True}
 
 
 @functools.cache
 def deep_gemm() -> Any | None:
+    """The real one, even where `import deep_gemm` gives Octile's layer."""
     try:
-        return importlib.import_module("deep_gemm")
+        return _real_deep_gemm.import_package(may_be_vllms=False)
     except ImportError:
         return None
 
@@ -33,12 +44,17 @@ def _flat_groups(operands: list[Quantized]) -> tuple[Tensor, Tensor]:
     return data, _column_major(torch.cat([operand.scales for operand in operands], dim=1))
 
 
-def deep_gemm_call(library: Any, work: Workload) -> Callable[[int], object] | None:
-    op, out, b = work.shape.op, work.out, [tuple(copy) for copy in work.weights]
+def _dense_product(library: Any, a: Pair, b: Pair, out: Tensor) -> None:
+    # DeepGEMM takes a plain tuple for a pair, and no subclass of one.
+    library.fp8_gemm_nt(tuple(a), tuple(b), out, compiled_dims="nk")
+
+
+def deep_gemm_call(library: Any, work: Workload) -> _Run | None:
+    op, out, b = work.shape.op, work.out, [(data, scales) for data, scales in work.weights]
     # A dense `a` is laid out so already, and the kernel in front writes to it.
     a = (work.a.data, work.a.scales if op == "dense" else _column_major(work.a.scales))
     if op == "dense":
-        return lambda i: library.fp8_gemm_nt(a, b[i], out, compiled_dims="nk")
+        return lambda i: _dense_product(library, a, b[i], out)
     if op == "contiguous":
         return lambda i: library.m_grouped_fp8_gemm_nt_contiguous(a, b[i], out, work.routing)
     if op == "masked":
@@ -61,19 +77,21 @@ def deep_gemm_call(library: Any, work: Workload) -> Callable[[int], object] | No
     return None
 
 
+def _with_pdl(library: Any, pdl: bool, call: _Run) -> _Run:
+    def run(copy: int) -> None:
+        library.set_pdl(pdl)
+        call(copy)
+
+    return run
+
+
 def _deep_gemm_contenders(work: Workload) -> dict[str, Contender]:
     library = deep_gemm()
     call = library and deep_gemm_call(library, work)
     if library is None or call is None:
         return {}
-
-    def run(pdl: bool, copy: int) -> None:
-        library.set_pdl(pdl)
-        call(copy)
-
     return {
-        "deepgemm": work.contender(functools.partial(run, False)),
-        "deepgemm_pdl": work.contender(functools.partial(run, True)),
+        name: work.contender(_with_pdl(library, pdl, call)) for name, pdl in _DEEP_GEMMS.items()
     }
 
 
@@ -103,11 +121,29 @@ def _cublas_block_scaled(work: Workload) -> Contender:
 
 
 def contenders(work: Workload) -> dict[str, Contender]:
+    drop_in = deep_gemm_call(layer, work)
+    found = {DROP_IN: work.contender(drop_in)} if drop_in else {}
     if not work.out.is_cuda:
-        return {}
-    found = _deep_gemm_contenders(work)
+        return found
+    found |= _deep_gemm_contenders(work)
     if work.shape.op == "list":
         found["cublas"] = _cublas_loop(work)
     elif work.shape.op in ("dense", "wgrad") and work.shape.k % (4 * BLOCK) == 0:
         found["cublas"] = _cublas_block_scaled(work)
+    return found
+
+
+def block_contenders(block: Block) -> dict[str, _Run]:
+    """All of them need the Triton glue."""
+    if glue.obstacle(block.x.device):
+        return {}
+
+    def with_glue(library: Any, dependent: bool) -> _Run:
+        multiply = functools.partial(_dense_product, library)
+        return functools.partial(block.run_with_glue, multiply, dependent)
+
+    found = {DROP_IN: with_glue(layer, dependent=True)}  # which is the layer's default
+    if library := deep_gemm():
+        for name, pdl in _DEEP_GEMMS.items():
+            found[name] = _with_pdl(library, pdl, with_glue(library, pdl))
     return found

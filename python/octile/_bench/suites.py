@@ -1,12 +1,13 @@
 """The benchmark's shapes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from octile._measure.shape import Shape
+from octile._measure.shape import BlockShape, Shape
 
 
 class Suite(NamedTuple):
-    shapes: list[Shape]
+    shapes: Sequence[Shape | BlockShape]
 
 
 # (N, K) of DeepSeek-V3's linear layers, and of its experts' two.
@@ -17,6 +18,9 @@ _LAYERS = [
 _EXPERT = [(4096, 7168), (7168, 2048)]
 _EXPERT_SPLIT_8_WAYS = [(512, 7168), (7168, 256)]
 _QWEN3_EXPERT = [(1536, 2048), (2048, 768)]
+# The hidden, qkv, attention and intermediate widths of Qwen3-8B, of a quarter of Qwen3-32B, and of
+# Qwen3-1.7B.
+_BLOCKS = [(4096, 6144, 4096, 12288), (5120, 2560, 2048, 6400), (2048, 4096, 2048, 6144)]
 
 
 def _shapes(op: str, groups: int, m: int, layers: list[tuple[int, int]]) -> list[Shape]:
@@ -27,7 +31,22 @@ def _dense(*rows: int) -> list[Shape]:
     return [shape for m in rows for shape in _shapes("dense", 1, m, _LAYERS)]
 
 
+def _blocks(models: list[tuple[int, int, int, int]], *tokens: int) -> list[BlockShape]:
+    return [BlockShape(count, *widths) for widths in models for count in tokens]
+
+
+_LISTS = [
+    Shape("list", 128, 64, 2048, 5120),
+    Shape("list", 8, 1024, 4096, 4096),
+    Shape("list", 16, 512, 1024, 1024),
+]
+
 SUITES = {
+    "block_decode": Suite(_blocks(_BLOCKS, 1, 16, 64)),
+    "block_prefill": Suite(_blocks(_BLOCKS, 256, 4096)),
+    "behind_quantizer": Suite(
+        [shape for block in _blocks(_BLOCKS[::2], 64, 256) for shape in block.products()]
+    ),
     "decode": Suite(_dense(1, 16, 64)),
     "mid": Suite(_dense(128, 256, 512, 1024)),
     "prefill": Suite([*_dense(4096), Shape("dense", 1, 8192, 8192, 8192)]),
@@ -64,13 +83,7 @@ SUITES = {
             Shape("k_grouped", 64, 1536, 2048, 512),
         ]
     ),
-    "list": Suite(
-        [
-            Shape("list", 128, 64, 2048, 5120),
-            Shape("list", 8, 1024, 4096, 4096),
-            Shape("list", 16, 512, 1024, 1024),
-        ]
-    ),
+    "list": Suite(_LISTS),
     "moe": Suite(
         [
             Shape("moe", experts, tokens, width, hidden)
@@ -82,5 +95,5 @@ SUITES = {
 
 # A persistent Triton TMA kernel on an H100 SXM, in microseconds. It is not run here, so it counts
 # as a peer only on that card.
-RECORDED_TRITON_US = dict(zip(SUITES["list"].shapes, (509.51, 430.24, 39.34), strict=True))
+RECORDED_TRITON_US = dict(zip(_LISTS, (509.51, 430.24, 39.34), strict=True))
 RECORDED_ON = "H100 80GB HBM3"

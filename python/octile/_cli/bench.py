@@ -9,7 +9,8 @@ import torch
 
 import octile
 from octile._bench import overheads, peers, report
-from octile._bench.measure import Conditions, Result, measure
+from octile._bench.measure import Conditions, measure
+from octile._bench.result import Result, plainest
 from octile._bench.suites import SUITES
 from octile._cli.common import (
     CommandError,
@@ -17,17 +18,30 @@ from octile._cli.common import (
     add_suite_argument,
     choose_device,
     import_tool,
-    shape_argument,
+    positive,
 )
 from octile._cli.output_file import OutputFile
+from octile._measure import glue, timing
+from octile._measure.context import Context, default_contexts
 from octile._measure.feasibility import require_feasible
-from octile._measure.shape import Shape
+from octile._measure.shape import BLOCK_FORM, BlockShape, Shape, parse_block_shape, parse_shape
 from octile._measure.workloads import BUILDERS
 from octile._runtime import tuning
 from octile._runtime.text import counted, first_line
 
 _CPU_SHAPES = [Shape("dense", 1, m, 1536, 576) for m in (1, 16, 256)]
 _PLOT_TYPES = ("png", "svg", "pdf")
+# What the JSON file's `conditions` say of its `times_us`. Back to back, they say nothing.
+_CONDITIONS = {Context.EARLY_RELEASE: "early_release", Context.ORDINARY: "interleaved"}
+
+
+def _shape_argument(text: str) -> Shape | BlockShape:
+    try:
+        if text.lower().rpartition(":")[0] == "block":
+            return parse_block_shape(text)
+        return parse_shape(text, (*BUILDERS, "moe", "block"))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         nargs="+",
         default=[],
-        type=lambda text: shape_argument(text, (*BUILDERS, "moe")),
+        type=_shape_argument,
         help="your own shapes: MxNxK, wgrad:MxNxK, or OP:GxMxNxK where OP is batched, masked, "
-        "contiguous, gated, k_grouped or list, or moe:EXPERTSxTOKENSxINTERMEDIATExHIDDEN",
+        "contiguous, gated, k_grouped or list; moe:EXPERTSxTOKENSxINTERMEDIATExHIDDEN; or "
+        f"block:{BLOCK_FORM}",
     )
     parser.add_argument(
         "--overheads",
@@ -56,22 +71,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch-invariant", action="store_true", help="time Octile with batch_invariant=True"
     )
+    contexts = parser.add_mutually_exclusive_group()
+    contexts.add_argument(
+        "--context",
+        action="extend",
+        nargs="+",
+        choices=[*(context.value for context in Context), "all"],
+        help="what runs in front of each product, and counts in its time: a small kernel that "
+        "releases its successor early, an ordinary one, or only the previous product (default: "
+        "the first two on a GPU)",
+    )
+    aliases = {"--interleaved": Context.ORDINARY, "--back-to-back": Context.BACK_TO_BACK}
+    for flag, context in aliases.items():
+        contexts.add_argument(
+            flag,
+            action="store_const",
+            dest="context",
+            const=[context.value],
+            help=f"the same as --context {context.value}",
+        )
     parser.add_argument(
-        "--interleaved",
-        action="store_true",
-        help="follow every call with a small ordinary kernel, whose time is included",
+        "--burst-ms",
+        type=positive,
+        default=timing.BURST_US // 1000,
+        metavar="MS",
+        help="how long each contender runs at a turn (default: %(default)s)",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf")
     add_device_argument(parser)
 
 
-def _selection(arguments: argparse.Namespace, on_gpu: bool) -> list[tuple[str, Shape]]:
+def _selection(arguments: argparse.Namespace, on_gpu: bool) -> list[tuple[str, Shape | BlockShape]]:
     suites, shapes = arguments.suite, arguments.shape
     if not suites and not shapes:
         suites, shapes = (list(SUITES), []) if on_gpu else ([], _CPU_SHAPES)
     chosen = [(name, shape) for name in suites for shape in SUITES[name].shapes]
     return list(dict.fromkeys(chosen + [("custom", shape) for shape in shapes]))
+
+
+def _contexts(names: list[str] | None, device: torch.device) -> list[Context]:
+    if not names:
+        return default_contexts(device)
+    chosen = [context for context in Context if context.value in names or "all" in names]
+    if Context.EARLY_RELEASE in chosen and (obstacle := glue.obstacle(device)):
+        raise CommandError(f"--context early-release is not available: {obstacle}; choose another")
+    return chosen
 
 
 class _Outputs:
@@ -115,9 +160,22 @@ def _describe(
             raise CommandError(f"--tuned has {table}; run `octile tune` first")
         environment["tuning"] = table.contents()
         print(f"Tuned with {table}.")
-    if chosen := ", ".join(name for name, is_on in conditions._asdict().items() if is_on):
-        environment["conditions"] = chosen
-        print(f"Conditions: {chosen}.")
+    environment["contexts"] = ", ".join(context.value for context in conditions.contexts)
+    environment["burst_ms"] = f"{conditions.burst_us / 1000:g}"
+    chosen = [*conditions.options(), _CONDITIONS.get(plainest(conditions.contexts))]
+    if any(chosen):
+        environment["conditions"] = ", ".join(filter(None, chosen))
+    if conditions.batch_invariant:
+        print("Octile's own calls have batch_invariant=True.")
+    if {Context.EARLY_RELEASE, Context.ORDINARY} <= set(conditions.contexts):
+        print(
+            "A product is timed behind a kernel that releases it early, and behind an ordinary "
+            "one.\nThat kernel's time counts. A shape scores the geometric mean of its two "
+            "speed-ups."
+        )
+    if device.type == "cuda" and (obstacle := glue.obstacle(device)):
+        environment["triton"] = "none"
+        print(f"{obstacle}, so blocks have no peers, and the ordinary kernel is torch's.")
     if device.type == "cuda" and peers.deep_gemm() is None:
         print("DeepGEMM is not installed, so cuBLAS is the only peer.")
     elif device.type == "cuda":
@@ -125,7 +183,9 @@ def _describe(
     return environment
 
 
-def _measure(suite: str, shape: Shape, device: torch.device, conditions: Conditions) -> Result:
+def _measure(
+    suite: str, shape: Shape | BlockShape, device: torch.device, conditions: Conditions
+) -> Result:
     try:
         gc.collect()  # the last shape's tensors are held by cycles
         torch.cuda.empty_cache()
@@ -145,7 +205,8 @@ def run(arguments: argparse.Namespace) -> None:
             require_feasible(shape, device)
     except ValueError as error:
         raise CommandError(str(error)) from None
-    conditions = Conditions(arguments.batch_invariant, arguments.interleaved)
+    contexts = _contexts(arguments.context, device)
+    conditions = Conditions(contexts, arguments.batch_invariant, 1000 * arguments.burst_ms)
     environment = _describe(device, name, arguments.tuned, conditions)
 
     results: list[Result] = []

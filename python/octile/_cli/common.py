@@ -2,7 +2,7 @@
 
 import argparse
 import importlib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from types import ModuleType
 
 import torch
@@ -22,9 +22,9 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def shape_argument(text: str, ops: Collection[str] = tuple(BUILDERS)) -> Shape:
+def shape_argument(text: str) -> Shape:
     try:
-        return parse_shape(text, ops)
+        return parse_shape(text, BUILDERS)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

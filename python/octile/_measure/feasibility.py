@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from octile._measure import workloads
-from octile._measure.shape import Shape
+from octile._measure import glue, workloads
+from octile._measure.shape import BlockShape, Shape
 from octile._operands import BLOCK, ceil_div
 from octile._runtime.native import limits, most_tiles
 
@@ -52,7 +52,9 @@ def _tensors(shape: Shape) -> _Tensors:
     )
 
 
-def _products(shape: Shape) -> list[Shape]:
+def _products(shape: Shape | BlockShape) -> list[Shape]:
+    if isinstance(shape, BlockShape):
+        return shape.products()
     if shape.op != "moe":
         return [shape]
     _, experts, tokens, width, hidden = shape
@@ -61,7 +63,7 @@ def _products(shape: Shape) -> list[Shape]:
     return [Shape("contiguous", experts, rows, n, k) for n, k in layers]
 
 
-def require_within_limits(shape: Shape) -> None:
+def require_within_limits(shape: Shape | BlockShape) -> None:
     most = limits()
 
     def require(count: int, what: str, limit: int) -> None:
@@ -71,7 +73,10 @@ def require_within_limits(shape: Shape) -> None:
                 "supported; choose a smaller shape"
             )
 
-    if shape.op != "batched":
+    if isinstance(shape, BlockShape):
+        require(shape.tokens, "tokens", glue.MOST_ROWS)
+        require(shape.hidden, "hidden columns", glue.MOST_NORMED_COLUMNS)
+    elif shape.op != "batched":
         require(shape.groups, "groups", most.max_groups)
     require(max(shape[1:]), "rows or columns", most.max_extent)
     for tensors in map(_tensors, _products(shape)):
@@ -104,7 +109,7 @@ def _product_bytes(shape: Shape, on_gpu: bool) -> tuple[int, int]:
     return kept + answers, max(drawing - answers, checking)
 
 
-def bytes_needed(shape: Shape, on_gpu: bool) -> int:
+def bytes_needed(shape: Shape | BlockShape, on_gpu: bool) -> int:
     """About the most memory that building and checking the shape takes at one time."""
     kept, passing = zip(*(_product_bytes(each, on_gpu) for each in _products(shape)), strict=True)
     return int(sum(kept) + max(passing))
@@ -127,6 +132,6 @@ def require_memory(what: object, needed_bytes: int, device: torch.device) -> Non
         )
 
 
-def require_feasible(shape: Shape, device: torch.device) -> None:
+def require_feasible(shape: Shape | BlockShape, device: torch.device) -> None:
     require_within_limits(shape)
     require_memory(shape, bytes_needed(shape, device.type == "cuda"), device)

@@ -17,6 +17,7 @@ from octile._runtime.text import first_line
 
 EPS = 1e-6
 MOST_ROWS = 65535  # a grid's height
+MOST_NORMED_COLUMNS = 65536  # one program holds a row in its registers
 # With four warps, each thread then stores 16 bytes of e4m3.
 _GROUPS_IN_A_PIECE = 16
 

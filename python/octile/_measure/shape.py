@@ -1,4 +1,4 @@
-"""The sizes of a product, and how users write them."""
+"""The sizes of a product or a decoder block, and how users write them."""
 
 import re
 from collections.abc import Collection
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 PRODUCTS = ("dense", "batched", "masked", "contiguous", "gated", "wgrad", "k_grouped", "list")
 UNGROUPED = ("dense", "wgrad")
+BLOCK_FORM = "TOKENSxHIDDENxQKVxATTENTIONxINTERMEDIATE"
 
 
 class Shape(NamedTuple):
@@ -27,14 +28,50 @@ class Shape(NamedTuple):
         return f"{self.op}:{sizes}" if self.op == "wgrad" else f"{self.op}:{self.groups}x{sizes}"
 
 
-def parse_shape(text: str, ops: Collection[str] = PRODUCTS) -> Shape:
-    """Reads what `str(shape)` writes."""
-    op, _, sizes = text.lower().rpartition(":")
-    op = op or "dense"
-    if op not in ops:
-        raise ValueError(f"{op!r} is not one of {', '.join(ops)}")
-    form = "MxNxK" if op in UNGROUPED else "GxMxNxK"
-    parts = [part.strip() for part in re.split("[x,]", sizes)]
+class BlockShape(NamedTuple):
+    """A decoder block's tokens, and the widths of its rows at each step."""
+
+    tokens: int
+    hidden: int
+    qkv: int
+    attention: int
+    intermediate: int
+
+    @property
+    def op(self) -> str:
+        return "block"
+
+    def __str__(self) -> str:
+        return f"{self.op}:{'x'.join(map(str, self))}"
+
+    def products(self) -> list[Shape]:
+        """Those for qkv, the output, gate and up, and down."""
+        tokens, hidden, qkv, attention, width = self
+        layers = (qkv, hidden), (hidden, attention), (2 * width, hidden), (hidden, width)
+        return [Shape("dense", 1, tokens, n, k) for n, k in layers]
+
+    def weight_count(self) -> int:
+        return sum(product.n * product.k for product in self.products())
+
+
+def _sizes(text: str, form: str) -> list[int]:
+    parts = [part.strip() for part in re.split("[x,]", text.lower().rpartition(":")[2])]
     if len(parts) != form.count("x") + 1 or not all(p.isdecimal() and int(p) for p in parts):
         raise ValueError(f"{text!r} is not {form} in positive whole numbers")
-    return Shape(op, *([1] * (4 - len(parts))), *map(int, parts))
+    return [int(part) for part in parts]
+
+
+def parse_block_shape(text: str) -> BlockShape:
+    shape = BlockShape(*_sizes(text, BLOCK_FORM))
+    if shape.attention > shape.qkv:
+        raise ValueError(f"{text!r} has an ATTENTION above its QKV, of which it is a part")
+    return shape
+
+
+def parse_shape(text: str, ops: Collection[str] = PRODUCTS) -> Shape:
+    """Reads what `str(shape)` writes."""
+    op = text.lower().rpartition(":")[0] or "dense"
+    if op not in ops:
+        raise ValueError(f"{op!r} is not one of {', '.join(ops)}")
+    sizes = _sizes(text, "MxNxK" if op in UNGROUPED else "GxMxNxK")
+    return Shape(op, *([1] * (4 - len(sizes))), *sizes)

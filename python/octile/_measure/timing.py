@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-_BURST_US = 15_000
+BURST_US = 15_000
 _ROUNDS = 5
 # Long enough that the gap between two replays does not count.
 _GRAPH_US = 1000
@@ -63,7 +63,7 @@ class Batch:
         return float(start.elapsed_time(end)) * 1e3 / (replays * self.calls)
 
 
-def race(batches: Mapping[_Name, Batch], burst_us: float = _BURST_US) -> dict[_Name, float]:
+def race(batches: Mapping[_Name, Batch], burst_us: float = BURST_US) -> dict[_Name, float]:
     """Each contender's median time in microseconds.
 
     They take turns in short bursts, and a different one leads each round, so that all meet the same
