@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "gemm/check/routing.h"
 #include "gemm/check/weights.h"
 
 namespace octile::detail {
@@ -175,20 +176,6 @@ int check_flat_k(const Checker& check, const TensorView& a, const TensorView& b,
   return static_cast<int>(k);
 }
 
-/// Only on the CPU can offsets be read without waiting. Bad values are clamped there, as on a GPU,
-/// but sound ones whose groups do not fit show that the operands were not laid out for them.
-void check_padded_groups_fit(const Checker& check, const Groups& groups, int k) {
-  int64_t padded = 0;
-  for (int group = 0, begin = 0; group < groups.count; begin = groups.value(group++)) {
-    if (groups.value(group) < begin || groups.value(group) > k) return;
-    padded += round_up(groups.value(group) - begin, kBlock);
-  }
-  if (padded > k) {
-    check.fail("the padded groups reach to ", padded, " but K = ", k,
-               "; make a and b with quantize_transposed(x, offsets=offsets)");
-  }
-}
-
 void check_batches_match(const Checker& check, const TensorView& a, const TensorView& b) {
   if (a.rank != 3 || a.size(0) != b.size(0)) {
     check.fail("a has shape ", ShapeOf{a}, " but b has shape ", ShapeOf{b}, "; a must be [",
@@ -341,8 +328,9 @@ Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorV
     check.fail("a and b have K = ", problem.k, ", so their groups are not padded to multiples of ",
                kBlock, "; make them with quantize_transposed(x, offsets=offsets)");
   }
+  // Only on the CPU can offsets be read without waiting.
   if (!check.device().is_cuda() && !offsets_are_lengths)
-    check_padded_groups_fit(check, groups, problem.k);
+    check_padded_groups_fit(check, offsets, problem.k);
   groups.extent = problem.extent();
   Product product{problem, groups, check.device()};
   if (is_flat && !product.is_empty()) {

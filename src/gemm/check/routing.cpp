@@ -1,8 +1,8 @@
-// The opt-in check of routing values.
+#include "gemm/check/routing.h"
+
 #include <algorithm>
 #include <utility>
 
-#include "check/checker.h"
 #include "core/portable.h"
 #include "octile/gemm.h"
 
@@ -41,14 +41,19 @@ void check_wgrad_offsets(const TensorView& offsets, int64_t k) {
   const detail::Checker check("check_routing");
   check.rank("offsets", offsets, 1, 1, "[G]");
   check_routing({.values = offsets}, check.group_count("offsets", offsets.size(0)), k);
+  detail::check_padded_groups_fit(check, offsets, k);
+}
+
+void detail::check_padded_groups_fit(const Checker& check, const TensorView& offsets, int64_t k) {
   int64_t padded = 0;
   for (int64_t i = 0, begin = 0; i < offsets.size(0); ++i) {
     const int end = static_cast<const int*>(offsets.data)[i * offsets.stride(0)];
-    padded += detail::round_up(end - std::exchange(begin, end), kScaleBlock);
-    if (padded > k) {
-      check.fail("offsets[", i, "] is ", end, ", so the padded groups reach to ", padded,
-                 " but K = ", k, "; pass these offsets to quantize_transposed too");
-    }
+    if (end < begin || end > k) return;
+    padded += round_up(end - std::exchange(begin, end), kBlock);
+  }
+  if (padded > k) {
+    check.fail("the padded groups reach to ", padded, " but K = ", k,
+               "; make a and b with quantize_transposed(x, offsets=offsets)");
   }
 }
 
