@@ -127,7 +127,8 @@ void check_wgrad_offsets(const TensorView& offsets, int64_t k);
 /// so K is a multiple of 128.
 ///
 /// The data may also be flat: one dimension that holds each group's `[M, k]` or `[N, k]` matrix in
-/// turn, with scales `[rows, all the groups' blocks]`. They are then padded in scratch memory.
+/// turn, with scales `[rows, all the groups' blocks]`. They are padded in scratch memory, unless
+/// they are aligned and every k is a multiple of 16.
 void grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
                    const TensorView& out, const GemmOptions& options = {});
 

@@ -18,7 +18,7 @@ struct Product {
   Groups groups;
   Device device;
   int expected_rows = 0;  // in a group; 0 if not known
-  /// If set, the operands are flat groups with this much K in all, still to be padded.
+  /// If set, the operands are flat groups with this much K in all.
   std::optional<int> flat_k;
   ActivationParams activation;
   /// The routing and the weights were complete before the stream's previous kernel let this start.

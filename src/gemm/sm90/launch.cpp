@@ -4,6 +4,7 @@
 
 #include "gemm/sm90/descriptors.h"
 #include "gemm/sm90/kernels.h"
+#include "gemm/sm90/setup/flat_maps.h"
 #include "gemm/sm90/setup/setup.h"
 
 namespace octile::detail {
@@ -38,7 +39,7 @@ void launch(const Gpu& gpu, Product product, const PlanRequest& request,
             const SelectedPlan& selected, Scratch scratch, const ExecutionOptions& options) {
   GemmParams params{};
   params.likely_rows = likely_rows(product, request);
-  const Setup setup(product, scratch);
+  Setup setup(product, scratch);
   note_alignment(product.problem.output);
   const Grouping grouping = product.groups.grouping;
   encode_descriptors(params.descriptors, gpu, product.problem, product.groups.count, selected.plan,
@@ -51,6 +52,8 @@ void launch(const Gpu& gpu, Product product, const PlanRequest& request,
   const bool are_weights_copied = setup.repacks.weights || setup.unflattenings;
   params.constant_weights =
       (options.constant_weights || product.has_ready_weights_and_routing) && !are_weights_copied;
+  if (setup.unflattenings)
+    params.flat_maps = plan_flat_maps(*setup.unflattenings, gpu, params.descriptors, selected.plan);
   setup.launch(gpu, options);
   launch_gemm(gpu, params, selected, options);
 }

@@ -11,10 +11,9 @@ namespace {
 /// Their maps have the plan's boxes, and the set-up kernel fills in the rest.
 Descriptors blank_descriptors(const Gpu& gpu, const Problem& sample, void* address,
                               const Plan& plan) {
-  constexpr int kSide = 256;  // the most that a box can have
-  Problem blank{.m = kSide, .n = kSide, .k = kSide};
-  blank.tokens = blank.weights = {address, 0, kSide, 1, sample.tokens.dtype};
-  blank.output.values = {address, 0, kSide, 1, sample.output.values.dtype};
+  Problem blank{.m = kBlankSide, .n = kBlankSide, .k = kBlankSide};
+  blank.tokens = blank.weights = {address, 0, kBlankSide, 1, sample.tokens.dtype};
+  blank.output.values = {address, 0, kBlankSide, 1, sample.output.values.dtype};
   Descriptors descriptors{};
   encode_descriptors(descriptors, gpu, blank, 1, plan, /*rows_are_known=*/false);
   return descriptors;

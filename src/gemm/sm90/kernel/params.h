@@ -88,6 +88,20 @@ struct Descriptors {
   }
 };
 
+/// Where the maps of flat groups will be, if their lengths suit TMA: for each group in turn, one
+/// for each of the operand's box heights. Null if the groups are sure to be copied.
+struct FlatMaps {
+  const CUtensorMap* tokens;
+  const CUtensorMap* weights;
+  int total_k;
+};
+
+/// Only the kernels of weight gradients do, so that the others' loaders pay nothing for it.
+constexpr bool reads_flat_groups(const KernelShape& shape) {
+  return (shape.layout == Layout::kOuter || shape.layout == Layout::kPerRow) && !shape.is_list &&
+         shape.epilogue == EpilogueKind::kPlain;
+}
+
 struct GemmParams {
   Descriptors descriptors;
   const Descriptors* list;  // one for each group, in place of `descriptors`
@@ -100,6 +114,7 @@ struct GemmParams {
   bool constant_weights;
   bool constant_routing;
   ActivationParams activation;
+  FlatMaps flat_maps;
 };
 
 }  // namespace octile::detail

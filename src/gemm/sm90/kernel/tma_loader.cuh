@@ -6,6 +6,7 @@
 // costs one wait and one box for each operand.
 #pragma once
 
+#include "gemm/sm90/kernel/flat_maps.cuh"
 #include "gemm/sm90/kernel/pipeline.cuh"
 #include "sm90/tma.cuh"
 
@@ -22,6 +23,7 @@ class OperandBox {
     const int box =
         boxes.lowest_covering(kShared ? ClusterShape::divide_up(rows, sharing.ctas) : rows);
     const int box_rows = boxes.box_rows[box];
+    box_ = box;
     map_ = &maps[box];
     stage_row_ = kShared ? sharing.part * box_rows : 0;
     // A tile without rows loads a few all the same, which is cheaper than asking every time.
@@ -32,6 +34,8 @@ class OperandBox {
   /// What arrives in each stage, whoever asks for it.
   [[nodiscard]] OCTILE_DEVICE int bytes() const { return bytes_; }
   [[nodiscard]] OCTILE_DEVICE const CUtensorMap& map() const { return *map_; }
+  /// In place of the constructor's, and with the same boxes.
+  OCTILE_DEVICE void use_maps(const CUtensorMap* maps) { map_ = &maps[box_]; }
 
   OCTILE_DEVICE void load(uint8_t (*stage_rows)[kStageRowBytes], int k, Barrier& full,
                           CachePolicy policy) const {
@@ -54,6 +58,7 @@ class OperandBox {
 
  private:
   const CUtensorMap* map_;
+  int box_;
   int group_;
   uint16_t rank_mask_;
   int row_;
@@ -77,6 +82,7 @@ class WeightBoxes {
 
   [[nodiscard]] OCTILE_DEVICE int bytes() const { return Config::kParts * first_.bytes(); }
   [[nodiscard]] OCTILE_DEVICE const CUtensorMap& map() const { return first_.map(); }
+  OCTILE_DEVICE void use_maps(const CUtensorMap* maps) { first_.use_maps(maps); }
 
   OCTILE_DEVICE void load(uint8_t (*stage_rows)[kStageRowBytes], int k, Barrier& full) const {
     first_.load(stage_rows, k, full, policy_);
@@ -117,13 +123,14 @@ class StageFiller {
   OCTILE_DEVICE StageFiller(const GemmParams& params, bool pdl)
       : params_(params), pdl_(pdl), stage_(Config::shared(params)) {}
 
-  OCTILE_DEVICE void run() {
+  OCTILE_DEVICE void run(FlatMapCursor<Config> flat_maps) {
     TileCursor tiles;
     for (bool is_first = true;; is_first = false) {
-      const Tile tile = tiles.front();
+      Tile tile = tiles.front();
       if (!tile.exists()) break;
       tiles.pop();
-      const Boxes boxes(params_, tile);
+      Boxes boxes(params_, tile);
+      flat_maps.redirect(tile, boxes);
       if (Config::kIsList) boxes.acquire_maps();
       load_tile(tile, boxes, is_first ? start_up(tile, boxes) : 0);
     }
@@ -241,14 +248,15 @@ struct TmaLoader {
   template <class Config>
   OCTILE_DEVICE static void run(const GemmParams& params, bool pdl) {
     wait_for_cluster_headers();
+    const FlatMapCursor<Config> flat_maps(params);
     if (!elect_one()) return;
     const ClusterShape cluster = Config::plan(params).cluster;
     if (cluster.cols > 1) {
-      cluster.rows > 1 ? StageFiller<Config, true, true>(params, pdl).run()
-                       : StageFiller<Config, true, false>(params, pdl).run();
+      cluster.rows > 1 ? StageFiller<Config, true, true>(params, pdl).run(flat_maps)
+                       : StageFiller<Config, true, false>(params, pdl).run(flat_maps);
     } else {
-      cluster.rows > 1 ? StageFiller<Config, false, true>(params, pdl).run()
-                       : StageFiller<Config, false, false>(params, pdl).run();
+      cluster.rows > 1 ? StageFiller<Config, false, true>(params, pdl).run(flat_maps)
+                       : StageFiller<Config, false, false>(params, pdl).run(flat_maps);
     }
   }
 };

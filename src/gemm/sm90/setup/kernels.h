@@ -21,11 +21,24 @@ struct RepackParams {
 };
 extern const Kernel<RepackParams> kRepackKernel;
 
-/// Any grid.
+/// The rows and columns of the matrix that a blank map describes: the most that a box can have.
+inline constexpr int kBlankSide = 256;
+
+/// A map with the right type for each of an operand's box heights.
+struct BlankMaps {
+  static constexpr int kCapacity = 3;  // where the rows are known, tiles have no more heights
+
+  CUtensorMap maps[kCapacity];
+  int count;
+};
+
+/// Fills each operand's `padded` with its groups' maps, if there are blanks and the lengths suit
+/// TMA, and otherwise with its copy. Any grid.
 struct UnflattenParams {
   static constexpr int kThreads = 256;
 
   Unflattening operands[2];
+  BlankMaps blanks[2];
 };
 extern const Kernel<UnflattenParams> kUnflattenKernel;
 

@@ -2,7 +2,7 @@
 // exist only there.
 #include "gemm/core/map_geometry.h"
 #include "gemm/sm90/setup/kernels.h"
-#include "sm90/tma.cuh"
+#include "gemm/sm90/setup/map_drafts.cuh"
 
 namespace octile::detail {
 namespace {
@@ -30,27 +30,10 @@ OCTILE_DEVICE bool has_any(const ListAddresses& addresses) {
   return a || b || out || a_scales || b_scales;
 }
 
-OCTILE_DEVICE void set_geometry(CUtensorMap& map, const MapGeometry& geometry) {
-  const MapEditor editor{map};
-  editor.set_address(geometry.address);
-  editor.set_size<0>(geometry.sizes[0]);
-  editor.set_size<1>(geometry.sizes[1]);
-  editor.set_size<2>(geometry.sizes[2]);
-  editor.set_stride<1>(geometry.stride_bytes[0]);
-  editor.set_stride<2>(geometry.stride_bytes[1]);
-}
-
 template <int kCapacity>
-OCTILE_DEVICE void set_geometry(CUtensorMap (&maps)[kCapacity], const MapGeometry& geometry) {
+OCTILE_DEVICE void set_geometries(CUtensorMap (&maps)[kCapacity], const MapGeometry& geometry) {
 #pragma unroll 1
   for (CUtensorMap& map : maps) set_geometry(map, geometry);
-}
-
-OCTILE_DEVICE void copy_as_warp(Descriptors& to, const Descriptors& from) {
-  for (unsigned i = lane_index(); i < sizeof(Descriptors) / sizeof(uint4); i += kWarpSize) {
-    reinterpret_cast<uint4*>(&to)[i] = reinterpret_cast<const uint4*>(&from)[i];
-  }
-  __syncwarp();
 }
 
 template <int kCapacity>
@@ -67,8 +50,8 @@ __global__ void __launch_bounds__(kWarpSize)
     auto [problem, has_output_map] = params.items[blockIdx.x];
     resolve(problem, header.addresses, index);
     draft.describe(problem, has_output_map);
-    set_geometry(draft.token_maps, operand_geometry(problem.tokens, 1, problem.m, problem.k));
-    set_geometry(draft.weight_maps, operand_geometry(problem.weights, 1, problem.n, problem.k));
+    set_geometries(draft.token_maps, operand_geometry(problem.tokens, 1, problem.m, problem.k));
+    set_geometries(draft.weight_maps, operand_geometry(problem.weights, 1, problem.n, problem.k));
     if (has_output_map) set_geometry(draft.output_map, output_geometry(problem, 1));
   }
   __syncwarp();
