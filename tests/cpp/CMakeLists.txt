@@ -13,6 +13,7 @@ add_executable(
   octile_tests
   bounded_cache_test.cpp
   dependent_launch_test.cpp
+  flat_groups_test.cpp
   gemm_test.cpp
   gpu_test.cpp
   grouped_test.cpp

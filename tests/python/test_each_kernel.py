@@ -4,7 +4,14 @@ import pytest
 
 from cases.case import run_apart
 from cases.draw import PlainDraw
-from cases.families import GEMM_KERNELS, OTHER_FAMILIES, gemm_cases, other_case
+from cases.families import (
+    FLAT_KERNELS,
+    GEMM_KERNELS,
+    OTHER_FAMILIES,
+    flat_cases,
+    gemm_cases,
+    other_case,
+)
 
 pytestmark = pytest.mark.sanitizer
 
@@ -12,6 +19,14 @@ pytestmark = pytest.mark.sanitizer
 @pytest.mark.parametrize("kernel", GEMM_KERNELS)
 def test_gemm_kernel(back_end, kernel):
     for case in gemm_cases(PlainDraw(0), GEMM_KERNELS[kernel], 272, back_end)[:2]:
+        run_apart(case, back_end)
+
+
+@pytest.mark.parametrize("kernel", FLAT_KERNELS)
+def test_gemm_kernel_on_flat_groups(back_end, kernel):
+    multicasting_or_not = flat_cases(PlainDraw(0), FLAT_KERNELS[kernel], back_end)
+    assert len(multicasting_or_not) == 2
+    for case in multicasting_or_not:
         run_apart(case, back_end)
 
 

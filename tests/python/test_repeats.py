@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from cases.draw import InexactDraw
-from cases.families import GEMM_KERNELS, OTHER_FAMILIES, gemm_cases, other_case
+from cases.families import (
+    FLAT_KERNELS,
+    GEMM_KERNELS,
+    OTHER_FAMILIES,
+    flat_cases,
+    gemm_cases,
+    other_case,
+)
 
 ROUNDS, COPIES = 40, 25  # each round runs the call once on each copy of its memory
 CALLS_PER_RIVAL = 10
@@ -39,6 +46,12 @@ def check_repeats(case, device):
 @pytest.mark.parametrize("kernel", GEMM_KERNELS)
 def test_gemm_kernel(gpu_back_end, kernel):
     for case in gemm_cases(InexactDraw(0), GEMM_KERNELS[kernel], 1040, gpu_back_end):
+        check_repeats(case, gpu_back_end)
+
+
+@pytest.mark.parametrize("kernel", FLAT_KERNELS)
+def test_gemm_kernel_on_flat_groups(gpu_back_end, kernel):
+    for case in flat_cases(InexactDraw(0), FLAT_KERNELS[kernel], gpu_back_end):
         check_repeats(case, gpu_back_end)
 
 

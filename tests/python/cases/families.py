@@ -63,6 +63,29 @@ def gemm_cases(draw, kernel, k, device):
     return [on_two_sms[True, False], *(kinds[kind] for kind in sorted(kinds, reverse=True))]
 
 
+FLAT_KERNELS = {
+    name: index
+    for (name, index), kernel in zip(GEMM_KERNELS.items(), planner.kernels(), strict=True)
+    if kernel.layout in ("outer", "per_row") and kernel.epilogue == "plain" and not kernel.is_list
+}
+
+
+def flat_cases(draw, kernel, device):
+    """Groups that the kernel reads where they lie, with and without multicast."""
+    shape = planner.kernels()[kernel]
+    m, n = 2 * shape.tile_rows + 5, 2 * shape.tile_cols + 64
+    case = products.wgrad(draw, [144, 0, 16, 256], m, n, flat=True)
+    return list(_under_each_kind_of_plan(case, kernel, case.image.to(device, copy=True)).values())
+
+
+def _column_major_product(draw, batches, m, n, k):
+    memory = Memory(draw)
+    a, b = operands.operand(draw, batches, m, k), operands.weights(draw, batches, n, k)
+    placed = [(memory.column_major_input(to_e4m3(x)), memory.input(s)) for x, s in (a, b)]
+    out = memory.output(product(a, b), torch.bfloat16)
+    return Case(memory, octile.gemm, a=placed[0], b=placed[1], out=out)
+
+
 def _unaligned_product(draw, m, n, k):
     memory, a, b = Memory(draw), operands.operand(draw, m, k), operands.weights(draw, n, k)
     placed = [(memory.contiguous_input(to_e4m3(x)), memory.input(scales)) for x, scales in (a, b)]
@@ -81,6 +104,7 @@ _OTHERS = {
     "wgrad": (products.wgrad, _SIZES, 200, 136),
     "unflatten": (partial(products.wgrad, flat=True), _SIZES, 200, 136),
     "repack": (_unaligned_product, 70, 136, 200),
+    "transposing_repack": (_column_major_product, 2, 48, 272, 203),
     "short_list_setup": (products.product_list, [(5, 40, 128), (70, 8, 256)]),
     "long_list_setup": (products.product_list, [(5, 40, 128)] * 17),
     "quantize_counts": (quantizers.quantize_counts, 3, 130, 200, torch.bfloat16),

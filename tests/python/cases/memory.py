@@ -62,6 +62,11 @@ class Memory:
         self._before.append((place, bits(values)))
         return place
 
+    def column_major_input(self, values):
+        place = self._reserve(values.dtype, values.shape, values.mT.contiguous().mT.stride(), 0)
+        self._before.append((place, bits(values)))
+        return place
+
     def output(self, expected, dtype, old=None):
         """Starts as `old`, or poison. Where `expected` is NaN, nothing may be written."""
         place = self._place(dtype, expected.shape)

@@ -77,7 +77,10 @@ def _wgrad(draw):
         return _product_elements(groups or 1, m, n, k + 128)
 
     groups, m, n, k = _sizes(draw, elements_of, _group_count_limit(draw), 700, 700, 900)
-    return products.wgrad(draw, _group_sizes(draw, groups, k), m, n, flat=draw.chance(0.3))
+    ks, flat = _group_sizes(draw, groups, k), draw.chance(0.5)
+    # A GPU copies flat groups unless all their lengths are multiples of 16.
+    unit = draw.pick(1, 16, 128) if flat else 1
+    return products.wgrad(draw, [size + -size % unit for size in ks], m, n, flat)
 
 
 def _list(draw):
