@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from octile.nn._adopt import adopt, formats_of
+from octile.nn._fusion.classes import fuse
 from octile.nn._layer import Layer, on_freeze
 from octile.nn._peft import serve_wrappers
 from octile.nn._selection import Filter, choose
@@ -68,6 +69,7 @@ def convert(
     layers = _adopt_all(model, list(chosen.values()))
     _change_weights(layers, Layer._thaw if trainable else Layer._freeze)
     _leave_fused_paths(model)
+    fuse(model)
     serve_wrappers(model)
     refresh_fsdp(model)
     if integration:

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from octile.nn._layer import Layer, master_dtype, scales_of
-from octile.nn._multiply import multiply, output_dtype
+from octile.nn._multiply import multiply, multiply_quantized, output_dtype
+from octile.nn._shared_input import SharedInput
 from octile.nn._tensor_parallel import multiply_shards
 from octile.nn._weights.distributed import is_dtensor
 from octile.nn._weights.format import PLAIN_DTYPES, Format
@@ -36,11 +37,15 @@ class Dense(Layer):
     weight_scale_inv = scales_of("weight")
     bias: Parameter
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor | SharedInput) -> Tensor:
         weight, format = self.weight, self._formats["weight"]
         inputs_axis = 0 if format.transposed else 1
-        _check_input("Linear", input, weight, weight.shape[inputs_axis])
-        dtype = output_dtype(input)
+        values = input.values if isinstance(input, SharedInput) else input
+        _check_input("Linear", values, weight, weight.shape[inputs_axis])
+        dtype = output_dtype(values)
+        if isinstance(input, SharedInput):
+            rows = input.quantized(format.power_of_two)
+            return multiply_quantized(rows, weight, format, self.bias, dtype)
         if is_dtensor(weight):
             return multiply_shards(
                 input, weight, self.bias, 1 - inputs_axis,

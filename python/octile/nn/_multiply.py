@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+import octile
+from octile import Quantized
 from octile.nn._autograd import fp8_linear
-from octile.nn._weights.format import Format
+from octile.nn._weights.format import WEIGHT_BLOCK, Format
 from octile.nn._weights.shard import Fp8Shard
 from octile.nn._weights.weight import Fp8Weight, has_plain_blocks
 
@@ -60,3 +62,24 @@ def multiply(
         halves = zip(data.chunk(2, 1), _halves(scales), _halves(bias), strict=True)
         y = torch.cat([fp8_linear(rows, *half, offsets, dtype, rule) for half in halves], 1)
     return torch.unflatten(y, 1, (2, -1)).mT.flatten(1) if format.interleaved else y
+
+
+def multiply_quantized(
+    rows: Quantized,
+    weight: Tensor,
+    format: Format,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A dense layer's product, without gradients."""
+    pair, is_constant = fp8_operand(weight, format)
+    return octile.gemm(rows, pair, bias, out, dtype, constant_weights=is_constant)
+
+
+def fp8_operand(weight: Tensor, format: Format) -> tuple[tuple[Tensor, Tensor], bool]:
+    """Also tells whether the weight was in FP8 already, so that no kernel is writing it."""
+    data, scales = operand(weight, format)
+    if scales is None:
+        return octile.quantize(data, WEIGHT_BLOCK, power_of_two=format.power_of_two), False
+    return (data, scales), True

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from octile.nn._fusion.classes import fuse
 from octile.nn._layer import Layer
 from octile.nn._transformers.checkpoint import CALL
 from octile.nn._transformers.conversion import describe
@@ -67,6 +68,7 @@ def load(
     for layer in model.modules() if trainable else ():
         for name in layer._formats if isinstance(layer, Layer) else ():
             layer._thaw(name)
+    fuse(model)
     describe(model)
     return (model, report) if wants_report else model
 

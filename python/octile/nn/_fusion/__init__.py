@@ -1,0 +1,1 @@
+"""Fewer launches in the modules around converted layers, for inference."""

@@ -1,0 +1,114 @@
+"""Decides on each call whether a module may take its fused path, and runs that path."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.modules import module as torch_module
+
+import octile
+from octile import Quantized
+from octile._runtime.visibility import is_compiling, is_plain
+from octile.nn._fusion.gated import GatedMlp
+from octile.nn._fusion.sharing import Sharing
+from octile.nn._linear import Dense
+from octile.nn._multiply import fp8_operand, multiply_quantized, output_dtype
+from octile.nn._weights.format import PLAIN_DTYPES, Format
+from octile.nn._weights.weight import Fp8Weight
+
+
+def is_plain_inference(x: object) -> bool:
+    return (
+        not torch.is_grad_enabled()
+        and type(x) is Tensor
+        and x.ndim in (2, 3)
+        and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+        and (is_compiling() or is_plain((x,)))
+    )
+
+
+def _is_bare(module: Module | None) -> bool:
+    """Whether a call of it is its class's forward method and nothing else."""
+    return (
+        module is not None
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and "forward" not in module.__dict__
+        and module._compiled_call_impl is None
+        and type(module).__call__ is Module.__call__
+    )
+
+
+_DENSE_FORWARD = Dense.forward
+
+
+def _is_bare_layer(layer: Any) -> bool:
+    """A weight that is sharded or parametrized is of another type, or is no parameter."""
+    return (
+        _is_bare(layer)
+        and type(layer).forward is _DENSE_FORWARD
+        and type(layer._parameters.get("weight")) in (Fp8Weight, Parameter)
+    )
+
+
+def may_share(module: Module, sharing: Sharing) -> bool:
+    children = module._modules
+    for name in sharing.readers:
+        if not _is_bare_layer(children.get(name)) and not _is_absent(module, name):
+            return False
+    return all(_is_bare(children.get(name)) or _is_absent(module, name) for name in sharing.between)
+
+
+def _is_absent(module: Module, name: str) -> bool:
+    """A branch that is never taken may name a child that was never made."""
+    return getattr(module, name, None) is None
+
+
+def may_gate(module: Module, mlp: GatedMlp, x: Tensor) -> bool:
+    # Checkpointing runs a module with and without gradients, and needs the same values from both.
+    if module.training or x.dtype not in PLAIN_DTYPES:
+        return False
+    children: Any = module._modules
+    for name, (child, forward) in mlp.children.items():
+        is_same = children.get(name) is child and type(child).forward is forward
+        if not is_same or child.training or not _is_bare(child):
+            return False
+    for (name, attribute), value in mlp.settings.items():
+        if getattr(children[name] if name else module, attribute, mlp) is not value:
+            return False
+    shapes = []
+    for name in (*mlp.inputs, mlp.down):
+        if not _is_bare_layer(layer := children.get(name)):
+            return False
+        weight, format = layer._parameters["weight"], layer._formats["weight"]
+        if weight.device != x.device:
+            return False
+        shapes.append((weight.shape[::-1] if format.transposed else weight.shape, format))
+    # What does not fit is left to the layers, whose errors name it.
+    *inputs, ((_, width), _) = shapes
+    expected = (2 * width // len(inputs), x.shape[-1]), inputs[0][1]
+    return all(each == expected for each in inputs)
+
+
+def run_gated(module: Module, mlp: GatedMlp, x: Tensor) -> Tensor:
+    *inputs, down = (_parts(module._modules[name]) for name in (*mlp.inputs, mlp.down))
+    weight, format, bias = inputs[0]
+    dtype, rule = output_dtype(x), down[1].power_of_two
+    rows = octile.quantize(x, power_of_two=format.power_of_two)
+    if len(inputs) == 1:
+        pair, is_constant = fp8_operand(weight, format)
+        hidden = octile.gemm(
+            rows, pair, bias, out_dtype=Quantized, gate=mlp.gate, power_of_two=rule,
+            constant_weights=is_constant,
+        )  # fmt: skip
+    else:
+        width = weight.shape[1 if format.transposed else 0]
+        sums = x.new_empty((*x.shape[:-1], 2 * width), dtype=dtype)
+        for parts, half in zip(inputs, sums.chunk(2, -1), strict=True):
+            multiply_quantized(rows, *parts, dtype, half)
+        hidden = octile.gate_quantize(sums, mlp.gate, power_of_two=rule)
+    return multiply_quantized(hidden, *down, dtype)
+
+
+def _parts(layer: Any) -> tuple[Tensor, Format, Tensor | None]:
+    return layer._parameters["weight"], layer._formats["weight"], layer.bias
