@@ -72,7 +72,7 @@ def _fused_class(original: Any, examined: Any) -> Any:
         return original.forward(self, *args, **kwargs)
 
     def reduce(self: Module, protocol: int) -> Any:
-        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        state = self.__getstate__()
         state.pop("_gated_mlp", None)
         return _blank, (original,), state
 
