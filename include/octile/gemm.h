@@ -75,14 +75,22 @@ struct GemmOptions : ExecutionOptions, OutputOptions {
   std::optional<Gate> gate;
   /// Needs `gate`.
   std::optional<QuantizedOutput> quantized_out;
+  /// Added last, before the rounding: BF16, FP16 or FP32, in `out`'s shape. It may be `out` itself.
+  std::optional<TensorView> residual;
+  /// How an `a` that comes unquantized is quantized, as in `quantize`.
+  float a_amax_floor = 0.0F;
+  bool a_power_of_two = false;
 };
 
 /// `out = a @ b.T`, for `a` `[..., M, K]` and `b` `[N, K]`, or `a` `[B, M, K]` and `b` `[B, N, K]`.
 /// The data are e4m3. `out` is BF16, FP16, FP32 or e4m3, which saturates.
+///
+/// `a` may instead be BF16, FP16 or FP32, without scales. The result then has the same bits as if
+/// `a` had been quantized in 1x128 blocks first.
 void gemm(const Operand& a, const Operand& b, const TensorView& out,
           const GemmOptions& options = {});
 
-/// The scratch that `gemm` needs: none, unless an operand is unaligned or not K-major.
+/// The scratch that `gemm` needs: none, unless an operand is unquantized, unaligned or not K-major.
 size_t gemm_scratch_bytes(const Operand& a, const Operand& b, const TensorView& out,
                           const GemmOptions& options = {});
 

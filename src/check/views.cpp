@@ -20,6 +20,13 @@ Matrix as_matrix(const TensorView& tensor) {
           tensor.rank > 0 && tensor.size(-1) > 1 ? tensor.stride(-1) : 1, tensor.dtype};
 }
 
+bool are_same_elements(const TensorView& a, const TensorView& b) {
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (stride_or_zero(a, axis) != stride_or_zero(b, axis)) return false;
+  }
+  return a.data == b.data && a.dtype == b.dtype;
+}
+
 void take_routing(Groups& groups, Grouping grouping, const TensorView& values) {
   groups.grouping = grouping;
   groups.routing = values.data;

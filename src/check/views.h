@@ -16,14 +16,17 @@ int64_t stride_or_zero(const TensorView& tensor, int axis);
 /// or 1 for the columns. An empty tensor gets no address.
 Matrix as_matrix(const TensorView& tensor);
 
+/// For two views of one shape.
+bool are_same_elements(const TensorView& a, const TensorView& b);
+
 /// Makes `groups` read its routing from the vector `values`.
 void take_routing(Groups& groups, Grouping grouping, const TensorView& values);
 
-/// The leading dimensions that up to four tensors share, merged as far as their strides allow. One
+/// The leading dimensions that up to five tensors share, merged as far as their strides allow. One
 /// launch covers `rows` and `groups`. Only unusual views leave further dimensions to loop over.
 class LeadingAxes {
  public:
-  static constexpr int kTensors = 4;
+  static constexpr int kTensors = 5;
   using Tensors = std::array<const TensorView*, kTensors>;
   using Matrices = std::array<Matrix*, kTensors>;
 

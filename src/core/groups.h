@@ -192,6 +192,8 @@ class GroupReader {
 
   [[nodiscard]] OCTILE_PORTABLE bool done() const { return first_ >= count_; }
 
+  OCTILE_PORTABLE void skip_all() { first_ = count_; }
+
   OCTILE_PORTABLE void restart() {
     first_ = 0;
     rows_read_ = 0;

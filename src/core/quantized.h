@@ -1,6 +1,8 @@
 // How a block's scale is chosen, and a matrix with its scales. Both back ends share the arithmetic.
 #pragma once
 
+#include <cmath>
+
 #include "core/groups.h"
 #include "core/matrix.h"
 
@@ -17,10 +19,15 @@ struct ScaleRule {
 
   [[nodiscard]] OCTILE_PORTABLE float scale_for(uint32_t amax_bits) const {
     constexpr uint32_t kMantissa = 0x007FFFFF;
+    constexpr uint32_t kNan = 0x7FC00000;
     const auto amax = bit_cast<float>(greater(amax_bits, magnitude_bits(amax_floor)));
-    if (!(amax <= kFloatMax)) return amax;
+    if (!(amax <= kFloatMax)) return amax > kFloatMax ? amax : bit_cast<float>(kNan);
+    // One correction makes this the rounded quotient for every amax, without a division's branches.
+    constexpr float kInverse = 1.0F / kE4M3Max;
+    const float estimate = amax * kInverse;
+    const float quotient = fmaf(fmaf(-kE4M3Max, estimate, amax), kInverse, estimate);
     // A subnormal scale has no finite reciprocal, and would turn zeros into NaN.
-    const float scale = greater(amax / kE4M3Max, kLeastNormalFloat);
+    const float scale = greater(quotient, kLeastNormalFloat);
     if (!power_of_two) return scale;
     return bit_cast<float>((bit_cast<uint32_t>(scale) + kMantissa) & ~kMantissa);
   }

@@ -16,6 +16,9 @@ GemmOptions read_gemm_options(Arguments& args) {
   if (args.has("gate.activation")) options.gate = read_gate(args);
   QuantizedOutput quantized;
   read_scale_rule(args, quantized);
+  options.a_amax_floor = quantized.amax_floor;
+  options.a_power_of_two = quantized.power_of_two;
+  args.read("residual", options.residual);
   if (args.has("out.scales")) {
     quantized.scales = args.result("out.scales");
     options.quantized_out = quantized;

@@ -1,7 +1,7 @@
 // gate_quantize: an epilogue's activation, for a product that was stored without one.
 #include <vector>
 
-#include "fused/rows.cuh"
+#include "fused/checks.cuh"
 #include "gemm/check/gate.h"
 #include "gemm/cpu/exact_math.h"
 #include "runtime/gpu.h"
@@ -12,58 +12,59 @@ namespace octile {
 namespace detail {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kBlocksPerCta = kThreads / kLanesPerBlock;
-
 struct Gating {
   RowOutput out;
   CheckedGate gate;
   Matrix parts[2];  // the gates and any ups
-
-  [[nodiscard]] OCTILE_PORTABLE int blocks_per_row() const { return ceil_div(out.cols, kBlock); }
 };
 
-/// Blocks are numbered through all rows, so that short rows fill the CTAs too.
-template <DType kType, bool kIsAligned>
-__global__ void __launch_bounds__(kThreads)
+template <DType kType, bool kIsAligned, int kVectors>
+__global__ void __launch_bounds__(OwnPart<kVectors>::kThreads)
     gate_quantize_kernel(const __grid_constant__ Gating job, bool pdl) {
-  const unsigned block = blockIdx.x * kBlocksPerCta + threadIdx.x / kLanesPerBlock;
-  const unsigned row = block / job.blocks_per_row();
-  const Row at = job.out.locate(row);
-  const int col = static_cast<int>((block - row * job.blocks_per_row()) * kBlock +
-                                   threadIdx.x % kLanesPerBlock * kVecSize);
-  const int count = row < job.out.all_rows() ? job.out.cols - col : 0;
-  const PlainRow<kType, kIsAligned> rows[] = {{job.parts[0], at}, {job.parts[1], at}};
-  const QuantizedRow<kIsAligned> out(job.out, at);
-  wait_for_previous_kernel();
+  using Part = BlockPart<kVectors>;
   let_next_kernel_start(pdl);
+  const OwnPart<kVectors> own(job.out);
+  const PlainRow<kType, kIsAligned> rows[] = {{job.parts[0], own.at}, {job.parts[1], own.at}};
+  const QuantizedRow<kIsAligned> out(job.out, own.at);
+  wait_for_previous_kernel();
 
-  Vec8 values;
+  Part result;
   Epilogues::with(job.gate.epilogue, [&]<class Epilogue>(Epilogue /*epilogue*/) {
-    PackedVec8<kType> parts[Epilogue::kParts];
+    PackedPart<kType, kVectors> parts[Epilogue::kParts];
 #pragma unroll
     for (int part = 0; part < Epilogue::kParts; ++part) {
-      parts[part] = rows[part].load(col, count);
+      parts[part] = rows[part].template load_part<kVectors>(own.col, own.count);
     }
-    float inputs[Epilogue::kParts * kVecSize];
+    float inputs[Epilogue::kParts * Part::kCount];
 #pragma unroll
-    for (int i = 0; i < Epilogue::kParts * kVecSize; ++i)
-      inputs[i] = parts[i / kVecSize][i % kVecSize];
-    Epilogue::template apply<QuickMath, kVecSize>(job.gate.params, inputs);
+    for (int i = 0; i < Epilogue::kParts * Part::kCount; ++i)
+      inputs[i] = parts[i / Part::kCount][i % Part::kCount];
+    Epilogue::template apply<QuickMath, Part::kCount>(job.gate.params, inputs);
 #pragma unroll
-    for (int i = 0; i < kVecSize; ++i) values[i] = inputs[i];
+    for (int i = 0; i < Part::kCount; ++i) result[i] = inputs[i];
   });
-  out.store(col, count, values);
+  result.zero_from(own.count);
+  out.store(own.col, own.count, result, result.amax());
 }
 
-template <bool kIsAligned>
+template <bool kIsAligned, int kVectors>
 KernelPerType<Gating> register_kernels() noexcept {
-  return {register_kernel(gate_quantize_kernel<DType::kBFloat16, kIsAligned>),
-          register_kernel(gate_quantize_kernel<DType::kFloat16, kIsAligned>),
-          register_kernel(gate_quantize_kernel<DType::kFloat32, kIsAligned>)};
+  return {register_kernel(gate_quantize_kernel<DType::kBFloat16, kIsAligned, kVectors>),
+          register_kernel(gate_quantize_kernel<DType::kFloat16, kIsAligned, kVectors>),
+          register_kernel(gate_quantize_kernel<DType::kFloat32, kIsAligned, kVectors>)};
 }
-const KernelPerType<Gating> kAlignedKernels = register_kernels<true>();
-const KernelPerType<Gating> kGeneralKernels = register_kernels<false>();
+const KernelPerType<Gating> kBriefKernels = register_kernels<true, 1>();
+const KernelPerType<Gating> kBulkKernels = register_kernels<true, 2>();
+const KernelPerType<Gating> kGeneralKernels = register_kernels<false, 1>();
+
+void launch(const Gpu& gpu, const Gating& job, const LaunchOptions& options) {
+  const DType dtype = job.parts[0].dtype;
+  const bool is_aligned = job.out.is_aligned_with({&job.parts[0], &job.parts[1]});
+  if (is_aligned && job.out.is_bulky())
+    return gpu.launch(kBulkKernels[dtype], OwnPart<2>::grid(job.out), job, options);
+  gpu.launch((is_aligned ? kBriefKernels : kGeneralKernels)[dtype], OwnPart<1>::grid(job.out), job,
+             options);
+}
 
 template <class Epilogue>
 void activate_row(const Gating& job, Row at) {
@@ -109,7 +110,7 @@ void gate_quantize(const TensorView& x, const Gate& gate, const Operand& out,
     check.fail("the result has ", blocks, " blocks of 1 x 128, and at most ", kMaxExtent,
                " are supported; split the call");
   }
-  Gating job{{check, out, shape, options}, checked, {as_matrix(x), as_matrix(x)}};
+  Gating job{check_row_output(check, out, shape, options), checked, {as_matrix(x), as_matrix(x)}};
   check.all_apart({{"out", &out.data}, {"out's scales", &*out.scales}}, {{"x", &x}});
   if (blocks == 0) return;
 
@@ -118,10 +119,7 @@ void gate_quantize(const TensorView& x, const Gate& gate, const Operand& out,
         static_cast<uint8_t*>(x.data) + job.out.cols * x.stride(-1) * element_bytes(x.dtype);
   }
   if (!x.device.is_cuda()) return gate_quantize_on_cpu(job);
-  const bool is_aligned = job.out.is_aligned_with({&job.parts[0], &job.parts[1]});
-  Gpu(x.device.index)
-      .launch((is_aligned ? kAlignedKernels : kGeneralKernels)[x.dtype],
-              {ceil_div(blocks, kBlocksPerCta), kThreads}, job, options);
+  launch(Gpu(x.device.index), job, options);
 }
 
 }  // namespace octile

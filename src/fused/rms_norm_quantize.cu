@@ -6,7 +6,7 @@
 #include <cmath>
 #include <vector>
 
-#include "fused/rows.cuh"
+#include "fused/checks.cuh"
 #include "runtime/gpu.h"
 #include "runtime/parallel.h"
 #include "sm90/grid.cuh"
@@ -15,146 +15,220 @@ namespace octile {
 namespace detail {
 namespace {
 
-constexpr int kMostThreads = 1024;
+/// The most blocks that a CTA keeps in registers. The rest of a longer row is read twice.
+OCTILE_PORTABLE constexpr int held_blocks(DType dtype) { return 256 / element_bytes(dtype); }
 
-/// The Vec8s that a thread keeps. If a row is longer than all threads hold, the rest is read twice.
-OCTILE_PORTABLE constexpr int held_vectors(DType dtype) { return 4 / element_bytes(dtype); }
+/// The Vec8s that a thread keeps, unless the rows are many.
+constexpr int usual_vectors(DType dtype) { return 4 / element_bytes(dtype); }
 
 struct Normalization {
   RowOutput out;
   Matrix input;
   Matrix weight;
   float eps;
+  float inverse_cols;
   // These have no address if nothing is added.
   Matrix residual;
   Matrix sum;
+  int rows_ahead;
 
   [[nodiscard]] OCTILE_PORTABLE bool adds() const { return sum.data != nullptr; }
-  [[nodiscard]] int threads() const {
-    const int needed = ceil_div(out.cols, held_vectors(input.dtype) * kVecSize);
-    return std::min(round_up(needed, kWarpSize), kMostThreads);
-  }
   [[nodiscard]] OCTILE_PORTABLE float inverse_rms(float squares) const {
-    return 1.0F / sqrtf(squares / static_cast<float>(out.cols) + eps);
+    return 1.0F / sqrtf(fmaf(squares, inverse_cols, eps));
   }
 };
 
-OCTILE_DEVICE float sum_over_warp(float value) {
+/// Adds up a number for each Vec8: by halves within a block, and then by neighbours among blocks.
+template <int kVectors>
+OCTILE_DEVICE float sum_over_cta(float (&values)[kVectors]) {
+  __shared__ float warp_sums[kWarpSize];
+  constexpr int kLanes = BlockPart<kVectors>::kLanes;
 #pragma unroll
-  for (int step = 1; step < kWarpSize; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
-  return value;
+  for (int half = kVectors / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (int i = 0; i < half; ++i) values[i] += values[i + half];
+  }
+  float sum = values[0];
+#pragma unroll
+  for (int half = kLanes / 2; half > 0; half /= 2) sum += __shfl_xor_sync(kAllLanes, sum, half);
+#pragma unroll
+  for (int step = kLanes; step < kWarpSize; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+  if (lane_index() == 0) warp_sums[threadIdx.x / kWarpSize] = sum;
+  __syncthreads();
+  sum = lane_index() < blockDim.x / kWarpSize ? warp_sums[lane_index()] : 0.0F;
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+  return sum;
 }
 
-template <DType kType, bool kIsAligned>
-__global__ void __launch_bounds__(kMostThreads)
+/// A thread's work on a row, a part of a block at a time.
+template <DType kType, bool kIsAligned, int kVectors>
+class RowNormalizer {
+ public:
+  using Part = BlockPart<kVectors>;
+
+  OCTILE_DEVICE RowNormalizer(const Normalization& job, Row at)
+      : job_(job),
+        input_(job.input, at),
+        residual_(job.residual, at),
+        sum_(job.sum, at),
+        weight_(job.weight, {}) {}
+
+  /// The values from `col` on, times their weights. Adds each Vec8's squares to its own `squares`.
+  OCTILE_DEVICE Part add_and_weigh(int col, float (&squares)[kVectors]) const {
+    Packed values = load(input_, col);
+    const Packed weights = load(weight_, col);
+    if (job_.adds()) {
+      const Packed addends = load(residual_, col);
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        const int first = col + i * Part::kStep;
+        values.vectors[i].add(addends.vectors[i]);
+        sum_.store(first, job_.out.cols - first, values.vectors[i]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Part::kCount; ++i) {
+      squares[i / kVecSize] = fmaf(values[i], values[i], squares[i / kVecSize]);
+    }
+    return product(values, weights);
+  }
+
+  /// The same values, for the thread that has stored their sum.
+  [[nodiscard]] OCTILE_DEVICE Part weigh_again(int col) const {
+    return product(job_.adds() ? load(sum_, col) : load(input_, col), load(weight_, col));
+  }
+
+ private:
+  using Source = PlainRow<kType, kIsAligned>;
+  using Packed = PackedPart<kType, kVectors>;
+
+  [[nodiscard]] OCTILE_DEVICE Packed load(const Source& source, int col) const {
+    return source.template load_part<kVectors>(col, job_.out.cols - col);
+  }
+
+  OCTILE_DEVICE static Part product(const Packed& values, const Packed& weights) {
+    Part part;
+#pragma unroll
+    for (int i = 0; i < Part::kCount; ++i) part[i] = values[i] * weights[i];
+    return part;
+  }
+
+  const Normalization& job_;
+  Source input_;
+  Source residual_;
+  Source sum_;
+  Source weight_;
+};
+
+/// Asks L2 for a row that starts at `offset`. For a whole CTA.
+template <DType kType>
+OCTILE_DEVICE void prefetch_row(const Matrix& matrix, int64_t offset, int cols) {
+  constexpr int kPieceCols = 64 / element_bytes(kType);
+  const int col = static_cast<int>(threadIdx.x) * kPieceCols;
+  if (col >= cols) return;
+  prefetch_to_l2(static_cast<const uint8_t*>(matrix.data) + (offset + col) * element_bytes(kType));
+}
+
+template <DType kType, bool kIsAligned, int kVectors>
+__global__ void __launch_bounds__(held_blocks(kType) * BlockPart<kVectors>::kLanes)
     rms_norm_quantize_kernel(const __grid_constant__ Normalization job, bool pdl) {
-  using Packed = PackedVec8<kType>;
-  constexpr int kHeld = held_vectors(kType);
-  __shared__ float warp_squares[kMostThreads / kWarpSize];
+  using Part = BlockPart<kVectors>;
+  let_next_kernel_start(pdl);
   const Row at = job.out.locate(blockIdx.x);
-  const PlainRow<kType, kIsAligned> input(job.input, at);
-  const PlainRow<kType, kIsAligned> residual(job.residual, at);
-  const PlainRow<kType, kIsAligned> sum(job.sum, at);
-  const PlainRow<kType, kIsAligned> weight(job.weight, {});
+  const RowNormalizer<kType, kIsAligned, kVectors> row(job, at);
   const QuantizedRow<kIsAligned> out(job.out, at);
   const int cols = job.out.cols;
-  const int added_cols = job.adds() ? cols : 0;
-  const int own_col = static_cast<int>(threadIdx.x) * kVecSize;
-  const int step = static_cast<int>(blockDim.x) * kVecSize;
+  const int own_col =
+      static_cast<int>(threadIdx.x) / Part::kLanes * kBlock + Part::first_col_in_block();
+  constexpr int kStep = held_blocks(kType) * kBlock;
+  // The layer's weights have long left L2. And alone, the few rows that SMs hold leave memory idle.
+  if (kIsAligned && blockIdx.x == 0) prefetch_row<kType>(job.weight, 0, cols);
+  if (kIsAligned && at.row + job.rows_ahead < job.out.rows)
+    prefetch_row<kType>(job.input, job.input.offset(at.matrix, at.row + job.rows_ahead, 0), cols);
   wait_for_previous_kernel();
-  let_next_kernel_start(pdl);
 
-  Packed held[kHeld];
-  Packed addends[kHeld];
-  Packed weights[kHeld];
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    const int col = i * step + own_col;
-    held[i] = input.load(col, cols - col);
-    addends[i] = residual.load(col, added_cols - col);
-    if (kIsAligned) weights[i] = weight.load(col, cols - col);  // otherwise registers are short
-  }
-  float squares = 0;
-  const auto add = [&](int col, Packed& x, const Packed& addend) {
-    if (job.adds()) x.add(addend);
-    sum.store(col, added_cols - col, x);
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) squares = fmaf(x[i], x[i], squares);
-  };
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) add(i * step + own_col, held[i], addends[i]);
+  float squares[kVectors] = {};
+  Part held = row.add_and_weigh(own_col, squares);
 #pragma unroll 1
-  for (int col = kHeld * step + own_col; col < cols; col += step) {
-    Packed x = input.load(col, cols - col);
-    add(col, x, residual.load(col, added_cols - col));
-  }
+  for (int col = own_col + kStep; col < cols; col += kStep) row.add_and_weigh(col, squares);
+  // Rounding keeps the values' order, so their amax need not wait for the norm.
+  const float held_amax = held.amax();
+  const float inverse = job.inverse_rms(sum_over_cta(squares));
 
-  squares = sum_over_warp(squares);
-  if (lane_index() == 0) warp_squares[threadIdx.x / kWarpSize] = squares;
-  __syncthreads();
-  const bool has_warp = lane_index() < blockDim.x / kWarpSize;
-  const float inverse =
-      job.inverse_rms(sum_over_warp(has_warp ? warp_squares[lane_index()] : 0.0F));
-
-  const auto store = [&](int col, const Packed& x, const Packed& factors) {
-    Vec8 values;
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) values[i] = x[i] * inverse * factors[i];
-    out.store(col, cols - col, values);
+  const auto store = [&](int col, Part& part, float amax) {
+    part.multiply_by(inverse);
+    out.store(col, cols - col, part, amax * inverse);
   };
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    const int col = i * step + own_col;
-    store(col, held[i], kIsAligned ? weights[i] : weight.load(col, cols - col));
-  }
+  store(own_col, held, held_amax);
 #pragma unroll 1
-  for (int first = kHeld * step; first < cols; first += step) {
-    const int col = first + own_col;  // where this thread stored the sum itself
-    const Packed x = job.adds() ? sum.load(col, cols - col) : input.load(col, cols - col);
-    store(col, x, weight.load(col, cols - col));
+  for (int first = kStep; first < cols; first += kStep) {
+    Part part = row.weigh_again(first + own_col);
+    store(first + own_col, part, part.amax());
   }
 }
 
-template <bool kIsAligned>
+template <DType kType, bool kIsAligned, int kMultiple>
+Kernel<Normalization> register_one() noexcept {
+  return register_kernel(
+      rms_norm_quantize_kernel<kType, kIsAligned, usual_vectors(kType) * kMultiple>);
+}
+
+template <bool kIsAligned, int kMultiple>
 KernelPerType<Normalization> register_kernels() noexcept {
-  return {register_kernel(rms_norm_quantize_kernel<DType::kBFloat16, kIsAligned>),
-          register_kernel(rms_norm_quantize_kernel<DType::kFloat16, kIsAligned>),
-          register_kernel(rms_norm_quantize_kernel<DType::kFloat32, kIsAligned>)};
+  return {register_one<DType::kBFloat16, kIsAligned, kMultiple>(),
+          register_one<DType::kFloat16, kIsAligned, kMultiple>(),
+          register_one<DType::kFloat32, kIsAligned, kMultiple>()};
 }
-const KernelPerType<Normalization> kAlignedKernels = register_kernels<true>();
-const KernelPerType<Normalization> kGeneralKernels = register_kernels<false>();
+const KernelPerType<Normalization> kBriefKernels = register_kernels<true, 1>();
+const KernelPerType<Normalization> kBulkKernels = register_kernels<true, 2>();
+const KernelPerType<Normalization> kGeneralKernels = register_kernels<false, 1>();
+
+void launch(const Gpu& gpu, Normalization job, const LaunchOptions& options) {
+  const DType dtype = job.input.dtype;
+  const bool is_aligned =
+      job.out.is_aligned_with({&job.input, &job.weight, &job.residual, &job.sum});
+  const bool is_bulky = is_aligned && job.out.is_bulky();
+  job.rows_ahead = job.out.rows;
+  const int lanes = kBlock / kVecSize / usual_vectors(dtype) / (is_bulky ? 2 : 1);
+  const int blocks = std::min(ceil_div(job.out.cols, kBlock), held_blocks(dtype));
+  const auto& kernels = is_bulky ? kBulkKernels : is_aligned ? kBriefKernels : kGeneralKernels;
+  gpu.launch(kernels[dtype], {job.out.all_rows(), round_up(blocks * lanes, kWarpSize)}, job,
+             options);
+}
 
 void normalize_row(const Normalization& job, Row at) {
-  const int threads = job.threads();
+  constexpr int kVectorsPerBlock = kBlock / kVecSize;
+  const int held = std::min(ceil_div(job.out.cols, kBlock), held_blocks(job.input.dtype));
   std::vector<float> values(job.out.cols);
-  std::array<float, kMostThreads> squares{};  // by the kernel's thread
+  std::vector<std::array<float, kVectorsPerBlock>> squares(held);
   for (int col = 0; col < job.out.cols; ++col) {
     float& x = values[col] = job.input.load(at.matrix, at.row, col);
     if (job.adds()) {
       job.sum.store(at.matrix, at.row, col, x + job.residual.load(at.matrix, at.row, col));
       x = job.sum.load(at.matrix, at.row, col);
     }
-    float& own = squares[col / kVecSize % threads];
+    float& own = squares[col / kBlock % held][col % kBlock / kVecSize];
     own = std::fma(x, x, own);
   }
-  for (int step = 1; step < kMostThreads; step *= 2) {
-    for (int i = 0; i < threads; i += 2 * step) squares[i] += squares[i + step];
+  for (auto& block : squares) {
+    for (int half = kVectorsPerBlock / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) block[i] += block[i + half];
+    }
   }
-  const float inverse = job.inverse_rms(squares[0]);
+  for (int step = 1; step < held; step *= 2) {
+    for (int i = 0; i + step < held; i += 2 * step) squares[i][0] += squares[i + step][0];
+  }
+  const float inverse = job.inverse_rms(squares[0][0]);
   for (int col = 0; col < job.out.cols; ++col)
-    values[col] = values[col] * inverse * job.weight.load(0, 0, col);
+    values[col] = values[col] * job.weight.load(0, 0, col) * inverse;
   job.out.store_row(at, values.data());
 }
 
 void run(const Normalization& job, Device device, const LaunchOptions& options) {
   const int rows = job.out.all_rows();
   if (rows == 0 || job.out.cols == 0) return;
-  if (device.is_cuda()) {
-    const bool is_aligned =
-        job.out.is_aligned_with({&job.input, &job.weight, &job.residual, &job.sum});
-    const auto kernel = (is_aligned ? kAlignedKernels : kGeneralKernels)[job.input.dtype];
-    return Gpu(device.index).launch(kernel, {rows, job.threads()}, job, options);
-  }
+  if (device.is_cuda()) return launch(Gpu(device.index), job, options);
   cpu::parallel_for(rows, cpu::kOperationsPerElement * rows * job.out.cols,
                     [&](int64_t row) { normalize_row(job, job.out.locate(row)); });
 }
@@ -165,15 +239,11 @@ Normalization check_norm(Checker& check, const TensorView& x, const TensorView& 
   check.tensor("weight", weight, {x.dtype});
   check.shape("weight", weight, {.rank = 1, .shape = {x.size(-1)}});
   if (!(eps > 0) || std::isinf(eps)) check.fail("eps is ", eps, "; it must be positive and finite");
-  const Normalization job{{check, out, x, options}, as_matrix(x), as_matrix(weight), eps};
+  const Normalization job{check_row_output(check, out, x, options), as_matrix(x), as_matrix(weight),
+                          eps, 1.0F / static_cast<float>(x.size(-1))};
   check.all_apart({{"out", &out.data}, {"out's scales", &*out.scales}},
                   {{"x", &x}, {"weight", &weight}});
   return job;
-}
-
-bool are_same_elements(const Matrix& a, const Matrix& b) {
-  return a.data == b.data && a.group_stride == b.group_stride && a.row_stride == b.row_stride &&
-         a.col_stride == b.col_stride;
 }
 
 }  // namespace
@@ -206,8 +276,8 @@ void add_rms_norm_quantize(const TensorView& x, const TensorView& residual,
   // A thread reads its own elements before it writes them, so the sum may replace an input.
   check.all_apart({{"out's sum", &sum}},
                   {{"weight", &weight},
-                   {"x", are_same_elements(job.sum, job.input) ? nullptr : &x},
-                   {"residual", are_same_elements(job.sum, job.residual) ? nullptr : &residual}});
+                   {"x", are_same_elements(sum, x) ? nullptr : &x},
+                   {"residual", are_same_elements(sum, residual) ? nullptr : &residual}});
   run(job, x.device, options);
 }
 

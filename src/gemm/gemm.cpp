@@ -2,16 +2,84 @@
 #include "gemm/gemm.h"
 
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "gemm/cpu/gemm.h"
+#include "gemm/plan/quantizing.h"
 #include "gemm/select_plan.h"
 #include "gemm/sm90/launch.h"
+#include "quantize/quantization.h"
 
 namespace octile {
 namespace detail {
 
+namespace {
+
+/// Points unquantized tokens at room for their quantized copy, and returns the job that makes it.
+Quantization quantize_tokens_into(Product& product, Scratch& scratch) {
+  Problem& problem = product.problem;
+  const bool has_counts = product.groups.grouping == Grouping::kCounts;
+  Quantization job{
+      .input = problem.tokens,
+      .groups = has_counts ? product.groups : Groups{},
+      .matrices = has_counts || problem.tokens.group_stride != 0 ? product.groups.count : 1,
+      .transposed_cols = problem.m,
+      .rule = *std::exchange(product.token_rule, std::nullopt)};
+  job.groups.extent = {problem.m, problem.k};
+  job.groups.zero_unused = false;
+  const auto take = [&](int64_t cols, DType dtype) {
+    const int64_t size = problem.m * cols;
+    return Matrix{scratch.take(job.matrices * size * element_bytes(dtype)),
+                  job.matrices > 1 ? size : 0, cols, 1, dtype};
+  };
+  problem.tokens = take(round_up(problem.k, kBlock), DType::kFloat8E4M3);
+  problem.token_scales = {take(ceil_div(problem.k, kBlock), DType::kFloat32)};
+  job.direct = {problem.tokens, problem.token_scales};
+  return job;
+}
+
+void run_quantized(const Product& product, const Scratch& scratch,
+                   const ExecutionOptions& options) {
+  if (!product.device.is_cuda()) {
+    const PlanRequest request = request_for(product, kNominalHardware, options);
+    return cpu::run(product, select_plan(request).plan, request.sorts_groups());
+  }
+  const Gpu gpu(product.device.index);
+  const PlanRequest request = request_for(product, gpu.hardware(options.stream), options);
+  launch(gpu, product, request, select_plan(request), scratch, options);
+}
+
+/// The plan is the one for quantized tokens, so that the bits are too.
+void quantize_and_run(Product product, Scratch scratch, const ExecutionOptions& options) {
+  const Quantization job = quantize_tokens_into(product, scratch);
+  if (!product.device.is_cuda()) {
+    run(Checker("gemm"), job, product.device, options);
+    return run_quantized(product, scratch, options);
+  }
+  const Gpu gpu(product.device.index);
+  const PlanRequest request = request_for(product, gpu.hardware(options.stream), options);
+  const SelectedPlan selected = select_plan(request);
+  const PlainTokens tokens{job.input, product.problem.k, job.rule};
+  const std::optional<Plan> fused =
+      tokens.can_be_quantized_in_kernel() ? quantizing_plan(selected.plan, request) : std::nullopt;
+  if (fused) {
+    plan_probe().last_selected = {*fused};
+    return launch(gpu, product, request, {*fused}, scratch, options, tokens);
+  }
+  run(Checker("gemm"), job, product.device, options);
+  launch(gpu, product, request, selected, scratch, options);
+}
+
+}  // namespace
+
 size_t scratch_bytes(const Product& product) {
-  return product.device.is_cuda() && !product.is_empty() ? setup_bytes(product) : 0;
+  if (!product.device.is_cuda() || product.is_empty()) return 0;
+  if (!product.token_rule) return setup_bytes(product);
+  Product quantized = product;
+  Scratch sizer;
+  quantize_tokens_into(quantized, sizer);
+  return sizer.used() + setup_bytes(quantized);
 }
 
 size_t scratch_bytes(const DenseProduct& dense) {
@@ -23,13 +91,13 @@ size_t scratch_bytes(const DenseProduct& dense) {
 
 void run(const Product& product, const Scratch& scratch, const ExecutionOptions& options) {
   if (product.is_empty()) return;
-  if (!product.device.is_cuda()) {
-    const PlanRequest request = request_for(product, kNominalHardware, options);
-    return cpu::run(product, select_plan(request).plan, request.sorts_groups());
-  }
-  const Gpu gpu(product.device.index);
-  const PlanRequest request = request_for(product, gpu.hardware(options.stream), options);
-  launch(gpu, product, request, select_plan(request), scratch, options);
+  if (!product.token_rule) return run_quantized(product, scratch, options);
+  if (product.device.is_cuda()) return quantize_and_run(product, scratch, options);
+  Product quantized = product;
+  Scratch sizer;
+  quantize_tokens_into(quantized, sizer);
+  std::vector<std::byte> memory(sizer.used());
+  quantize_and_run(product, Scratch(memory.data()), options);
 }
 
 void run(const DenseProduct& dense, const Scratch& scratch, const ExecutionOptions& options) {

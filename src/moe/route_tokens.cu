@@ -3,11 +3,13 @@
 // When there are few choices it sorts them too, which saves a launch: a choice's row is the number
 // of choices that come before it, and a warp simply counts them.
 #include "moe/kernels.h"
+#include "sm90/block_part.cuh"
 #include "sm90/grid.cuh"
-#include "sm90/quantize_vec8.cuh"
 
 namespace octile::detail {
 namespace {
+
+using Part = BlockPart<1>;
 
 constexpr int kWarps = TokenPieces::kThreads / kWarpSize;
 constexpr int kBlocksPerPiece = TokenPieces::kCols / kBlock;
@@ -102,7 +104,7 @@ OCTILE_DEVICE void zero_unused(const TokenRouting& job, const int* rows, int blo
 #pragma unroll 1
   for (int slot = 0; slot < job.sorting.topk.top_k; ++slot) {
     if (rows[slot] < 0) continue;
-    job.zero_block(rows[slot], block, lane_index() % kLanesPerBlock, kLanesPerBlock);
+    job.zero_block(rows[slot], block, lane_index() % Part::kLanes, Part::kLanes);
   }
 }
 
@@ -119,18 +121,18 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
     return write_offsets(job.sorting, static_cast<int>(blockIdx.x - pieces.count()));
 
   const int count = job.hidden - col;
-  Vec8 values;
-  load_partial_vec8(job.input.data, token, col, count, values);
+  Part part;
+  load_partial_vec8(job.input.data, token, col, count, part.vectors[0]);
   const bool found_unused = find_rows(params, token, /*records=*/col < TokenPieces::kCols, rows);
   float scale = 1.0F;
   if (job.quantizes()) {
-    scale = divide_by_scale(job.rule, values);
+    scale = part.divide_by_scale(job.rule);
   } else if (count > 0) {
     scale = job.input.scales.at(0, token, col / kBlock);
   }
-  if (col % kBlock == 0) scales[threadIdx.x / kLanesPerBlock] = scale;
+  if (col % kBlock == 0) scales[threadIdx.x / Part::kLanes] = scale;
   const bool has_unused = __syncthreads_or(found_unused);
-  if (count > 0) store_data(job, rows.used, col, pack_e4m3(values));
+  if (count > 0) store_data(job, rows.used, col, pack_e4m3(part.vectors[0]));
   store_scales(job, rows.used, col / TokenPieces::kCols * kBlocksPerPiece, scales);
   if (has_unused && job.zero_unused) zero_unused(job, rows.unused, col / kBlock);
 }

@@ -63,6 +63,13 @@ struct Quantization {
   }
 };
 
+/// Hands the job to the back end for `device`.
+void run(const Checker& check, const Quantization& job, Device device,
+         const LaunchOptions& options);
+
+/// Returns false, and does nothing, unless the job suits the kernel for whole rows.
+bool launch_by_rows(const Gpu& gpu, const Quantization& job, const LaunchOptions& options);
+
 /// By the input's type. The first take a CTA for each block. With groups, fewer will do.
 extern const KernelPerType<Quantization> kQuantizeKernels;
 extern const KernelPerType<Quantization> kQuantizeGroupsKernels;

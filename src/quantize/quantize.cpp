@@ -52,22 +52,25 @@ Quantization read_along_memory(Quantization job) {
   return job;
 }
 
-void run(const Checker& check, const Quantization& original, const LaunchOptions& options) {
-  const Quantization job = read_along_memory(original);
-  Grid grid = grid_for(check, job.blocks());
+}  // namespace
+
+void run(const Checker& check, const Quantization& job, Device device,
+         const LaunchOptions& options) {
+  const Quantization turned = read_along_memory(job);
+  Grid grid = grid_for(check, turned.blocks());
   if (grid.ctas == 0) return;
-  if (!check.device().is_cuda()) return cpu::quantize(job);
-  const Gpu gpu(check.device().index);
+  if (!device.is_cuda()) return cpu::quantize(turned);
+  const Gpu gpu(device.index);
+  if (launch_by_rows(gpu, turned, options)) return;
   if (job.groups.count > kGroupsPerBlock) {
     const int64_t blocks_per_cta = ceil_div(job.groups.count, kGroupsPerBlock);
     const int64_t resident = int64_t{4} * gpu.hardware(options.stream).sms;
     grid.ctas = std::min(grid.ctas, std::max(resident, grid.ctas / blocks_per_cta));
   }
   const auto& kernels = job.groups.is_routed() ? kQuantizeGroupsKernels : kQuantizeKernels;
-  gpu.launch(kernels[job.input.dtype], grid, job, options);
+  gpu.launch(kernels[job.input.dtype], grid, turned, options);
 }
 
-}  // namespace
 }  // namespace detail
 
 void quantize(const TensorView& x, const Operand& out, const QuantizeOptions& options) {
@@ -82,7 +85,7 @@ void quantize(const TensorView& x, const Operand& out, const QuantizeOptions& op
     check_apart(check, kOut, out, "counts", *options.counts);
     take_routing(job.groups, Grouping::kCounts, *options.counts);
     job.groups.zero_unused = options.zero_unused;
-    return run(check, job, options);
+    return run(check, job, x.device, options);
   }
   if (is_empty(x)) return;
 
@@ -91,7 +94,7 @@ void quantize(const TensorView& x, const Operand& out, const QuantizeOptions& op
   job.groups.extent.rows = job.transposed_cols = axes.rows();
   for (int64_t i = 0; i < axes.launches(); ++i) {
     axes.select(i, {&job.input, &job.direct.data, &job.direct.scales.values});
-    run(check, job, options);
+    run(check, job, x.device, options);
   }
 }
 
@@ -129,7 +132,7 @@ void quantize_with_transpose(const TensorView& x, const std::optional<Operand>& 
       check.fail("got offsets and 128x128 blocks, which could hold rows of two groups; use 1x128");
     }
   }
-  run(check, job, options);
+  run(check, job, x.device, options);
 }
 
 }  // namespace octile

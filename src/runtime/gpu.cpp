@@ -201,7 +201,7 @@ Gpu::ContextRestorer::~ContextRestorer() {
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): needs the device to be current
 void Gpu::launch_by_handle(const void* handle, const Grid& grid, const void* params,
                            const LaunchOptions& options) const {
-  std::array<CUlaunchAttribute, 2> attributes{};
+  std::array<CUlaunchAttribute, 3> attributes{};
   CUlaunchConfig config{static_cast<unsigned>(grid.ctas),
                         1,
                         1,
@@ -225,6 +225,13 @@ void Gpu::launch_by_handle(const void* handle, const Grid& grid, const void* par
   if (pdl)
     add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
         .programmaticStreamSerializationAllowed = 1;
+  // An SM divides its memory between L1 and shared memory only while it is empty. So a short kernel
+  // that asked for little would keep a GEMM from starting beside it.
+  constexpr int64_t kShortKernelThreads = 1 << 19;
+  if (pdl && grid.ctas * grid.threads <= kShortKernelThreads) {
+    add(CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT).sharedMemCarveout =
+        CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
+  }
   std::array<void*, 2> arguments{const_cast<void*>(params), &pdl};
   // Going through the runtime would take 0.3 us longer.
   check(driver().launch(&config, static_cast<CUfunction>(const_cast<void*>(handle)),

@@ -11,7 +11,7 @@ namespace octile::detail {
 OCTILE_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 /// The next kernel may start once every CTA has said so. Its own wait still covers all our writes.
-/// No kernel says so before its own wait, so the next may rely on all kernels before this one.
+/// A GEMM never says so before its own wait, so the next may rely on all kernels before it.
 /// `pdl` is `LaunchOptions::pdl`, which every kernel gets as its last argument.
 OCTILE_DEVICE void let_next_kernel_start(bool pdl) {
   if (pdl) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -63,6 +63,11 @@ class PackedVec8 {
     }
   }
 
+  OCTILE_DEVICE void unpack(Vec8& values) const {
+#pragma unroll
+    for (int i = 0; i < kVecSize; ++i) values[i] = (*this)[i];
+  }
+
   /// Keeps, in each place, the larger of this magnitude and the other's.
   OCTILE_DEVICE void raise_to(const PackedVec8& other) {
 #pragma unroll

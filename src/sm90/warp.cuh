@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <cuda/ptx>
+
 #include "core/portable.h"
 
 #define OCTILE_DEVICE __device__ __forceinline__
@@ -93,6 +95,32 @@ template <int kThreads>
 OCTILE_DEVICE void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
+
+/// The reverse of `store_matrices`.
+OCTILE_DEVICE uint4 load_matrices(const void* row) {
+  uint4 fragments;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments.x), "=r"(fragments.y), "=r"(fragments.z), "=r"(fragments.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return fragments;
+}
+
+/// For a whole warp. It keeps a steady beat, however late one sleep ends.
+class Timer {
+ public:
+  OCTILE_DEVICE Timer() : due_(now()) {}
+
+  OCTILE_DEVICE void sleep_for_further(int cycles) {
+    due_ += cycles;
+    while (static_cast<int>(now() - due_) < 0) __nanosleep(20);
+  }
+
+ private:
+  OCTILE_DEVICE static uint32_t now() { return uniform(cuda::ptx::get_sreg_clock()); }
+
+  uint32_t due_;
+};
 
 /// The GPU's counterpart of SingleLane.
 struct WarpLanes {

@@ -1,6 +1,8 @@
 // Properties of the scheduler, for every grouping and any grid, tile shape and cluster shape.
 #include "gemm/core/scheduler.h"
 
+#include "gemm/core/first_round.h"
+
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -214,16 +216,28 @@ auto all_of(const Tile& tile) {
 void check_shortcut(const Schedule& schedule, GridPosition position) {
   const Groups& groups = schedule.workload.groups();
   const Queue& expected = schedule.grid[position.cluster][position.rank];
-  const Tile first = first_tile(groups.count, groups.extent, schedule.tiling, position);
+  const Tile first = FirstRound(groups.count, groups.extent, schedule.tiling, position.clusters)
+                         .tile(schedule.tiling, position.cluster, position.rank);
   ASSERT_EQ(first.exists(), !expected.empty());
   Scheduler<SingleLane> scheduler(groups, schedule.tiling, position);
-  scheduler.skip_first();
+  scheduler.skip_first(first.is_last);
   ASSERT_EQ(scheduler.advance(), expected.size() > 1);
   if (expected.empty()) return;
   ASSERT_EQ(all_of(first), all_of(expected[0]));
   ASSERT_EQ(first.is_last, expected.size() == 1);
   if (first.is_last) return;
   ASSERT_EQ(all_of(scheduler.tile()), all_of(expected[1]));
+}
+
+TEST(Divisor, IsExactForEveryCluster) {
+  for (const int value : {1, 2, 3, 7, 132, 1000, kMaxClusters - 1, kMaxClusters, 1 << 30}) {
+    const Divisor divisor(value);
+    for (int number = 0; number < kMaxClusters; ++number) {
+      const auto [quotient, remainder] = divisor.divide(number);
+      ASSERT_EQ(quotient, number / value);
+      ASSERT_EQ(remainder, number % value);
+    }
+  }
 }
 
 TEST(FirstTile, IsTheOneThatTheSchedulerWouldYield) {

@@ -73,9 +73,10 @@ def gated(sums, gate):
 
 def rms_norm(x, weight, eps):
     """Rounds where FP32 would, provided that the sum of squares is exact in it."""
-    mean = (x.double().square().sum(-1, keepdim=True) / x.shape[-1]).float()
-    root = (mean + torch.tensor(eps)).double().sqrt().float()
-    return x.float() * (1 / root.double()).float() * weight.float()
+    share, eps = (1 / torch.tensor(float(x.shape[-1]))).item(), torch.tensor(eps).item()
+    mean = (x.double().square().sum(-1, keepdim=True) * share + eps).float()
+    root = mean.double().sqrt().float()
+    return x.float() * weight.float() * (1 / root.double()).float()
 
 
 def route(ids, experts):

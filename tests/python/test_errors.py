@@ -18,7 +18,7 @@ def overlapping_out(a):
 
 
 BAD_GEMM = {
-    "a has dtype bfloat16; it must be float8_e4m3fn": lambda a, b: {"a": empty(6, 384)},
+    "a has dtype bfloat16; it must be float8_e4m3fn": lambda a, b: {"a": (empty(6, 384), a[1])},
     "b has dtype float8_e5m2": lambda a, b: {"b": empty(40, 384, dtype=torch.float8_e5m2)},
     "a has a dtype that no operation takes": lambda a, b: {"a": empty(6, 384, dtype=torch.bool)},
     "out has dtype float64": lambda a, b: {"out": empty(6, 40, dtype=torch.float64)},
@@ -169,6 +169,7 @@ def ways_to_spoil(case, place, memory):
     if is_output:
         yield tensor[:1].expand_as(tensor), "overlaps itself|is not contiguous"
         inputs = [other for other in case.memory.places if other not in case.memory.outputs]
+        inputs = [other for other in inputs if other is not case.arguments.get("residual")]
         yield place.view(memory[inputs[-1].bytes.start :]), "overlaps"
 
 

@@ -153,8 +153,8 @@ def test_a_cut_that_the_scales_contradict(device, apart):
 @pytest.mark.parametrize("n", [80, 96, 352])
 def test_both_cuts_take_the_kernels_for_block_scales(device, n, apart):
     octile.gemm(per_row(4, 128), per_block(2 * n, 128), gate=Gate(quantized_apart=apart))
-    layout = planner.kernels()[planner.last_plan().kernel].layout
-    assert layout == ("per_block" if apart else "short_runs")
+    layouts = {planner.kernels()[plan.kernel].layout for plan in planner.candidates()}
+    assert layouts == {"swapped", "per_block" if apart else "short_runs"}
 
 
 @pytest.mark.parametrize("scales", [per_block, per_row])

@@ -26,6 +26,8 @@ CPP_FOLDERS = [
     "gemm/cpu",
     "gemm/plan",
     "gemm/tuning",
+    "gemm/sm90/pipeline",
+    "gemm/sm90/output",
     "gemm/sm90/kernel",
     "gemm/sm90/setup",
     "gemm/sm90",

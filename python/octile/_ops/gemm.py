@@ -54,6 +54,7 @@ def gemm(
     out_dtype: DType | type[Out] | None = None,
     accumulate: bool = False,
     *,
+    residual: Tensor | None = None,
     out_scale: OutScale = None,
     head_splits: HeadSplits | None = None,
     gate: Gate | None = None,
@@ -64,16 +65,18 @@ def gemm(
     constant_weights: bool = False,
     pdl: bool = True,
 ) -> Out:
-    """Returns `(a @ b.T + bias) * out_scale`, summed in FP32 and rounded once.
+    """Returns `(a @ b.T + bias) * out_scale + residual`, summed in FP32 and rounded once.
 
     Args:
-        a: e4m3 data `[..., M, K]` and their scales.
+        a: e4m3 data `[..., M, K]` and their scales. Or a bfloat16, float16 or float32 tensor,
+            which gives the same bits as `quantize(a)` would, under `amax_floor` and `power_of_two`.
         b: e4m3 data `[N, K]`, or `[B, N, K]` for `a` `[B, M, K]`, and their scales.
         bias: `[N]`, or `[B, N]`.
         out: Where the result goes. Any strides will do.
         out_dtype: bfloat16 (the default), float16, float32, or float8_e4m3fn, which saturates.
             For CuPy and NumPy arrays the default is float32, and uint8 stands for e4m3.
         accumulate: Add the result to what `out` holds.
+        residual: bfloat16, float16 or float32, in the result's shape. It may be `out` itself.
         out_scale: A number, or one float32 element on the device.
         head_splits: `(left, gap, right)`: skip `gap` columns after the first `left` of every
             `left + right`. They are zeros, or are left alone in a given `out`.

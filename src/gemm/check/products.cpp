@@ -29,6 +29,8 @@ int64_t all_rows(const TensorView& tensor) {
                      std::multiplies{});
 }
 
+struct Fusing {};
+
 /// What every product has in common. Each call first checks the ranks, which differ.
 class ProblemBuilder {
  public:
@@ -39,15 +41,21 @@ class ProblemBuilder {
     check.tensor("b", b.data, {a.data.dtype});
   }
 
-  /// Comes before `build`.
-  void take_gate(const GemmOptions& options) {
-    if (options.quantized_out) quantized_out_ = &*options.quantized_out;
-    if (options.quantized_out && (!options.gate || options.accumulate)) {
-      check_.fail("a quantized output needs gate, and cannot accumulate; use quantize afterwards");
+  /// For the products that also take an unquantized `a`, a gate and a residual.
+  ProblemBuilder(Checker& check, const Operand& a, const Operand& b, const TensorView& out,
+                 const GemmOptions& options, Fusing /*tag*/)
+      : check_(check), a_(a), b_(b), out_(out), options_(options) {
+    check.tensor("a", a.data, a.scales ? DTypes{DType::kFloat8E4M3} : kOutputTypes);
+    check.tensor("b", b.data, {DType::kFloat8E4M3});
+    if (a.data.dtype != DType::kFloat8E4M3)
+      token_rule_ = check_scale_rule(check, options.a_amax_floor, options.a_power_of_two);
+    take_gate(options);
+    if (!options.residual) return;
+    if (options.accumulate || options.quantized_out) {
+      check.fail("got residual as well as ",
+                 options.accumulate ? "accumulate" : "a quantized output", "; leave one out");
     }
-    if (!options.gate) return;
-    if (options.head_splits) check_.fail("got gate as well as head_splits; leave one out");
-    gate_ = &*options.gate;
+    residual_ = &*options.residual;
   }
 
   /// `out_shape` is the output's shape in all but its last dimension.
@@ -79,6 +87,7 @@ class ProblemBuilder {
     problem.output.accumulate = options_.accumulate;
     if (options_.bias) problem.output.bias = check_bias(check_, "bias", *options_.bias, "b", b);
     take_out_scale(problem.output);
+    if (residual_ != nullptr) take_residual(*residual_, problem.output);
     if (quantized_out_ != nullptr) take_quantized_out(*quantized_out_);
     return problem;
   }
@@ -86,7 +95,27 @@ class ProblemBuilder {
   [[nodiscard]] const ScalesView& token_scales() const { return token_scales_; }
   [[nodiscard]] const ActivationParams& activation() const { return activation_; }
 
+  [[nodiscard]] std::optional<ScaleRule> token_rule() const { return token_rule_; }
+
  private:
+  void take_gate(const GemmOptions& options) {
+    if (options.quantized_out) quantized_out_ = &*options.quantized_out;
+    if (options.quantized_out && (!options.gate || options.accumulate)) {
+      check_.fail("a quantized output needs gate, and cannot accumulate; use quantize afterwards");
+    }
+    if (!options.gate) return;
+    if (options.head_splits) check_.fail("got gate as well as head_splits; leave one out");
+    gate_ = &*options.gate;
+  }
+
+  void take_residual(const TensorView& residual, Output& output) {
+    check_.tensor("residual", residual, kPlainTypes);
+    check_.shape("residual", residual, out_);
+    output.residual = as_matrix(residual);
+    // A thread reads its own elements before it writes them.
+    if (!are_same_elements(residual, out_)) check_.apart("out", out_, "residual", residual);
+  }
+
   /// Returns the output's width.
   int64_t take_head_splits(Problem& problem) const {
     if (!options_.head_splits) return problem.n;
@@ -132,6 +161,8 @@ class ProblemBuilder {
   const Gate* gate_ = nullptr;
   ActivationParams activation_;
   const QuantizedOutput* quantized_out_ = nullptr;
+  const TensorView* residual_ = nullptr;
+  std::optional<ScaleRule> token_rule_;
 };
 
 const TensorView* out_scales(const GemmOptions& options) {
@@ -207,7 +238,7 @@ Product DenseProduct::operator[](int64_t index) const {
   Problem& problem = product.problem;
   if (axes) {
     axes->select(index, {&problem.output.values, &problem.tokens, &problem.token_scales.values,
-                         &product.activation.out_scales});
+                         &product.activation.out_scales, &problem.output.residual});
   }
   return product;
 }
@@ -216,8 +247,7 @@ DenseProduct validate_gemm(const Operand& a, const Operand& b, const TensorView&
                            const GemmOptions& options) {
   Checker check("gemm");
   validate_execution(check, options);
-  ProblemBuilder builder(check, a, b, out, options);
-  builder.take_gate(options);
+  ProblemBuilder builder(check, a, b, out, options, Fusing{});
   check.rank("a", a.data, 1, kMaxRank, "[..., M, K]");
   check.rank("b", b.data, 2, 3, "[N, K] or [B, N, K]");
   if (b.data.rank == 3) check_batches_match(check, a.data, b.data);
@@ -226,7 +256,8 @@ DenseProduct validate_gemm(const Operand& a, const Operand& b, const TensorView&
       even_row_tiles(b.data.rank == 3 ? b.data.size(0) : 1, all_rows(a.data));
   DenseProduct dense{{.problem = builder.build(a.data, row_tiles),
                       .device = check.device(),
-                      .activation = builder.activation()}};
+                      .activation = builder.activation(),
+                      .token_rule = builder.token_rule()}};
   check_out_apart_from_inputs(check, a, b, out, options);
   Product& product = dense.first;
   if (is_empty(out)) {
@@ -235,7 +266,8 @@ DenseProduct validate_gemm(const Operand& a, const Operand& b, const TensorView&
     product.groups.count = static_cast<int>(b.data.size(0));
   } else if (a.data.rank > 2) {
     const ScalesView& scales = builder.token_scales();
-    dense.axes.emplace(LeadingAxes::Tensors{&out, &a.data, &scales.values, out_scales(options)},
+    dense.axes.emplace(LeadingAxes::Tensors{&out, &a.data, &scales.values, out_scales(options),
+                                            options.residual ? &*options.residual : nullptr},
                        scales.row_shift != 0);
     product.problem.m = dense.axes->rows();
     product.groups.count = dense.axes->groups();
@@ -250,8 +282,7 @@ Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing&
                               const TensorView& out, const GemmOptions& options) {
   Checker check("grouped_gemm");
   validate_execution(check, options);
-  ProblemBuilder builder(check, a, b, out, options);
-  builder.take_gate(options);
+  ProblemBuilder builder(check, a, b, out, options, Fusing{});
   check.rank("b", b.data, 3, 3, "[G, N, K]");
   Groups groups{.count = check.group_count("b", b.data.size(0)),
                 .alignment = routing.alignment,
@@ -285,6 +316,7 @@ Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing&
     check.fail(routing.zero_padding ? "zero_padding" : "zero_unused",
                " would erase rows that accumulate keeps; leave one of them out");
   }
+  if (options.residual) check.fail("residual is not supported here; use accumulate");
   if (routing.zero_padding && options.quantized_out) {
     check.fail(
         "got zero_padding for a quantized output, whose padding has no scales; leave it out");
@@ -295,8 +327,13 @@ Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing&
   groups.zero_unused = routing.zero_unused && !is_empty(out);
   if (groups.count == 0) problem.k = 0;  // there are no weights to describe
   groups.extent = problem.extent();
-  return {
-      problem, groups, check.device(), routing.expected_rows, std::nullopt, builder.activation()};
+  return {problem,
+          groups,
+          check.device(),
+          routing.expected_rows,
+          std::nullopt,
+          builder.activation(),
+          builder.token_rule()};
 }
 
 Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorView& offsets,
@@ -304,8 +341,10 @@ Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorV
                                bool offsets_are_lengths) {
   Checker check("grouped_wgrad");
   validate_execution(check, options);
-  if (options.gate || options.quantized_out)
-    check.fail("a weight gradient takes no gate; leave it out");
+  if (options.gate || options.quantized_out || options.residual) {
+    check.fail("a weight gradient takes no ", options.residual ? "residual" : "gate",
+               "; leave it out");
+  }
   const bool is_flat = a.data.rank == 1 && b.data.rank == 1;
   const Operand padded_a = is_flat ? as_if_padded(check, "a", a) : a;
   const Operand padded_b = is_flat ? as_if_padded(check, "b", b) : b;

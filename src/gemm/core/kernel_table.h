@@ -38,9 +38,11 @@ struct KernelShape {
   /// Warpgroups divide the right operand, not the left, and stay even however few slabs have rows.
   bool side_by_side = false;
   bool has_short_scale_runs = false;
+  /// It takes 16-bit tokens. The planner never ranks it: it stands in for a plan that was chosen.
+  bool quantizes_tokens = false;
 
   [[nodiscard]] constexpr bool swapped() const { return layout == Layout::kSwapped; }
-  /// The right operand has a run of rows for each part of the weights, such as gate and up.
+  /// The weights' operand has a run of rows for each part of the weights, such as gate and up.
   [[nodiscard]] constexpr int parts() const { return parts_of(epilogue); }
   [[nodiscard]] constexpr int math_warps() const { return warpgroups * kWarpsPerWarpgroup; }
   [[nodiscard]] constexpr int threads() const {
@@ -55,10 +57,14 @@ struct KernelShape {
 
   [[nodiscard]] constexpr int weight_rows() const { return swapped() ? left_rows() : right_rows(); }
   /// How much of the width is left to store.
-  [[nodiscard]] constexpr int out_width() const { return width / parts(); }
+  [[nodiscard]] constexpr int out_width() const { return swapped() ? width : width / parts(); }
+  /// Whether a block of the output is spread over all warps, which must meet to quantize it.
+  [[nodiscard]] constexpr bool warps_share_blocks() const {
+    return swapped() && epilogue != EpilogueKind::kPlain;
+  }
 
   [[nodiscard]] constexpr TileShape tile() const {
-    return swapped() ? TileShape{width, left_rows(), width}
+    return swapped() ? TileShape{width, left_rows() / parts(), width}
                      : TileShape{left_rows(), right_rows() / parts(), kSlabRows};
   }
 
@@ -95,6 +101,10 @@ struct KernelShape {
   [[nodiscard]] constexpr bool can_split_k() const {
     return !is_list && left_rows() * right_rows() <= 128 * 192;
   }
+  /// Among how many of the CTAs that split K the warps' outputs are dealt.
+  [[nodiscard]] constexpr int output_owners(int k_splits) const {
+    return warps_share_blocks() ? 1 : k_splits;
+  }
 };
 
 constexpr KernelShape side_by_side(int slabs, int width) {
@@ -108,6 +118,11 @@ constexpr KernelShape side_by_side(int slabs, int width) {
 constexpr KernelShape for_lists(KernelShape shape, DType operands = DType::kFloat8E4M3) {
   shape.is_list = true;
   shape.operands = operands;
+  return shape;
+}
+
+constexpr KernelShape quantizing(KernelShape shape) {
+  shape.quantizes_tokens = true;
   return shape;
 }
 
@@ -148,6 +163,7 @@ inline constexpr std::array kPlainKernels = std::to_array<KernelShape>({
     for_lists(side_by_side(2, 128)),
     for_lists({Layout::kPerBlock, 2, 1, 256}, DType::kBFloat16),
     for_lists({Layout::kPerBlock, 2, 1, 256}, DType::kFloat16),
+    quantizing({Layout::kSwapped, 1, 1, 16, 2}),
 });
 
 /// These are compiled for each epilogue with an activation. Their output is one block wide, so that
@@ -156,6 +172,9 @@ inline constexpr std::array kActivatingKernels = std::to_array<KernelShape>({
     {Layout::kPerBlock, 1, 1, kBlock},
     {Layout::kPerBlock, 2, 1, kBlock},
     {Layout::kPerRow, 2, 1, kBlock},
+    {Layout::kSwapped, 2, 1, 16, 2},
+    {Layout::kSwapped, 2, 1, 32},
+    {Layout::kSwapped, 2, 1, 64},
 });
 
 template <class Visit>
@@ -164,7 +183,7 @@ constexpr void for_each_kernel(Visit visit) {
   for (int position = 1; position < Epilogues::kCount; ++position) {
     for (KernelShape shape : kActivatingKernels) {
       shape.epilogue = EpilogueKind{position};
-      shape.width *= shape.parts();
+      (shape.swapped() ? shape.slabs : shape.width) *= shape.parts();
       visit(shape);
       shape.has_short_scale_runs = true;
       if (shape.parts() > 1 && shape.layout == Layout::kPerBlock) visit(shape);

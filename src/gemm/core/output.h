@@ -12,10 +12,11 @@ struct Output {
   /// Weight scales that do not change along K wait until here, and cost the mainloop nothing.
   Matrix column_scales;
   Matrix bias;
+  Matrix residual;                       // shaped like `values`
   const float* scale_address = nullptr;  // if given, it replaces `scale`
   float scale = 1.0F;
   bool accumulate = false;
-  /// Whether 8 columns that start on a multiple of 8 can be stored as one aligned vector.
+  /// Whether 8 columns that start on a multiple of 8 are one aligned vector, in any addend too.
   bool vectorized = false;
 
   // Head splits: after the first `head_left` of every `head_cols` columns, skip `head_gap`.
@@ -29,6 +30,11 @@ struct Output {
   [[nodiscard]] OCTILE_PORTABLE bool changes_sums() const {
     return has_column_terms() || scale_address != nullptr || scale != 1.0F;
   }
+  /// What is added last of all, if it has an address.
+  [[nodiscard]] OCTILE_PORTABLE const Matrix& addend() const {
+    return accumulate ? values : residual;
+  }
+  [[nodiscard]] OCTILE_PORTABLE bool adds() const { return accumulate || residual.data != nullptr; }
   [[nodiscard]] OCTILE_PORTABLE float load_scale() const {
     return scale_address != nullptr ? *scale_address : scale;
   }
@@ -41,7 +47,7 @@ struct Output {
 
   OCTILE_PORTABLE void store(int group, int row, int col, float value) const {
     const int at = column(col);
-    values.store(group, row, at, accumulate ? value + values.load(group, row, at) : value);
+    values.store(group, row, at, adds() ? value + addend().load(group, row, at) : value);
   }
 };
 

@@ -29,7 +29,7 @@ struct Problem {
 
   [[nodiscard]] OCTILE_PORTABLE int weight_rows() const { return parts_of(epilogue) * n; }
   [[nodiscard]] OCTILE_PORTABLE Extent extent() const {
-    return {m, n, ceil_div(k, k_per_stage(tokens.dtype))};
+    return {m, n, ceil_div(k, k_per_stage(weights.dtype))};
   }
 };
 

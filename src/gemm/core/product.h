@@ -21,6 +21,8 @@ struct Product {
   /// If set, the operands are flat groups with this much K in all.
   std::optional<int> flat_k;
   ActivationParams activation;
+  /// If set, the tokens are still to be quantized, by this rule.
+  std::optional<ScaleRule> token_rule;
   /// The routing and the weights were complete before the stream's previous kernel let this start.
   bool has_ready_weights_and_routing = false;
 

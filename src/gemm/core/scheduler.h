@@ -17,19 +17,6 @@ struct GridPosition {
   int rank;
 };
 
-/// A CTA's first tile when all `count` groups have one extent, found without reading them in turn.
-OCTILE_PORTABLE Tile first_tile(int count, const Extent& extent, const Tiling& tiling,
-                                GridPosition position) {
-  const int jobs = tiling.jobs(extent);
-  if (position.cluster >= int64_t{count} * jobs) return {};
-  const int group = position.cluster < jobs ? 0 : position.cluster / jobs;
-  Tile tile = tiling.tile_of({.index = group, .extent = extent},
-                             {position.cluster - group * jobs, position.cluster, position.clusters},
-                             position.rank);
-  tile.is_last = position.cluster + position.clusters >= int64_t{count} * jobs;
-  return tile;
-}
-
 /// Yields one CTA's tiles. All lanes call it together; each watches one group of the window.
 template <class Lanes>
 class Scheduler {
@@ -41,8 +28,11 @@ class Scheduler {
         is_sorted_(groups.is_sorted),
         job_(position.cluster - position.clusters) {}
 
-  /// For a caller that has it from `first_tile`.
-  OCTILE_PORTABLE void skip_first() { job_ += position_.clusters; }
+  /// For a caller that has it from a FirstRound.
+  OCTILE_PORTABLE void skip_first(bool is_last) {
+    job_ += position_.clusters;
+    if (is_last) reader_.skip_all();
+  }
 
   /// Moves on to the next tile. Returns false when there is none.
   OCTILE_PORTABLE bool advance() {

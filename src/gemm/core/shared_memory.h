@@ -104,8 +104,8 @@ constexpr SharedLayout shared_layout(int kernel, int stages, OutputBuffer buffer
   const KernelShape& shape = kKernels[kernel];
   const int stages_end = int{sizeof(Header)} + stages * kStageBytes[kernel];
   const int warp_sum_bytes = shape.sums_per_thread() * kWarpSize * int{sizeof(float)};
-  const int inboxes_end =
-      stages_end + ceil_div(shape.math_warps(), k_splits) * (k_splits - 1) * warp_sum_bytes;
+  const int inboxes = ceil_div(shape.math_warps(), shape.output_owners(k_splits));
+  const int inboxes_end = stages_end + inboxes * (k_splits - 1) * warp_sum_bytes;
   const int slots = buffer == OutputBuffer::kOneSlot ? 1 : shape.slots_per_tile();
   const int warp_bytes = slots * int{sizeof(OutputSlot)};
   if (buffer == OutputBuffer::kInStages) {

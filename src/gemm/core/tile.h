@@ -81,13 +81,32 @@ struct ClusterShape {
   friend bool operator==(const ClusterShape&, const ClusterShape&) = default;
 };
 
-/// Part `index` of `total` things dealt into `parts` runs that differ by at most one.
-OCTILE_PORTABLE Span even_share(unsigned total, unsigned parts, unsigned index) {
-  const unsigned least = total / parts;
-  const unsigned larger_parts = total - least * parts;
-  const unsigned begin = index * least + lesser(index, larger_parts);
-  return {static_cast<int>(begin), static_cast<int>(begin + least + (index < larger_parts))};
-}
+/// Things dealt into runs that differ by at most one.
+struct EvenShares {
+  unsigned least;
+  unsigned larger_runs;
+
+  OCTILE_PORTABLE static EvenShares of(unsigned total, unsigned runs) {
+    const unsigned least = total / runs;
+    return {least, total - least * runs};
+  }
+  OCTILE_PORTABLE Span operator[](unsigned run) const {
+    const unsigned begin = run * least + lesser(run, larger_runs);
+    return {static_cast<int>(begin), static_cast<int>(begin + least + (run < larger_runs))};
+  }
+};
+
+/// Where a job lies in its group, counted in jobs.
+struct JobPosition {
+  int row;
+  int col;
+
+  /// Odd bands run right to left, starting on the weights that the last band left in L2.
+  OCTILE_PORTABLE static JobPosition in_band(unsigned band, unsigned row, unsigned step,
+                                             unsigned cols) {
+    return {static_cast<int>(row), static_cast<int>(band % 2 == 0 ? step : cols - 1 - step)};
+  }
+};
 
 /// One of a group's jobs.
 struct Job {
@@ -115,9 +134,10 @@ struct Tiling {
   }
 
   /// A group's rows are shared out evenly, so that no tile is left with a sliver.
-  [[nodiscard]] OCTILE_PORTABLE Span rows_of(const Extent& extent, int tile_row) const {
-    const Span units =
-        even_share(ceil_div(extent.rows, tile.row_unit), job_rows(extent) * cluster.rows, tile_row);
+  [[nodiscard]] OCTILE_PORTABLE EvenShares row_units(const Extent& extent) const {
+    return EvenShares::of(ceil_div(extent.rows, tile.row_unit), job_rows(extent) * cluster.rows);
+  }
+  [[nodiscard]] OCTILE_PORTABLE Span rows_of(const Extent& extent, Span units) const {
     return {lesser(units.begin * tile.row_unit, extent.rows),
             lesser(units.end * tile.row_unit, extent.rows)};
   }
@@ -133,18 +153,26 @@ struct Tiling {
   /// The tile of one of a group's jobs that falls to the CTA of rank `rank`.
   [[nodiscard]] OCTILE_PORTABLE Tile tile_of(const Group& group, Job job, int rank) const {
     const Extent& extent = group.extent;
-    const Position position = locate(job, job_rows(extent), job_cols(extent));
-    const Place place = cluster.place_of(rank);
-    const int tile_row = position.row * cluster.rows + place.row;
-    const int tile_col = position.col * cluster.cols + place.col;
+    const Place place = place_of(locate(job, job_rows(extent), job_cols(extent)), rank);
+    const Span rows = rows_of(extent, row_units(extent)[place.row]);
+    Span k{0, extent.k_blocks};
+    if (cluster.k_splits > 1) k = EvenShares::of(extent.k_blocks, cluster.k_splits)[place.split];
+    return tile_at(group, rows, place.col, k);
+  }
 
-    const auto [first_row, end_row] = rows_of(extent, tile_row);
-    const bool ends_group = first_row < end_row && end_row == extent.rows;
-    const Span k = cluster.k_splits > 1 ? even_share(extent.k_blocks, cluster.k_splits, place.split)
-                                        : Span{0, extent.k_blocks};
+  /// A CTA's place among all the tiles of its group.
+  [[nodiscard]] OCTILE_PORTABLE Place place_of(JobPosition job, int rank) const {
+    const Place place = cluster.place_of(rank);
+    return {job.row * cluster.rows + place.row, job.col * cluster.cols + place.col, place.split};
+  }
+
+  [[nodiscard]] OCTILE_PORTABLE Tile tile_at(const Group& group, Span rows, int tile_col,
+                                             Span k) const {
+    const Extent& extent = group.extent;
+    const bool ends_group = rows.size() > 0 && rows.end == extent.rows;
     return {.group = group.index,
-            .first_row = group.first_row + first_row,
-            .rows = end_row - first_row,
+            .first_row = group.first_row + rows.begin,
+            .rows = rows.size(),
             .first_col = tile_col * tile.cols,
             .cols = clamp(extent.cols - tile_col * tile.cols, 0, tile.cols),
             .first_k_block = group.first_k_block + k.begin,
@@ -153,12 +181,7 @@ struct Tiling {
   }
 
  private:
-  struct Position {
-    int row;
-    int col;
-  };
-
-  [[nodiscard]] OCTILE_PORTABLE Position locate(Job job, unsigned rows, unsigned cols) const {
+  [[nodiscard]] OCTILE_PORTABLE JobPosition locate(Job job, unsigned rows, unsigned cols) const {
     const unsigned band_rows = lesser<unsigned>(band, rows);
     const unsigned band_index = job.in_group / (band_rows * cols);
     const unsigned in_band = job.in_group - band_index * band_rows * cols;
@@ -172,9 +195,7 @@ struct Tiling {
       row += round * (height + 1 - job.per_round % height) % height;
       if (row >= height) row -= height;
     }
-    // Odd bands run right to left, starting on the weights that the last band left in L2.
-    return {static_cast<int>(band_index * band_rows + row),
-            static_cast<int>(band_index % 2 == 0 ? step : cols - 1 - step)};
+    return JobPosition::in_band(band_index, band_index * band_rows + row, step, cols);
   }
 };
 

@@ -15,12 +15,6 @@ constexpr std::array kSharingClusters =
 constexpr std::array kOutputBuffers{OutputBuffer::kOneSlot, OutputBuffer::kWholeTile,
                                     OutputBuffer::kInStages, OutputBuffer::kForFeeder};
 
-/// How many clusters run at once when each SM holds `ctas_per_sm` of their CTAs.
-int cluster_capacity(const PlanRequest& request, int cluster_size, int ctas_per_sm) {
-  const int capacity = request.hardware.clusters[cluster_size] * ctas_per_sm;
-  return request.limits_sms() ? std::min(capacity, request.num_sms / cluster_size) : capacity;
-}
-
 int choose_clusters(const Plan& plan, const PlanRequest& request, int capacity) {
   if (!knows_most_jobs(request)) return capacity;
   const int jobs = most_jobs(plan, request);

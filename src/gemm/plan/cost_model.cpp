@@ -53,9 +53,9 @@ Work count_work(const Plan& plan, const PlanRequest& request) {
     work.job_rows += job_rows;
     squares += 1.0 * job_rows * job_rows;
     work.rows += job_rows * std::min<double>(rows, tile_units * tiling.tile.row_unit);
-    work.slabs += job_rows * (shape.swapped() ? shape.warpgroups : tile_units);
+    work.slabs += job_rows * (shape.swapped() ? shape.warpgroups * shape.slabs : tile_units);
     work.warpgroup_slabs +=
-        job_rows * (shape.swapped() ? 1 : ceil_div(most_units, stacked_warpgroups));
+        job_rows * (shape.swapped() ? shape.slabs : ceil_div(most_units, stacked_warpgroups));
     if (units % (job_rows * plan.cluster.rows) != 0) work.uneven += job_rows;
   }
   for (double* mean : {&work.rows, &work.slabs, &work.warpgroup_slabs, &work.uneven})

@@ -39,6 +39,7 @@ std::string short_name(const Plan& plan) {
 const char* layout_name(const KernelShape& shape) {
   // As in Layout.
   static constexpr std::array kLayouts{"per_block", "per_row", "swapped", "outer"};
+  if (shape.quantizes_tokens) return "quantizing";
   if (shape.has_short_scale_runs) return "short_runs";
   return shape.side_by_side ? "side_by_side" : kLayouts.at(static_cast<size_t>(shape.layout));
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "gemm/core/first_round.h"
+
 namespace octile::detail {
 namespace {
 
@@ -38,7 +40,7 @@ bool is_legal(const Plan& plan, const PlanRequest& request) {
   const bool well_formed = within(plan.kernel, 0, kKernelCount - 1) && is_side(cluster.rows) &&
                            is_side(cluster.cols) &&
                            within(cluster.k_splits, 1, kMaxClusterSize / cluster.sharers()) &&
-                           within(plan.clusters, 1, 1 << 16) && plan.band >= 1 &&
+                           within(plan.clusters, 1, kMaxClusters) && plan.band >= 1 &&
                            plan.prefetch_blocks >= 0 && plan.handover_blocks >= 0;
   if (!well_formed || !kernel_serves(plan.shape(), request)) return false;
   if (request.hardware.clusters[cluster.size()] == 0) return false;
@@ -52,7 +54,7 @@ bool is_legal(const Plan& plan, const PlanRequest& request) {
 }
 
 bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
-  return shape.is_list == (request.grouping == Grouping::kList) &&
+  return !shape.quantizes_tokens && shape.is_list == (request.grouping == Grouping::kList) &&
          shape.operands == request.operands && shape.epilogue == request.epilogue &&
          suits_scales(shape, request);
 }
@@ -68,6 +70,11 @@ int least_stages(const Plan& plan) {
 
 int ctas_that_fit(const Plan& plan) {
   return std::min(plan.shape().ctas_per_sm, Hardware::ctas_that_fit(plan.shared().total_bytes));
+}
+
+int cluster_capacity(const PlanRequest& request, int cluster_size, int ctas_per_sm) {
+  const int capacity = request.hardware.clusters[cluster_size] * ctas_per_sm;
+  return request.limits_sms() ? std::min(capacity, request.num_sms / cluster_size) : capacity;
 }
 
 bool knows_most_jobs(const PlanRequest& request) {

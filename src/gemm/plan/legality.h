@@ -13,6 +13,8 @@ bool divides_operands(const ClusterShape& cluster, const TileShape& tile);
 int least_stages(const Plan& plan);
 /// How many of the plan's CTAs an SM has room for.
 int ctas_that_fit(const Plan& plan);
+/// How many clusters run at once when each SM holds `ctas_per_sm` of their CTAs.
+int cluster_capacity(const PlanRequest& request, int cluster_size, int ctas_per_sm);
 
 /// Whether the host can bound the number of jobs. If so, `most_jobs` is the bound.
 bool knows_most_jobs(const PlanRequest& request);

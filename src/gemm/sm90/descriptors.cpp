@@ -16,7 +16,7 @@ using Heights = std::array<int, Descriptors::kTokenBoxes>;
 
 Heights token_heights(const Problem& problem, const Tiling& tiling, bool rows_are_known) {
   const int full = tiling.tile.rows;
-  if (!rows_are_known) {
+  if (!rows_are_known || problem.m == 0) {
     if (full > 2 * kSlabRows) return {8, 16, 32, 64, 96, 128, round_up(full * 3 / 4, 32), full};
     const auto part = [&](int sixteenths) { return full * sixteenths / 16; };
     return {part(1), part(2), part(4), part(6), part(8), part(10), part(12), full};
@@ -25,8 +25,9 @@ Heights token_heights(const Problem& problem, const Tiling& tiling, bool rows_ar
   const int last = std::min(tiling.job_rows(extent) * tiling.cluster.rows,
                             ceil_div(problem.m, tiling.tile.row_unit)) -
                    1;
+  const EvenShares units = tiling.row_units(extent);
   const auto height = [&](int tile_row) {
-    return tiling.rows_of(extent, std::max(tile_row, 0)).size();
+    return tiling.rows_of(extent, units[std::max(tile_row, 0)]).size();
   };
   return {height(last), height(last - 1), height(0)};
 }
@@ -40,6 +41,7 @@ template <int kCapacity>
 void encode_operand(CUtensorMap (&maps)[kCapacity], BoxHeights<kCapacity>& boxes, const Gpu& gpu,
                     const MapGeometry& geometry, DType dtype, const Heights& heights, int sharers,
                     bool fetch_ahead) {
+  std::ranges::fill(boxes.box_rows, boxes.kUnused);
   int tallest = 0;
   for (const int rows : heights) {
     // Each part of a shared operand must start where the swizzle does.
@@ -59,8 +61,13 @@ bool suits_tma_store(const Problem& problem, const KernelShape& shape) {
   if (!tma_can_address(output.values, problem.m) || problem.n * bytes % kTmaAlignment != 0) {
     return false;
   }
-  // TMA would round a narrower value before adding it, which makes two roundings.
-  if (output.accumulate && output.values.dtype != DType::kFloat32) return false;
+  // TMA can add FP32 sums, which need no rounding first. The warps can fetch 16-bit addends.
+  const Matrix& addend = output.addend();
+  const bool can_add =
+      element_bytes(addend.dtype) == 2
+          ? addend.has_aligned_vec8s() && problem.n % kVecSize == 0 && output.head_gap == 0
+          : output.accumulate && addend.dtype == DType::kFloat32;
+  if (output.adds() && !can_add) return false;
   // No gap may fall inside a tile.
   return heads_are_multiples_of(output, shape.width) &&
          output.head_gap * bytes % kTmaAlignment == 0;
@@ -68,6 +75,7 @@ bool suits_tma_store(const Problem& problem, const KernelShape& shape) {
 
 void note_alignment(Output& output) {
   output.vectorized = output.values.has_aligned_vec8s() &&
+                      (!output.adds() || output.addend().has_aligned_vec8s()) &&
                       heads_are_multiples_of(output, kVecSize) && output.head_gap % kVecSize == 0;
 }
 

@@ -1,7 +1,7 @@
 // Describes a problem's tensors to TMA, in the boxes that a plan needs.
 #pragma once
 
-#include "gemm/sm90/kernel/params.h"
+#include "gemm/sm90/pipeline/params.h"
 #include "runtime/gpu.h"
 
 namespace octile::detail {

@@ -1,7 +1,7 @@
 // The compiled GEMM kernels, one for each line of the kernel table.
 #pragma once
 
-#include "gemm/sm90/kernel/params.h"
+#include "gemm/sm90/pipeline/params.h"
 #include "runtime/kernel.h"
 
 namespace octile::detail {

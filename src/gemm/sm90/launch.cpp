@@ -1,5 +1,7 @@
 #include "gemm/sm90/launch.h"
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "gemm/sm90/descriptors.h"
@@ -27,6 +29,25 @@ int likely_rows(const Product& product, const PlanRequest& request) {
   return are_occupied && request.rows >= kFewestRows ? request.rows : 0;
 }
 
+FirstRound first_round(const Product& product, const PlanRequest& request, const Plan& plan) {
+  Extent extent = product.groups.extent;
+  if (product.groups.is_routed()) extent.rows = likely_rows(product, request);
+  return {product.groups.count, extent, plan.tiling(), plan.clusters};
+}
+
+PrefetchPace prefetch_pace(const PlanRequest& request, const Plan& plan) {
+  // The feeder is needed for the routing as soon as that is there.
+  if (request.grouping != Grouping::kUniform) return {plan.prefetch_blocks, 0};
+  constexpr double kBytesInFlight = 1.5e6;
+  // An SM has about 2. The rest leaves memory a third of its time for the previous kernel.
+  constexpr double kCyclesPerNs = 3;
+  const int sharers = std::min(plan.tiling().job_rows(request.extent()), plan.band);
+  const double block_bytes = 1.0 * plan.clusters / sharers * plan.cluster.cols *
+                             plan.cluster.k_splits * plan.shape().weight_rows() * kStageRowBytes;
+  return {std::min(static_cast<int>(std::ceil(kBytesInFlight / block_bytes)), plan.prefetch_blocks),
+          static_cast<int>(block_bytes / request.hardware.memory_gb_per_s * kCyclesPerNs)};
+}
+
 }  // namespace
 
 size_t setup_bytes(Product product) {
@@ -36,9 +57,12 @@ size_t setup_bytes(Product product) {
 }
 
 void launch(const Gpu& gpu, Product product, const PlanRequest& request,
-            const SelectedPlan& selected, Scratch scratch, const ExecutionOptions& options) {
+            const SelectedPlan& selected, Scratch scratch, const ExecutionOptions& options,
+            const PlainTokens& plain_tokens) {
   GemmParams params{};
-  params.likely_rows = likely_rows(product, request);
+  params.first_round = first_round(product, request, selected.plan);
+  params.pace = prefetch_pace(request, selected.plan);
+  params.plain_tokens = plain_tokens;
   Setup setup(product, scratch);
   note_alignment(product.problem.output);
   const Grouping grouping = product.groups.grouping;

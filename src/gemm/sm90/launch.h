@@ -3,7 +3,7 @@
 
 #include "gemm/core/product.h"
 #include "gemm/plan/request.h"
-#include "gemm/sm90/kernel/params.h"
+#include "gemm/sm90/pipeline/params.h"
 #include "runtime/gpu.h"
 
 namespace octile::detail {
@@ -12,7 +12,8 @@ namespace octile::detail {
 size_t setup_bytes(Product product);
 
 void launch(const Gpu& gpu, Product product, const PlanRequest& request,
-            const SelectedPlan& selected, Scratch scratch, const ExecutionOptions& options);
+            const SelectedPlan& selected, Scratch scratch, const ExecutionOptions& options,
+            const PlainTokens& plain_tokens = {});
 
 /// `params` needs its descriptors or list, and its groups.
 void launch_gemm(const Gpu& gpu, GemmParams& params, const SelectedPlan& selected,

@@ -3,7 +3,7 @@
 #include <sstream>
 
 #include "gemm/plan/fields.h"
-#include "gemm/sm90/kernel/params.h"
+#include "gemm/sm90/pipeline/params.h"
 
 namespace octile::detail {
 namespace {

@@ -20,6 +20,9 @@ class Draw:
         self.never_asked.discard(name)
         return self._fixed.get(name, drawn)
 
+    def fix(self, **fixed):
+        self._fixed = {**fixed, **self._fixed}
+
     def chance(self, probability):
         return self._choices.random() < probability
 

@@ -23,6 +23,7 @@ def _name(value):
 GEMM_KERNELS = {
     f"{index}_{kernel.layout}_{kernel.tile_rows}x{kernel.tile_cols}": index
     for index, kernel in enumerate(planner.kernels())
+    if kernel.layout != "quantizing"  # which no plan names, and the family "unquantized" runs
 }
 
 
@@ -65,8 +66,10 @@ def gemm_cases(draw, kernel, k, device):
 
 FLAT_KERNELS = {
     name: index
-    for (name, index), kernel in zip(GEMM_KERNELS.items(), planner.kernels(), strict=True)
-    if kernel.layout in ("outer", "per_row") and kernel.epilogue == "plain" and not kernel.is_list
+    for name, index in GEMM_KERNELS.items()
+    if (kernel := planner.kernels()[index]).layout in ("outer", "per_row")
+    and kernel.epilogue == "plain"
+    and not kernel.is_list
 }
 
 
@@ -98,6 +101,8 @@ _SIZES = [3, 0, 70, 130, 1]
 # The kernels around the GEMM, and the ways in which it reads groups: a builder and its sizes.
 _OTHERS = {
     "batched": (products.batched, 3, 70, 136, 256),
+    "unquantized": (partial(products.dense_with, unquantized=True), 3, 200, 1160),
+    "residual": (partial(products.dense_with, residual=True), 300, 264, 256),
     "offsets": (products.grouped, "offsets", _SIZES * 8, 136, 256),
     "counts": (products.grouped, "counts", _SIZES, 136, 256),
     "row_runs": (products.grouped, "indices", [2100, 0, 70, 2000], 24, 128),
@@ -108,6 +113,7 @@ _OTHERS = {
     "short_list_setup": (products.product_list, [(5, 40, 128), (70, 8, 256)]),
     "long_list_setup": (products.product_list, [(5, 40, 128)] * 17),
     "quantize_counts": (quantizers.quantize_counts, 3, 130, 200, torch.bfloat16),
+    **{f"quantize_rows_{_name(t)}": (quantizers.quantize, (5, 392), t, 1) for t in PLAIN_DTYPES},
     "quantize_128x128": (quantizers.quantize, (130, 392), torch.bfloat16, 128),
     "quantize_groups": (quantizers.transpose_groups, _SIZES, 200, torch.bfloat16),
     **{f"quantize_{_name(t)}": (quantizers.transpose, (130, 392), t) for t in PLAIN_DTYPES},

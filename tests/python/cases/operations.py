@@ -51,7 +51,15 @@ _GEMMS = {
     "list": partial(_list, E4M3),
 }
 _SCALED_PRODUCTS = {**_GEMMS, "moe": partial(_layer, BF16), "moe_e4m3": partial(_layer, E4M3)}
-_PRODUCTS = {**_SCALED_PRODUCTS, "bfloat16_list": partial(_list, BF16)}
+_PRODUCTS = {
+    **_SCALED_PRODUCTS,
+    "bfloat16_list": partial(_list, BF16),
+    "unquantized": lambda draw, g, m, n, k: products.dense_with(draw, m, n, k, unquantized=True),
+    "unquantized_few": lambda draw, g, m, n, k: products.dense_with(
+        draw, min(m, 2), n, k, unquantized=True
+    ),
+    "residual": lambda draw, groups, m, n, k: products.dense_with(draw, m, n, k, residual=True),
+}
 _BUILDERS = {
     **_PRODUCTS,
     "moe_route": lambda draw, groups, m, n, k: experts.route(draw, m, 2, groups, k, BF16),

@@ -50,22 +50,45 @@ def _with_head_gaps(draw, result):
     return spread.flatten(-2), (left, gap, head - left)
 
 
-def _epilogue(draw, memory, sums, gate, zeroed=None):
+def _output_with_residual(draw, memory, result, dtype):
+    terms = draw.integers(-3, 3, *result.shape).float() * 16
+    if dtype != E4M3 and draw.chance(0.3):
+        out = memory.output(result + terms, dtype, terms)
+        return {"out": out, "residual": out}
+    residual = memory.input(terms.to(draw.pick(torch.bfloat16, *operands.PLAIN_DTYPES)))
+    return {"out": memory.output(result + terms, dtype), "residual": residual}
+
+
+def _place_tokens(draw, memory, a, unused=None):
+    """The arguments for `a`. If it comes unquantized, a scale that is a power of two is exact."""
+    if not draw.option("unquantized", draw.chance(0.15)):
+        return {"a": place_operand(draw, memory, a, unused)}
+    rows = oracle.values(a).to(draw.pick(*operands.PLAIN_DTYPES))
+    if unused is not None:
+        rows = rows.masked_fill(unused[..., None], torch.nan)
+    return {"a": memory.input(rows), "power_of_two": True}
+
+
+def _epilogue(draw, memory, sums, gate, tokens, zeroed=None, takes_residual=False):
     """The arguments that take `sums`, which have their bias, to a drawn output."""
     gated = gate is not None
     result = (oracle.gated(sums, gate) if gated else sums).float()
     result, out_scale = _scaled(draw, memory, result)
-    arguments = {"gate": gate, "out_scale": out_scale}
+    arguments = {**tokens, "gate": gate, "out_scale": out_scale}
     accumulate = zeroed is None and _accumulates(draw)
     if zeroed is not None:
         result[zeroed] = 0
     elif gated and not accumulate and not draw.chance(0.3):
         rule = operands.scale_rule(draw)
+        rule["power_of_two"] |= "power_of_two" in tokens
         out = operands.quantized_output(memory, operands.quantized(result, rule))
         return {**arguments, **rule, "out": out}
     if not gated and result.shape[-1] > 0 and draw.chance(0.1):
         result, arguments["head_splits"] = _with_head_gaps(draw, result)
-    out = _output(draw, memory, result, draw.pick(*OUTPUT_DTYPES), accumulate)
+    dtype = draw.pick(*OUTPUT_DTYPES)
+    if takes_residual and draw.option("residual", draw.chance(0.3)) and not accumulate:
+        return {**arguments, **_output_with_residual(draw, memory, result, dtype)}
+    out = _output(draw, memory, result, dtype, accumulate)
     return {**arguments, "out": out, "accumulate": accumulate}
 
 
@@ -78,10 +101,9 @@ def _gemm(draw, a, weights, groups):
     return Case(
         memory,
         octile.gemm,
-        a=place_operand(draw, memory, a),
         b=place_operand(draw, memory, b),
         bias=optional_input(memory, bias),
-        **_epilogue(draw, memory, sums, gate),
+        **_epilogue(draw, memory, sums, gate, _place_tokens(draw, memory, a), takes_residual=True),
         **operands.execution_options(draw),
     )
 
@@ -89,6 +111,11 @@ def _gemm(draw, a, weights, groups):
 def dense(draw, m, n, k, epilogue="plain", leading=(), weight_block_rows=128):
     b = activated_weights(draw, epilogue, n, k, usual_block_rows=weight_block_rows)
     return _gemm(draw, operand(draw, *leading, m, k), b, None)
+
+
+def dense_with(draw, m, n, k, **choices):
+    draw.fix(**choices)
+    return dense(draw, m, n, k)
 
 
 def batched(draw, groups, m, n, k, epilogue="plain"):
@@ -155,14 +182,13 @@ def grouped(draw, routing, sizes, n, k, epilogue="plain"):
     return Case(
         memory,
         octile.grouped_gemm,
-        a=place_operand(draw, memory, a, unused=ids < 0),
         b=place_operand(draw, memory, b),
         bias=optional_input(memory, bias),
         **{routing: memory.input(torch.tensor(values, dtype=torch.int32))},
         alignment=alignment,
         zero_padding=zeroed is not None,
         expected_rows=draw.option("expected_rows", draw.pick(None, None, 0, 1, 40, 512)),
-        **_epilogue(draw, memory, sums, gate, zeroed),
+        **_epilogue(draw, memory, sums, gate, _place_tokens(draw, memory, a, ids < 0), zeroed),
         **operands.execution_options(draw),
     )
 

@@ -84,7 +84,7 @@ def _wgrad(draw):
 
 
 def _list(draw):
-    # The set-up kernels take 16 or 88 problems at a time.
+    # The set-up kernels take 16 or about 80 problems at a time.
     count = draw.pick(16, 17, 89) if draw.chance(0.03) else draw.pick(1, 1, 2, 2, 3, 5)
     limit = 700 if count < 16 else 40
     elements_of = functools.partial(_product_elements, count)

@@ -7,7 +7,7 @@
 
 #include <cuda/std/type_traits>
 
-#include "gemm/sm90/kernel/pipeline.cuh"
+#include "gemm/sm90/pipeline/pipeline.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace octile::detail {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gemm/core/flat_groups.h"
-#include "gemm/sm90/kernel/params.h"
+#include "gemm/sm90/pipeline/params.h"
 #include "sm90/grid.cuh"
 #include "sm90/tma.cuh"
 

@@ -6,32 +6,42 @@
 #pragma once
 
 #include "gemm/sm90/kernel/mainloop.cuh"
-#include "gemm/sm90/kernel/output_writer.cuh"
+#include "gemm/sm90/kernel/quantize_tokens.cuh"
 #include "gemm/sm90/kernel/scale_loader.cuh"
 #include "gemm/sm90/kernel/split_k.cuh"
 #include "gemm/sm90/kernel/tile_feeder.cuh"
 #include "gemm/sm90/kernel/tma_loader.cuh"
-#include "gemm/sm90/kernel/zero_fill.cuh"
+#include "gemm/sm90/output/output_writer.cuh"
+#include "gemm/sm90/output/swapped_writer.cuh"
+#include "gemm/sm90/output/zero_fill.cuh"
 
 namespace octile::detail {
+
+template <class Config>
+using Writer =
+    cuda::std::conditional_t<Config::kSwapped, SwappedWriter<Config>, OutputWriter<Config>>;
 
 template <class Config>
 OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
   Mainloop<Config> mainloop(params, warp);
   const SplitK<Config> split_k(params, warp);
-  const OutputWriter<Config> writer(params, warp);
+  const Writer<Config> writer(params, warp);
   wait_for_cluster_headers();
   wait_for_previous_kernel();
 
   TileCursor tiles;
+  if constexpr (Config::kQuantizesTokens) quantize_tokens<Config>(params, tiles.front());
   for (Tile next = tiles.front(); uniform(next.exists()); tiles.pop_as_warp()) {
     typename Config::Sums sums;
     mainloop.run(Config::share_of(next, warp), sums);
     // Read again, to spare the mainloop registers.
     const Tile share = Config::share_of(tiles.current(), warp);
     next = tiles.second();  // now, so that the epilogue hides the read
-    writer.wait_for_buffer(tiles.position());
+    wait_for_output_buffer<Config>(params, tiles.position());
     if (writer.has_rows(share) && split_k.reduce(share, sums)) writer.store(share, sums);
+    if constexpr (!Config::kScaleWarpsZeroRows) {
+      zero_padding<Config, Config::kMathWarps>(params, tiles.current(), warp);
+    }
   }
   wait_for_box_reads();  // shared memory must outlive TMA's reads of it
   if constexpr (!Config::kScaleWarpsZeroRows) {
@@ -59,7 +69,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
   } else {
     if constexpr (Config::kMovesRegisters) shrink_warpgroup_registers<Config::kProducerRegisters>();
     if (warp < kFeeder) {
-      load_scales<Config>(params);
+      load_scales<Config>(params, warp - Config::kMathWarps);
     } else if (warp == kFeeder) {
       feed_tiles<Config>(params);
     } else {

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "gemm/sm90/kernel/factors.cuh"
-#include "gemm/sm90/kernel/pipeline.cuh"
+#include "gemm/sm90/pipeline/pipeline.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace octile::detail {
@@ -48,7 +48,7 @@ class Mainloop {
 
   template <int kSlabs>
   OCTILE_DEVICE void multiply_slabs_in_use(int rows, int k_blocks, Sums& sums) {
-    if constexpr (kSlabs > 1) {
+    if constexpr (kSlabs > 1 && !Config::kSwapped) {
       const bool last_is_empty = rows <= Config::first_left_row(0, kSlabs - 1);
       if (last_is_empty) return multiply_slabs_in_use<kSlabs - 1>(rows, k_blocks, sums);
     }

@@ -2,7 +2,7 @@
 // runs, since it sees that kernel's writes. L1 may not.
 #pragma once
 
-#include "gemm/sm90/kernel/config.cuh"
+#include "gemm/sm90/pipeline/config.cuh"
 #include "sm90/grid.cuh"
 
 namespace octile::detail {
@@ -27,12 +27,12 @@ OCTILE_DEVICE void prefetch_routing(const Groups& groups, Prefetch prefetch) {
   }
 }
 
-/// Asks L2 for a tile of the output, so that adding to it does not wait for memory. kLanes
+/// Asks L2 for a tile of the output's addend, so that adding to it does not wait for memory. kLanes
 /// threads share the work.
 template <class Config, int kLanes>
-OCTILE_DEVICE void prefetch_old_output(const Output& output, const Tile& tile) {
+OCTILE_DEVICE void prefetch_addend(const Output& output, const Tile& tile) {
   constexpr int kLineBytes = 128;
-  const Matrix& matrix = output.values;
+  const Matrix& matrix = output.addend();
   if (matrix.col_stride != 1 || output.head_gap != 0) return;
   const int bytes = element_bytes(matrix.dtype);
 #pragma unroll 1

@@ -6,9 +6,9 @@
 // a vector where the scales are row-major, while the round before it is stored.
 #pragma once
 
-#include "gemm/sm90/kernel/pipeline.cuh"
 #include "gemm/sm90/kernel/prefetch.cuh"
-#include "gemm/sm90/kernel/zero_fill.cuh"
+#include "gemm/sm90/output/zero_fill.cuh"
+#include "gemm/sm90/pipeline/pipeline.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace octile::detail {
@@ -127,9 +127,10 @@ class TileScales {
       : descriptors_(Config::descriptors(params, tile)),
         skipped_(uniform(tile.k_blocks > 0 ? tile.first_k_block % kRound : 0)),
         blocks_(uniform(skipped_ + tile.k_blocks)),
-        left_(gather<Left, Config::kSwapped>(tile)),
-        right_(gather<Right, !Config::kSwapped>(tile)),
-        up_(gather<Right, true>(tile, params.activation.up_scale_row)) {}
+        tokens_(descriptors_.token_scales, tile.group, tile.first_row, tile.rows,
+                tile.first_k_block - skipped_),
+        weights_(gather_weights(tile, 0)),
+        up_(gather_weights(tile, params.activation.up_scale_row)) {}
 
   /// Fills in a stage for each of the tile's K blocks.
   OCTILE_DEVICE void fill(StageCursor<Stage>& stage) {
@@ -145,43 +146,49 @@ class TileScales {
     }
   }
 
-  OCTILE_DEVICE void prefetch_weight_scales() const {
-    Config::kSwapped ? left_.prefetch() : right_.prefetch();
-  }
+  OCTILE_DEVICE void prefetch_weight_scales() const { weights_.prefetch(); }
 
  private:
-  static constexpr int kRightParts = Config::kParts;
-  static constexpr int kPartScales = Stage::kRightScales / kRightParts;
-  static constexpr int kPasses =
-      ceil_div(Stage::kLeftRows, kScaleLanes) + kRightParts * ceil_div(kPartScales, kScaleLanes);
+  static constexpr bool kSwapped = Config::kSwapped;
+  static constexpr int kRowsPerWeightScale = kSwapped ? 1 : Config::kRowsPerRightScale;
+  static constexpr int kPartScales = Config::kTileCols / kRowsPerWeightScale;
+  static constexpr int kPasses = ceil_div(Config::kTileRows, kScaleLanes) +
+                                 Config::kParts * ceil_div(kPartScales, kScaleLanes);
   /// Two rounds are in registers at a time. Addresses and counters take about 22 registers, and
   /// making ScaleTerms 6 more.
   static constexpr int kSpareRegisters = Config::kProducerRegisters - (Config::kIsOuter ? 28 : 22);
   static constexpr int kLongestRound = kSpareRegisters / (2 * kPasses);
   static constexpr int kRound = kLongestRound >= 4 ? 4 : kLongestRound >= 2 ? 2 : 1;
-  using Left = ScaleGather<Stage::kLeftRows, 1, kRound>;
-  using Right = ScaleGather<kPartScales, Config::kRowsPerRightScale, kRound>;
+  using Tokens = ScaleGather<Config::kTileRows, 1, kRound>;
+  using Weights = ScaleGather<kPartScales, kRowsPerWeightScale, kRound>;
 
   struct Round {
-    typename Left::Round left;
-    typename Right::Round right;
-    typename Right::Round up;
+    typename Tokens::Round tokens;
+    typename Weights::Round weights;
+    typename Weights::Round up;
   };
 
-  template <class Gather, bool kWeights>
-  OCTILE_DEVICE Gather gather(const Tile& tile, int row_offset = 0) const {
-    const int block = tile.first_k_block - skipped_;
-    if (kWeights)
-      return {descriptors_.weight_scales, tile.group, tile.first_col + row_offset, tile.cols,
-              block};
-    return {descriptors_.token_scales, tile.group, tile.first_row, tile.rows, block};
+  [[nodiscard]] OCTILE_DEVICE Weights gather_weights(const Tile& tile, int row_offset) const {
+    return {descriptors_.weight_scales, tile.group, tile.first_col + row_offset, tile.cols,
+            tile.first_k_block - skipped_};
   }
 
   template <ScaleAccess kAccess>
   OCTILE_DEVICE void load(Round& round, int blocks) {
-    left_.template load<kAccess>(round.left, blocks);
-    right_.template load<kAccess>(round.right, blocks);
+    if constexpr (!Config::kQuantizesTokens) tokens_.template load<kAccess>(round.tokens, blocks);
+    weights_.template load<kAccess>(round.weights, blocks);
     if constexpr (Config::kParts > 1) up_.template load<kAccess>(round.up, blocks);
+  }
+
+  template <ScaleAccess kAccess>
+  OCTILE_DEVICE void store(const Round& round, int block, Stage& stage) const {
+    auto* token_scales = kSwapped ? stage.right_scales : stage.left_scales;
+    auto* weight_scales = kSwapped ? stage.left_scales : stage.right_scales;
+    if constexpr (!Config::kQuantizesTokens)
+      tokens_.template store<kAccess, !kSwapped>(round.tokens, block, token_scales);
+    weights_.template store<kAccess, kSwapped>(round.weights, block, weight_scales);
+    if constexpr (Config::kParts > 1)
+      up_.template store<kAccess, kSwapped>(round.up, block, weight_scales + kPartScales);
   }
 
   template <ScaleAccess kAccess>
@@ -197,10 +204,7 @@ class TileScales {
       for (int i = 0; i < kRound; ++i) {
         if (kRound > 1 && (wanted >> i & 1) == 0) continue;
         stage.wait_until_empty();
-        left_.template store<kAccess, true>(round.left, i, stage->left_scales);
-        right_.template store<kAccess, false>(round.right, i, stage->right_scales);
-        if constexpr (Config::kParts > 1)
-          up_.template store<kAccess, false>(round.up, i, stage->right_scales + kPartScales);
+        store<kAccess>(round, i, *stage);
         if (Config::kIsOuter) fence_shared_for_async_reads();
         __syncwarp();
         if (lane_index() == 0) arrive(stage->full);
@@ -212,13 +216,13 @@ class TileScales {
   const Descriptors& descriptors_;
   int skipped_;  // K blocks at the start of the first round that are not the tile's
   int blocks_;   // those, and the tile's
-  Left left_;
-  Right right_;
-  Right up_;  // in a gated tile, where `right_` is the gate's
+  Tokens tokens_;
+  Weights weights_;
+  Weights up_;  // in a gated tile, where `weights_` is the gate's
 };
 
 template <class Config>
-OCTILE_DEVICE void load_scales(const GemmParams& params) {
+OCTILE_DEVICE void load_scales(const GemmParams& params, int warp) {
   TileCursor tiles;
   StageCursor<typename Config::Stage> stage(Config::shared(params));
   wait_for_cluster_headers();
@@ -233,13 +237,12 @@ OCTILE_DEVICE void load_scales(const GemmParams& params) {
     scales.fill(stage);
     // These warps are a few stages ahead of the math, and have the time.
     const Output& output = Config::descriptors(params, tile).output;
-    if (output.accumulate) prefetch_old_output<Config, kScaleLanes>(output, tile);
-    if (!Config::kIsList) zero_padding<Config, kScaleLanes>(output, tile);
+    if (output.adds()) prefetch_addend<Config, kScaleLanes>(output, tile);
+    if (Config::kScaleWarpsZeroRows) zero_padding<Config, kScaleWarps>(params, tile, warp);
     tiles.pop_as_warp();
   }
   if constexpr (Config::kScaleWarpsZeroRows) {
-    zero_unused_rows<Config, kScaleWarps>(params, tiles.current(),
-                                          warp_index() - Config::kMathWarps);
+    zero_unused_rows<Config, kScaleWarps>(params, tiles.current(), warp);
   }
 }
 

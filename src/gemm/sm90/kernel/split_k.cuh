@@ -1,12 +1,12 @@
 // Adds up the sums of a cluster whose CTAs each took a part of K.
 //
-// Math warp w's outputs belong to the CTA that took part w % k_splits. The others send their sums
-// from registers straight into that CTA's inbox, and its warp adds them to its own by rank, so the
-// bits are the same on every run. An inbox is used once: a grid that splits K has a cluster for
-// every job.
+// Math warp w's outputs belong to the CTA that took part w % k_splits, or to the first if the warps
+// must meet to quantize them. The others send their sums from registers straight into that CTA's
+// inbox, and its warp adds them to its own by rank, so the bits are the same on every run. An inbox
+// is used once: a grid that splits K has a cluster for every job.
 #pragma once
 
-#include "gemm/sm90/kernel/pipeline.cuh"
+#include "gemm/sm90/pipeline/pipeline.cuh"
 
 namespace octile::detail {
 
@@ -24,7 +24,8 @@ class SplitK {
     int owner = warp_;
     float4* inbox = reinterpret_cast<float4*>(shared_base() + Config::shared(params_).stages_end) +
                     lane_index();
-    for (; owner >= splits_; owner -= splits_) inbox += (splits_ - 1) * kMessageQuads;
+    const int owners = Config::kWarpsShareBlocks ? 1 : splits_;
+    for (; owner >= owners; owner -= owners) inbox += (splits_ - 1) * kMessageQuads;
 
     const ClusterShape cluster = Config::plan(params_).cluster;
     const auto [row, col, split] = cluster.place_of(cluster_rank());
@@ -48,7 +49,7 @@ class SplitK {
   [[nodiscard]] OCTILE_DEVICE int lanes_with_rows(const Tile& tile) const {
     const int rows = Config::left_rows(tile) - Config::first_left_row(warp_, 0);
     constexpr int kLanesPerRow = 4;
-    return lesser(rows * kLanesPerRow, int{kWarpSize});
+    return clamp(rows * kLanesPerRow, 0, int{kWarpSize});
   }
 
   OCTILE_DEVICE static float* quad(Sums& sums, int index) {

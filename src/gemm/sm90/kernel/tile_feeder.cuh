@@ -3,9 +3,9 @@
 #pragma once
 
 #include "gemm/core/scheduler.h"
-#include "gemm/sm90/kernel/output_boxes.cuh"
-#include "gemm/sm90/kernel/pipeline.cuh"
 #include "gemm/sm90/kernel/prefetch.cuh"
+#include "gemm/sm90/output/output_boxes.cuh"
+#include "gemm/sm90/pipeline/pipeline.cuh"
 
 namespace octile::detail {
 
@@ -20,18 +20,13 @@ OCTILE_DEVICE GridPosition own_position() {
   return {cluster_index(), cluster_count(), cluster_rank()};
 }
 
-/// Everyone waits for the first tile, so it is worked out while the barriers are being set up. For
-/// routed groups this is a guess, which serves only to prefetch.
+/// Everyone waits for the first tile, so it is worked out while the barriers are being set up.
 template <class Config>
 OCTILE_DEVICE void place_first_tile(const GemmParams& params) {
-  const Groups& groups = Config::groups(params);
-  Extent extent = groups.extent;
-  if (groups.is_routed()) {
-    prefetch_routing(groups, prefetch_to_l2);
-    extent.rows = params.likely_rows;
-  }
-  const Tile tile = first_tile(groups.count, extent, tiling_of<Config>(params), own_position());
+  const Tile tile =
+      params.first_round.tile(tiling_of<Config>(params), cluster_index(), cluster_rank());
   if (lane_index() == 0) header().tiles[0].tile = tile;
+  if (Config::groups(params).is_routed()) prefetch_routing(Config::groups(params), prefetch_to_l2);
   __syncwarp();
 }
 
@@ -50,7 +45,7 @@ OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
   Scheduler<WarpLanes> scheduler(groups, tiling_of<Config>(params), own_position());
   TileCursor tiles;
   if (!groups.is_routed()) {
-    scheduler.skip_first();
+    scheduler.skip_first(uniform(tiles.current().is_last));
     tiles.skip();
   }
   // The math warps wait for the next tile before they finish the current one. So the feeder must

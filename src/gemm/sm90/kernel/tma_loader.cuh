@@ -7,7 +7,7 @@
 #pragma once
 
 #include "gemm/sm90/kernel/flat_maps.cuh"
-#include "gemm/sm90/kernel/pipeline.cuh"
+#include "gemm/sm90/pipeline/pipeline.cuh"
 #include "sm90/tma.cuh"
 
 namespace octile::detail {
@@ -86,7 +86,7 @@ class WeightBoxes {
 
   OCTILE_DEVICE void load(uint8_t (*stage_rows)[kStageRowBytes], int k, Barrier& full) const {
     first_.load(stage_rows, k, full, policy_);
-    if (Config::kParts > 1) up().load(stage_rows + Config::kOutWidth, k, full, policy_);
+    if (Config::kParts > 1) up().load(stage_rows + Config::kTileCols, k, full, policy_);
   }
 
   OCTILE_DEVICE void prefetch(int k) const {
@@ -114,7 +114,7 @@ OCTILE_DEVICE int k_of(const Tile& tile, int block) {
 template <class Config>
 OCTILE_DEVICE int early_loads(const GemmParams& params) {
   if (!params.constant_weights) return 0;
-  return lesser(Config::plan(params).prefetch_blocks, Config::shared(params).stages);
+  return lesser(params.pace.first_blocks, Config::shared(params).stages);
 }
 
 template <class Config, bool kSharesTokens, bool kSharesWeights>
@@ -199,10 +199,12 @@ class StageFiller {
 
   /// The stage is full once the tokens have followed.
   OCTILE_DEVICE static void load_weights(const Boxes& boxes, Stage& stage, int k) {
-    arrive_expecting(stage.full, boxes.tokens.bytes() + boxes.weights.bytes());
+    const int token_bytes = Config::kQuantizesTokens ? 0 : boxes.tokens.bytes();
+    arrive_expecting(stage.full, token_bytes + boxes.weights.bytes());
     boxes.weights.load(Config::kSwapped ? stage.left : stage.right, k, stage.full);
   }
   OCTILE_DEVICE static void load_tokens(const Boxes& boxes, Stage& stage, int k) {
+    if (Config::kQuantizesTokens) return;
     boxes.tokens.load(Config::kSwapped ? stage.right : stage.left, k, stage.full,
                       CachePolicy::kNormal);
   }
@@ -231,17 +233,24 @@ struct TmaLoader {
     __syncwarp();
   }
 
-  /// Asks L2 for the start of a tile, less what `run` takes straight into stages.
+  /// Asks L2 for the start of a tile, less what `run` takes straight into stages, until `run` has
+  /// taken over.
   template <class Config>
   OCTILE_DEVICE static void prefetch_weights(const GemmParams& params, const Tile& tile) {
-    if (elect_one()) {
-      const WeightBoxes<Config, true> weights(params, tile);
-      const int first = Config::groups(params).is_routed() ? 0 : early_loads<Config>(params);
-      const int end = lesser(tile.k_blocks, Config::plan(params).prefetch_blocks);
+    const WeightBoxes<Config, true> weights(params, tile);
+    const int first = Config::groups(params).is_routed() ? 0 : early_loads<Config>(params);
+    const int end = uniform(lesser(tile.k_blocks, Config::plan(params).prefetch_blocks));
+    const StageCursor<typename Config::Stage> first_stage(Config::shared(params));
+    Timer timer;
 #pragma unroll 1
-      for (int block = first; block < end; ++block) weights.prefetch(k_of<Config>(tile, block));
+    for (int block = first; block < end; ++block) {
+      if (block >= params.pace.first_blocks) {
+        timer.sleep_for_further(params.pace.block_cycles);
+        if (uniform(first_stage.is_full())) break;
+      }
+      if (elect_one()) weights.prefetch(k_of<Config>(tile, block));
+      __syncwarp();
     }
-    __syncwarp();
   }
 
   /// Fills a stage for each K block of each tile, and then lets the next kernel start.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/core/flat_groups.h"
-#include "gemm/sm90/kernel/params.h"
+#include "gemm/sm90/pipeline/params.h"
 #include "octile/gemm_list.h"
 #include "runtime/kernel.h"
 
@@ -75,7 +75,9 @@ struct ListSetupParams {
 };
 
 inline constexpr int kShortListCapacity = 16;
-inline constexpr int kLongListCapacity = 87;  // as many as 32 KB of parameters hold
+/// As many as 32 KB of parameters hold, beside `pdl`.
+inline constexpr int kLongListCapacity =
+    (32 * 1024 - sizeof(ListSetupHeader) - 256) / sizeof(ListItem);
 
 extern const Kernel<ListSetupParams<kShortListCapacity>> kShortListSetupKernel;
 extern const Kernel<ListSetupParams<kLongListCapacity>> kLongListSetupKernel;

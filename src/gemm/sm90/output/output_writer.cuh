@@ -5,9 +5,9 @@
 // floats, and is then stored by the warp itself, a row's worth of lanes at a time.
 #pragma once
 
-#include "gemm/sm90/kernel/output_boxes.cuh"
-#include "gemm/sm90/kernel/output_slot.cuh"
-#include "gemm/sm90/kernel/quantize_rows.cuh"
+#include "gemm/sm90/output/output_boxes.cuh"
+#include "gemm/sm90/output/output_slot.cuh"
+#include "gemm/sm90/output/quantize_rows.cuh"
 
 namespace octile::detail {
 
@@ -18,15 +18,6 @@ class OutputWriter {
 
   OCTILE_DEVICE OutputWriter(const GemmParams& params, int warp)
       : params_(params), warp_(warp), slots_(slots_of<Config>(params, warp)) {}
-
-  /// Until the slots are free: of the last tile's output, or of operands that others still read.
-  OCTILE_DEVICE void wait_for_buffer(int tiles_done) const {
-    if (Config::plan(params_).output_buffer == OutputBuffer::kInStages) {
-      sync_first_threads<Config::kMathWarps * kWarpSize>();
-    }
-    if (feeder_stores<Config>(params_)) wait(header().output_slots_empty, ~tiles_done & 1);
-    wait_for_slots();
-  }
 
   [[nodiscard]] OCTILE_DEVICE bool has_rows(const Tile& tile) const {
     return Config::first_left_row(warp_, 0) < Config::left_rows(tile);
@@ -39,13 +30,14 @@ class OutputWriter {
       finish_activated(output, tile, sums);
     } else {
       if constexpr (Config::template kCanStoreByTma<DType::kBFloat16>) {
-        if (descriptors.is_plain_bf16)
+        if (descriptors.is_plain_bf16 && descriptors.has_output_map)
           return store_by_tma<DType::kBFloat16>(descriptors, tile, sums);
       }
       const float out_scale = output.load_scale();
       output.has_column_terms() ? finish(output, tile, out_scale, sums) : scale(out_scale, sums);
     }
-    if (Config::kSwapped || !descriptors.has_output_map) return store_by_lanes(output, tile, sums);
+    if (!descriptors.has_output_map) return store_by_lanes(output, tile, sums);
+    if (descriptors.adds_in_registers) add(output.addend(), tile, sums);
 
     const DType dtype = output.values.dtype;
     if (dtype == DType::kBFloat16) return store_by_tma<DType::kBFloat16>(descriptors, tile, sums);
@@ -58,17 +50,9 @@ class OutputWriter {
   static constexpr int kWidth = Config::kOutWidth;
 
   /// The part of the output that one of this warp's slabs covers.
-  struct Patch {
-    int first_row;
-    int rows;
-    int first_col;
-    int cols;
-  };
-
   [[nodiscard]] OCTILE_DEVICE Patch patch(const Tile& tile, int slab) const {
     const int first = Config::first_left_row(warp_, slab);
     const int count = lesser(Config::left_rows(tile) - first, int{kWarpRows});
-    if (Config::kSwapped) return {tile.first_row, tile.rows, tile.first_col + first, count};
     return {tile.first_row + first, count, tile.first_col, tile.cols};
   }
 
@@ -84,8 +68,7 @@ class OutputWriter {
   /// values, and hands them to the lanes that hold that column.
   OCTILE_DEVICE void finish(const Output& output, const Tile& tile, float out_scale,
                             typename Config::Sums& sums) const {
-    static_assert(!Config::kSwapped || Config::kSlabs == 1);
-    constexpr int kCols = Config::kSwapped ? kWarpRows : Config::kWidth;
+    constexpr int kCols = Config::kWidth;
     const int lane = lane_index();
     const Patch area = patch(tile, 0);
 #pragma unroll
@@ -94,11 +77,10 @@ class OutputWriter {
       const int col = half + area.first_col + lesser(first % kWidth + lane, area.cols - 1);
       const float scales = output.column_scales.load_or(1.0F, tile.group, 0, col);
       const float biases = output.bias.load_or(0.0F, tile.group, 0, col);
-      const int end = Config::kSwapped ? kWidth : lesser(first + kWarpSize, int{kCols});
+      const int end = lesser(first + kWarpSize, int{kCols});
 #pragma unroll
       for (int i = first / 2; i < end / 2; ++i) {
-        const int source =
-            Config::kSwapped ? lane / 4 + i / 2 % 2 * 8 : i / 4 * 8 - first + lane % 4 * 2 + i % 2;
+        const int source = i / 4 * 8 - first + lane % 4 * 2 + i % 2;
         const float scale = __shfl_sync(kAllLanes, scales, source);
         const float bias = __shfl_sync(kAllLanes, biases, source);
 #pragma unroll
@@ -125,6 +107,14 @@ class OutputWriter {
     }
   }
 
+  OCTILE_DEVICE void add(const Matrix& addend, const Tile& tile,
+                         typename Config::Sums& sums) const {
+#pragma unroll
+    for (int slab = 0; slab < Config::kSlabs; ++slab) {
+      add_patch<kWidth>(sums[slab], addend, tile.group, patch(tile, slab), *slots_);
+    }
+  }
+
   template <DType kType>
   OCTILE_DEVICE void store_by_tma(const Descriptors& descriptors, const Tile& tile,
                                   const typename Config::Sums& sums) const {
@@ -138,7 +128,7 @@ class OutputWriter {
 #pragma unroll
       for (int chunk = 0; chunk < Chunks::kCount; ++chunk) {
         const int slot = has_one_slot ? 0 : chunk % Config::kSlotsPerTile;
-        if (chunk > 0 && slot == 0) wait_for_slots();
+        if (chunk > 0 && slot == 0) wait_for_own_slots();
         // Columns that TMA adds a second time must be zeros then.
         fill<kType>(slot, chunk, sums,
                     Chunks::are_added(descriptors) ? Chunks::repeated_cols(chunk) : 0);
@@ -171,11 +161,6 @@ class OutputWriter {
         slots_[slot], sums[Chunks::slab(chunk)] + Chunks::first_col(chunk) / 2, zero_cols);
   }
 
-  OCTILE_DEVICE static void wait_for_slots() {
-    wait_for_box_reads();
-    __syncwarp();
-  }
-
   OCTILE_DEVICE void store_by_lanes(const Output& output, const Tile& tile,
                                     const typename Config::Sums& sums) const {
     constexpr int kChunks = ceil_div(kWidth, kSlotFloatCols);
@@ -184,13 +169,13 @@ class OutputWriter {
     for (int index = 0; index < Config::kSlabs * kChunks; ++index) {
       Patch area = patch(tile, index / kChunks);
       const int chunk = index % kChunks * kSlotFloatCols;
-      (Config::kSwapped ? area.first_row : area.first_col) += chunk;
-      (Config::kSwapped ? area.rows : area.cols) -= chunk;
+      area.first_col += chunk;
+      area.cols -= chunk;
       if (area.rows <= 0 || area.cols <= 0) continue;
       __syncwarp();
       fill_chunk(index, sums);
       __syncwarp();
-      store_slot(output, tile.group, area);
+      store_slot<kWarpRows, kSlotFloatCols>(*slots_, output, tile.group, area);
     }
   }
 
@@ -202,39 +187,7 @@ class OutputWriter {
       constexpr int kFirst = kIndex % kChunks * kSlotFloatCols;
       constexpr int kCols = lesser(kWidth - kFirst, kSlotFloatCols);
       if (index != kIndex) return fill_chunk<kIndex + 1>(index, sums);
-      const float* chunk = sums[kIndex / kChunks] + kFirst / 2;
-      Config::kSwapped ? fill_slot_transposed<kCols>(*slots_, chunk)
-                       : fill_slot<DType::kFloat32, kCols>(*slots_, chunk);
-    }
-  }
-
-  OCTILE_DEVICE void store_slot(const Output& output, int group, const Patch& area) const {
-    constexpr int kCols = Config::kSwapped ? kWarpRows : kSlotFloatCols;
-    constexpr int kFloats = kWarpRows * (Config::kSwapped ? lesser(kWidth, 32) : kSlotFloatCols);
-    const Matrix& matrix = output.values;
-#pragma unroll 1
-    for (int index = lane_index() * kVecSize; index < kFloats; index += kWarpSize * kVecSize) {
-      const int row = area.first_row + index / kCols;
-      const int col = area.first_col + index % kCols;
-      const int count = index / kCols < area.rows ? area.cols - index % kCols : 0;
-      if (output.vectorized && count >= kVecSize) {
-        Vec8 values;
-        unpack_quads(reinterpret_cast<float4&>(slot_float(*slots_, index)),
-                     reinterpret_cast<float4&>(slot_float(*slots_, index + 4)), values);
-        const int64_t offset = matrix.offset(group, row, 0) + output.column(col);
-        if (output.accumulate) {
-          Vec8 old;
-          load_vec8(matrix.data, offset, matrix.dtype, old);
-#pragma unroll
-          for (int i = 0; i < kVecSize; ++i) values[i] += old[i];
-        }
-        store_vec8(matrix.data, offset, matrix.dtype, values);
-      } else {
-#pragma unroll 1
-        for (int i = 0; i < lesser(count, int{kVecSize}); ++i) {
-          output.store(group, row, col + i, slot_float(*slots_, index + i));
-        }
-      }
+      fill_slot<DType::kFloat32, kCols>(*slots_, sums[kIndex / kChunks] + kFirst / 2);
     }
   }
 

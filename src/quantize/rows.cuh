@@ -1,16 +1,14 @@
-// The rows that a fused step reads, and the quantized ones that it ends in.
+// The rows that a kernel reads, and the ones with 1x128 scales that it ends in.
 //
-// Each kernel is compiled twice. With kIsAligned, which the host finds out, every access is a whole
-// aligned Vec8, and the kernel has no code for any other.
+// With kIsAligned, which the host finds out, every access is a whole aligned Vec8, and the kernel
+// has no code for any other.
 #pragma once
 
 #include <algorithm>
 
-#include "check/scales.h"
-#include "check/views.h"
-#include "octile/fused.h"
+#include "runtime/gpu.h"
+#include "sm90/block_part.cuh"
 #include "sm90/packed_vec8.cuh"
-#include "sm90/quantize_vec8.cuh"
 
 namespace octile::detail {
 
@@ -27,17 +25,11 @@ struct RowOutput {
   QuantizedMatrix output;
   ScaleRule rule;
 
-  /// `shape` is the result's. The caller checks that `out` is apart from the inputs.
-  RowOutput(Checker& check, const Operand& out, const TensorView& shape,
-            const FusedOptions& options)
-      : matrices(shape.rank > 2 ? static_cast<int>(shape.size(-3)) : 1),
-        rows(shape.rank > 1 ? static_cast<int>(shape.size(-2)) : 1),
-        cols(static_cast<int>(shape.size(-1))),
-        rule(check_scale_rule(check, options.amax_floor, options.power_of_two)) {
-    output = check_per_row_output(check, {"out", "out's scales"}, out, shape);
-  }
-
   [[nodiscard]] OCTILE_PORTABLE int all_rows() const { return matrices * rows; }
+  [[nodiscard]] int64_t blocks() const { return int64_t{all_rows()} * ceil_div(cols, kBlock); }
+  /// Whether the work fills the GPU, so that the instructions count and not how long one thread
+  /// takes.
+  [[nodiscard]] bool is_bulky() const { return blocks() > 8192; }
   [[nodiscard]] OCTILE_PORTABLE Row locate(unsigned row) const {
     const unsigned matrix = matrices > 1 ? row / rows : 0;
     return {static_cast<int>(matrix), static_cast<int>(row - matrix * rows)};
@@ -62,10 +54,38 @@ struct RowOutput {
   }
 };
 
-inline void check_rows(Checker& check, const TensorView& x) {
-  check.tensor("x", x, kPlainTypes);
-  check.rank("x", x, 1, 3, "[K], [rows, K] or [B, rows, K]");
-}
+/// Where a thread's part of a block lies when blocks are numbered through all rows, so that short
+/// rows fill the CTAs too.
+template <int kVectors>
+struct OwnPart {
+  static constexpr int kThreads = 256;
+  using Part = BlockPart<kVectors>;
+
+  Row at;
+  int col;
+  int count;  // of the row's elements from `col` on
+
+  static Grid grid(const RowOutput& out) {
+    return {ceil_div(out.blocks(), kThreads / Part::kLanes), kThreads};
+  }
+
+  OCTILE_DEVICE explicit OwnPart(const RowOutput& out) {
+    const unsigned blocks_per_row = ceil_div(out.cols, kBlock);
+    const unsigned block = blockIdx.x * (kThreads / Part::kLanes) + threadIdx.x / Part::kLanes;
+    const unsigned row = block / blocks_per_row;
+    at = out.locate(row);
+    col = static_cast<int>(block - row * blocks_per_row) * kBlock + Part::first_col_in_block();
+    count = row < out.all_rows() ? out.cols - col : 0;
+  }
+};
+
+/// A BlockPart's inputs, as they lie in memory.
+template <DType kType, int kVectors>
+struct PackedPart {
+  PackedVec8<kType> vectors[kVectors];
+
+  OCTILE_DEVICE float operator[](int i) const { return vectors[i / kVecSize][i % kVecSize]; }
+};
 
 /// One row of an unquantized matrix. Of each Vec8, only the first `count` elements exist.
 template <DType kType, bool kIsAligned>
@@ -83,6 +103,17 @@ class PlainRow {
     kIsAligned ? packed.load_vector(row_, col)
                : packed.load_elements(row_, col * row_.col_stride, count);
     return packed;
+  }
+
+  template <int kVectors>
+  [[nodiscard]] OCTILE_DEVICE PackedPart<kType, kVectors> load_part(int col, int count) const {
+    PackedPart<kType, kVectors> part;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const int skipped = i * BlockPart<kVectors>::kStep;
+      part.vectors[i] = load(col + skipped, count - skipped);
+    }
+    return part;
   }
 
   OCTILE_DEVICE void store(int col, int count, const PackedVec8<kType>& packed) const {
@@ -107,16 +138,18 @@ class QuantizedRow {
         scale_stride_(out.output.scales.values.col_stride),
         rule_(out.rule) {}
 
-  /// All lanes call this, and each 16 hold a block. Only the first `count` values exist.
-  OCTILE_DEVICE void store(int col, int count, Vec8& values) const {
-    if (count < kVecSize) {
+  /// Of `part`, which starts at `col`, only what lies within `count` columns from there exists.
+  template <int kVectors>
+  OCTILE_DEVICE void store(int col, int count, BlockPart<kVectors>& part, float amax) const {
+    const float scale = part.divide_by_scale(rule_, amax);
 #pragma unroll
-      for (int i = 0; i < kVecSize; ++i) values[i] = !kIsAligned && i < count ? values[i] : 0.0F;
+    for (int i = 0; i < kVectors; ++i) {
+      const int skipped = i * BlockPart<kVectors>::kStep;
+      if (skipped >= count) return;
+      store_e4m3(data_ + (col + skipped) * data_stride_, data_stride_, pack_e4m3(part.vectors[i]),
+                 count - skipped, kIsAligned);
+      if (i == 0 && col % kBlock == 0) scales_[(col >> kBlockShift) * scale_stride_] = scale;
     }
-    const float scale = divide_by_scale(rule_, values);
-    if (count <= 0) return;
-    store_e4m3(data_ + col * data_stride_, data_stride_, pack_e4m3(values), count, kIsAligned);
-    if (col % kBlock == 0) scales_[(col >> kBlockShift) * scale_stride_] = scale;
   }
 
  private:

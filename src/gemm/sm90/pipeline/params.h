@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "gemm/core/first_round.h"
 #include "gemm/core/plan.h"
 #include "gemm/core/problem.h"
 
@@ -15,16 +16,16 @@ namespace octile::detail {
 /// than it loads real ones.
 template <int kCapacity>
 struct BoxHeights {
-  int box_rows[kCapacity];  // ascending
+  static constexpr int kUnused = 1 << 16;
+
+  int box_rows[kCapacity];  // ascending, and then kUnused
   int count;                // of them that are in use
   int group_step;           // 0 if all groups use one matrix, otherwise 1
 
   [[nodiscard]] OCTILE_PORTABLE int lowest_covering(int rows) const {
-    int box = 0;
-    for (int lower = 0; lower < kCapacity - 1; ++lower) {
-      if (lower + 1 < count && box_rows[lower] < rows) box = lower + 1;
-    }
-    return box;
+    int too_low = 0;
+    for (int box = 0; box < kCapacity - 1; ++box) too_low += box_rows[box] < rows ? 1 : 0;
+    return too_low;
   }
 };
 
@@ -71,7 +72,8 @@ struct Descriptors {
   int output_group_step;
   bool streams_output;  // whether it is marked as the first to leave L2
   bool has_output_map;
-  bool is_plain_bf16;  // by TMA, and with nothing to apply: the commonest case, decided in advance
+  bool is_plain_bf16;  // with nothing to apply or add: the commonest case, decided in advance
+  bool adds_in_registers;
 
   /// Copies all that the kernel takes from a problem as it is.
   OCTILE_PORTABLE void describe(const Problem& problem, bool stores_by_tma) {
@@ -83,8 +85,9 @@ struct Descriptors {
     output = problem.output;
     has_output_map = stores_by_tma;
     streams_output = false;
-    is_plain_bf16 =
-        stores_by_tma && output.values.dtype == DType::kBFloat16 && !output.changes_sums();
+    is_plain_bf16 = output.values.dtype == DType::kBFloat16 && !output.changes_sums() &&
+                    !output.adds() && output.head_gap == 0;
+    adds_in_registers = stores_by_tma && output.adds() && element_bytes(output.addend().dtype) == 2;
   }
 };
 
@@ -102,19 +105,39 @@ constexpr bool reads_flat_groups(const KernelShape& shape) {
          shape.epilogue == EpilogueKind::kPlain;
 }
 
+/// How fast a CTA asks for its first weights. Faster than memory delivers them, they would queue,
+/// and hold up every load that the previous kernel or this one is waiting for.
+struct PrefetchPace {
+  int first_blocks;  // at once
+  int block_cycles;  // for each further one
+};
+
+/// For a kernel that quantizes them itself.
+struct PlainTokens {
+  Matrix values;
+  int k;
+  ScaleRule rule;
+
+  [[nodiscard]] bool can_be_quantized_in_kernel() const {
+    return element_bytes(values.dtype) == 2 && values.has_aligned_vec8s() && k % kVecSize == 0;
+  }
+};
+
 struct GemmParams {
   Descriptors descriptors;
   const Descriptors* list;  // one for each group, in place of `descriptors`
   Groups groups;
   Plan plan;
   SharedLayout shared;
-  /// If routed groups probably all have rows, about how many. Otherwise 0.
-  int likely_rows;
+  /// For routed groups it is a guess, which serves only to prefetch.
+  FirstRound first_round;
+  PrefetchPace pace;
   // These may be read before the previous kernel has finished.
   bool constant_weights;
   bool constant_routing;
   ActivationParams activation;
   FlatMaps flat_maps;
+  PlainTokens plain_tokens;
 };
 
 }  // namespace octile::detail

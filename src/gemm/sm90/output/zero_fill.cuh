@@ -1,32 +1,11 @@
 // Writes zeros to the rows of the output that belong to no group.
 #pragma once
 
-#include "gemm/sm90/kernel/config.cuh"
+#include "gemm/sm90/pipeline/config.cuh"
 #include "sm90/grid.cuh"
 #include "sm90/vec8.cuh"
 
 namespace octile::detail {
-
-/// Zeroes the padding rows below a tile, from its group's end to the alignment boundary. kLanes
-/// threads share the work.
-template <class Config, int kLanes>
-OCTILE_DEVICE void zero_padding(const Output& output, const Tile& tile) {
-  constexpr int kVecsPerRow = Config::kTileCols / kVecSize;
-  const Matrix& matrix = output.values;
-#pragma unroll 1
-  for (int index = static_cast<int>(threadIdx.x % kLanes); index < tile.padding_rows * kVecsPerRow;
-       index += kLanes) {
-    const int row = tile.first_row + tile.rows + index / kVecsPerRow;
-    const int col = tile.first_col + index % kVecsPerRow * kVecSize;
-    const int count = lesser(tile.first_col + tile.cols - col, int{kVecSize});
-    if (output.vectorized && count == kVecSize) {
-      store_vec8(matrix.data, matrix.offset(tile.group, row, output.column(col)), matrix.dtype, {});
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < count; ++i) matrix.store(tile.group, row, output.column(col + i), 0.0F);
-    }
-  }
-}
 
 /// Zeroes every `step`-th of some rows. For a whole warp.
 OCTILE_DEVICE void zero_rows(const GemmParams& params, int group, Span rows, int step) {
@@ -63,6 +42,17 @@ OCTILE_DEVICE void zero_rows(const GemmParams& params, int group, Span rows, int
       params.activation.store_scale(group, row, col, 0.0F);
     }
   }
+}
+
+/// Zeroes a warp's share of the padding rows below a tile, from its group's end to the alignment
+/// boundary. The tiles across the group take whole rows in turn, which suits memory best.
+template <class Config, int kWarps>
+OCTILE_DEVICE void zero_padding(const GemmParams& params, const Tile& tile, int warp) {
+  if (Config::kIsList || !uniform(tile.padding_rows > 0 && tile.cols > 0)) return;
+  const int tiles = ceil_div(params.groups.extent.cols, Config::kTileCols);
+  const int begin = tile.first_row + tile.rows;
+  const int own = warp * tiles + tile.first_col / Config::kTileCols;
+  zero_rows(params, tile.group, {begin + own, begin + tile.padding_rows}, kWarps * tiles);
 }
 
 /// Zeroes a warp's share of the rows that no group covers, if the tile that marks the `end` asks

@@ -5,7 +5,7 @@
 // asking.
 #pragma once
 
-#include "gemm/sm90/kernel/pipeline.cuh"
+#include "gemm/sm90/pipeline/pipeline.cuh"
 #include "sm90/tma.cuh"
 
 namespace octile::detail {
@@ -21,6 +21,22 @@ OCTILE_DEVICE OutputSlot* slots_of(const GemmParams& params, int warp) {
   return reinterpret_cast<OutputSlot*>(shared_base() + layout.outputs_begin +
                                        warp / kWarpsPerWarpgroup * layout.warpgroup_output_stride +
                                        warp % kWarpsPerWarpgroup * layout.warp_output_stride);
+}
+
+/// Until TMA has read all that this warp gave it.
+OCTILE_DEVICE void wait_for_own_slots() {
+  wait_for_box_reads();
+  __syncwarp();
+}
+
+/// Until the slots are free: of the last tile's output, or of operands that others still read.
+template <class Config>
+OCTILE_DEVICE void wait_for_output_buffer(const GemmParams& params, int tiles_done) {
+  if (Config::kWarpsShareBlocks || Config::plan(params).output_buffer == OutputBuffer::kInStages) {
+    sync_first_threads<Config::kMathWarps * kWarpSize>();
+  }
+  if (feeder_stores<Config>(params)) wait(header().output_slots_empty, ~tiles_done & 1);
+  Config::kSwapped ? __syncwarp() : wait_for_own_slots();
 }
 
 /// How a warp's share of a tile is cut into slots of kType.

@@ -5,7 +5,7 @@
 // opposite, which on the first lap lets them straight through.
 #pragma once
 
-#include "gemm/sm90/kernel/config.cuh"
+#include "gemm/sm90/pipeline/config.cuh"
 #include "sm90/barrier.cuh"
 
 namespace octile::detail {

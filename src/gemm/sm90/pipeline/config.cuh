@@ -1,7 +1,7 @@
 // A line of the kernel table, as the compile-time constants that the kernel's parts share.
 #pragma once
 
-#include "gemm/sm90/kernel/params.h"
+#include "gemm/sm90/pipeline/params.h"
 #include "sm90/warp.cuh"
 
 namespace octile::detail {
@@ -25,6 +25,8 @@ struct Config {
   static constexpr bool kIsList = kShape.is_list;
   static constexpr bool kHasActivation = kShape.epilogue != EpilogueKind::kPlain;
   static constexpr int kParts = Epilogue::kParts;
+  static constexpr bool kQuantizesTokens = kShape.quantizes_tokens;
+  static constexpr bool kWarpsShareBlocks = kShape.warps_share_blocks();
   static constexpr bool kCanSplitK = kShape.can_split_k();
   static constexpr bool kFeederCanStore = kShape.feeder_can_store();
   template <DType kOutput>
@@ -59,8 +61,9 @@ struct Config {
   static constexpr bool kMovesRegisters = kMathRegisters > kLaunchRegisters;
 
   /// Which warps zero the rows of no group. Any code after the math warps' last tile delays the end
-  /// of every launch, by as much as 2% of a small product, so they do it only if the others cannot.
-  static constexpr bool kScaleWarpsZeroRows = kProducerRegisters > 32;
+  /// of every launch, by as much as 2% of a small product, so they do it only if the others lack
+  /// the registers.
+  static constexpr bool kScaleWarpsZeroRows = kShape.layout != Layout::kPerRow;
 
   /// One math thread's share of a tile, in wgmma's layout (see sm90/wgmma.cuh).
   using SlabSums = float[kWidth / 2];
