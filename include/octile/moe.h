@@ -36,9 +36,11 @@ void moe_route(const Operand& x, const TensorView& topk_ids, const RoutedTokens&
 
 /// `out[t] = sum over j of topk_weights[t, j] * y[rows[t, j]]`, added in FP32 in the order of j and
 /// rounded once. Choices whose row is outside `y` `[R, H]` are left out. `rows` is contiguous
-/// int32, and the other tensors are BF16, FP16 or FP32.
+/// int32, and the other tensors are BF16, FP16 or FP32. `residual` `[T, H]` is added last, before
+/// the rounding. It may be `out` itself.
 void moe_combine(const TensorView& y, const TensorView& rows, const TensorView& topk_weights,
-                 const TensorView& out, const LaunchOptions& options = {});
+                 const TensorView& out, const LaunchOptions& options = {},
+                 const std::optional<TensorView>& residual = {});
 
 struct MoeOptions : ExecutionOptions {
   Gate gate;
@@ -48,6 +50,8 @@ struct MoeOptions : ExecutionOptions {
   std::optional<TensorView> expert_map;
   float amax_floor = 0.0F;
   bool power_of_two = false;
+  /// As in `moe_combine`. It may be `x`, `out` or both.
+  std::optional<TensorView> residual;
 };
 
 /// `moe_route`, a gated `grouped_gemm` with `w_gate_up` `[E, 2I, H]` and quantized output, a
@@ -62,5 +66,10 @@ void moe(const Operand& x, const Operand& w_gate_up, const Operand& w_down,
 size_t moe_scratch_bytes(const Operand& x, const Operand& w_gate_up, const Operand& w_down,
                          const TensorView& topk_ids, const TensorView& topk_weights,
                          const TensorView& out, const MoeOptions& options = {});
+
+/// Throws `InvalidArgument` naming the first value that would make `moe` or `moe_route` drop a
+/// choice, apart from -1. The tensors must be copies on the CPU. `experts` counts this device's.
+void check_topk_ids(const TensorView& topk_ids, int experts,
+                    const std::optional<TensorView>& expert_map = {});
 
 }  // namespace octile

@@ -8,4 +8,5 @@
 #include "octile/info.h"
 #include "octile/moe.h"
 #include "octile/quantize.h"
+#include "octile/router.h"
 #include "octile/tensor.h"

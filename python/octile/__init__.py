@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from octile._operands import Choices as Choices
 from octile._operands import Gate as Gate
 from octile._operands import Quantized as Quantized
 from octile._operands import RoutedTokens as RoutedTokens

@@ -49,6 +49,15 @@ class RoutedTokens(NamedTuple):
     """int32 `[T, top_k]`: each choice's row, or -1 if it was dropped, for `moe_combine`."""
 
 
+class Choices(NamedTuple):
+    """Each token's experts and their weights, in the order in which `moe` takes them."""
+
+    ids: Tensor
+    """int32 `[T, top_k + shared_experts]`."""
+    weights: Tensor
+    """Of the same shape."""
+
+
 Pair = tuple[Tensor, Tensor]
 Operand = Tensor | tuple[Tensor, Tensor | None]
 """A `(data, scales)` pair. A tensor alone has no scales."""

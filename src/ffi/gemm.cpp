@@ -1,10 +1,8 @@
 // The operations of python/octile/_ops/gemm.py.
 #include "gemm/gemm.h"
 
-#include <vector>
-
 #include "ffi/options.h"
-#include "runtime/gpu.h"
+#include "ffi/values_on_host.h"
 
 namespace octile::detail {
 namespace {
@@ -46,28 +44,6 @@ Routing read_routing(Arguments& args) {
   routing.zero_unused = args.results() == Results::kNew && !args.has("head_splits.left");
   return routing;
 }
-
-/// Routing values that the CPU can read. Copying them from a GPU waits for the stream.
-class ValuesOnHost {
- public:
-  ValuesOnHost(const TensorView& values, Stream stream) : view_(values) {
-    view_.device = Device::cpu();
-    if (!values.device.is_cuda() || is_empty(values)) return;
-    const int64_t last = (values.size(0) - 1) * values.stride(0);
-    const int64_t lowest = std::min<int64_t>(last, 0);
-    copy_.resize(std::abs(last) + 1);
-    Gpu(values.device.index)
-        .copy_to_host(std::as_writable_bytes(std::span(copy_)),
-                      static_cast<const int*>(values.data) + lowest, stream);
-    view_.data = copy_.data() - lowest;
-  }
-
-  [[nodiscard]] const TensorView& view() const { return view_; }
-
- private:
-  TensorView view_;
-  std::vector<int> copy_;
-};
 
 }  // namespace
 

@@ -2,8 +2,57 @@
 #include "moe/moe.h"
 
 #include "ffi/options.h"
+#include "ffi/values_on_host.h"
+#include "octile/router.h"
 
 namespace octile::detail {
+namespace {
+
+/// For a validated call.
+void check_values(const TensorView& topk_ids, const TokenRouting& routing, const auto& options) {
+  const ValuesOnHost ids(topk_ids, options.stream);
+  const int experts = routing.sorting.topk.experts;
+  if (!options.expert_map) return check_topk_ids(ids.view(), experts);
+  check_topk_ids(ids.view(), experts, ValuesOnHost(*options.expert_map, options.stream).view());
+}
+
+/// Whether `text` is the second of two words.
+bool is_second_word(const Checker& check, std::string_view name, std::string_view text,
+                    std::string_view first, std::string_view second) {
+  if (text != first && text != second) {
+    check.fail(name, " is '", text, "'; it must be '", first, "' or '", second, "'");
+  }
+  return text == second;
+}
+
+}  // namespace
+
+OCTILE_OPERATION(moe_choose) {
+  const TensorView logits = args.tensor("logits");
+  const int top_k = args.get<int>("top_k");
+  const Checker check = args.checker();
+  ChooseOptions options;
+  if (is_second_word(check, "scoring", args.get<std::string_view>("scoring"), "softmax",
+                     "sigmoid")) {
+    options.scoring = Scoring::kSigmoid;
+  }
+  args.read("bias", options.bias);
+  args.read("groups", options.groups);
+  args.read("top_groups", options.top_groups);
+  if (is_second_word(check, "group_score", args.get<std::string_view>("group_score"), "top2_sum",
+                     "max")) {
+    options.group_score = GroupScore::kMax;
+  }
+  args.read("renormalize", options.renormalize);
+  args.read("scale", options.scale);
+  args.read("shared_experts", options.shared_experts);
+  if (args.has("shared_weight")) options.shared_weight = args.get<float>("shared_weight");
+  if (args.has("shared_weight.tensor")) options.shared_weight = args.tensor("shared_weight.tensor");
+  const Choices out{args.result("out.ids"), args.result("out.weights")};
+  args.finish(options);
+  moe_choose(logits, top_k, out, options);
+  return {};
+}
 
 OCTILE_OPERATION(moe) {
   const Operand x = args.operand("x");
@@ -17,10 +66,13 @@ OCTILE_OPERATION(moe) {
   args.read("gate_up_bias", options.gate_up_bias);
   args.read("down_bias", options.down_bias);
   args.read("expert_map", options.expert_map);
+  args.read("residual", options.residual);
+  const bool checks_values = args.get<bool>("check_routing");
   read_scale_rule(args, options);
   finish_execution(args, options);
   const ExpertLayer layer =
       validate_moe(x, w_gate_up, w_down, topk_ids, topk_weights, out, options);
+  if (checks_values) check_values(topk_ids, layer.routing, options);
   return run_with_scratch(args, layer, options);
 }
 
@@ -37,7 +89,9 @@ OCTILE_OPERATION(moe_route) {
   RouteOptions options{.zero_unused = args.results() == Results::kNew};
   args.read("expert_map", options.expert_map);
   read_scale_rule(args, options);
+  const bool checks_values = args.get<bool>("check_routing");
   args.finish(options);
+  if (checks_values) check_values(topk_ids, validate_route(x, topk_ids, out, options), options);
   moe_route(x, topk_ids, out, options);
   return {};
 }
@@ -47,9 +101,10 @@ OCTILE_OPERATION(moe_combine) {
   const TensorView rows = args.tensor("rows");
   const TensorView topk_weights = args.tensor("topk_weights");
   const TensorView out = args.result("out");
+  const auto residual = args.get<std::optional<TensorView>>("residual");
   LaunchOptions options;
   args.finish(options);
-  moe_combine(y, rows, topk_weights, out, options);
+  moe_combine(y, rows, topk_weights, out, options, residual);
   return {};
 }
 

@@ -51,17 +51,27 @@ TokenRouting check_tokens_and_choices(Checker& check, const Operand& x, const Te
 
 /// Everything but the rows that are added up. `choices` has the shape `[tokens, top_k]`.
 Combination check_weights_and_out(Checker& check, const TensorView& topk, int64_t hidden,
-                                  const TensorView& topk_weights, const TensorView& out) {
+                                  const TensorView& topk_weights,
+                                  const std::optional<TensorView>& residual,
+                                  const TensorView& out) {
   check.tensor("topk_weights", topk_weights, kPlainTypes);
   check.shape("topk_weights", topk_weights, topk);
+  if (residual) {
+    check.tensor("residual", *residual, kPlainTypes);
+    check.shape("residual", *residual, matrix_shape(topk.size(0), hidden));
+  }
   check.tensor("out", out, kPlainTypes);
   check.shape("out", out, matrix_shape(topk.size(0), hidden));
   check.writable("out", out);
   check.apart("out", out, "topk_weights", topk_weights);
+  // A thread reads its own elements before it writes them.
+  if (residual && !are_same_elements(*residual, out))
+    check.apart("out", out, "residual", *residual);
   return {.tokens = static_cast<int>(topk.size(0)),
           .top_k = static_cast<int>(topk.size(1)),
           .hidden = static_cast<int>(hidden),
           .weights = as_matrix(topk_weights),
+          .residual = residual ? as_matrix(*residual) : Matrix{},
           .output = as_matrix(out)};
 }
 
@@ -123,7 +133,8 @@ TokenRouting validate_route(const Operand& x, const TensorView& topk_ids, const 
 }
 
 Combination validate_combine(const TensorView& y, const TensorView& rows,
-                             const TensorView& topk_weights, const TensorView& out) {
+                             const TensorView& topk_weights,
+                             const std::optional<TensorView>& residual, const TensorView& out) {
   Checker check("moe_combine");
   check.tensor("y", y, kPlainTypes);
   check.rank("y", y, 2, 2, "[rows, hidden]");
@@ -131,7 +142,7 @@ Combination validate_combine(const TensorView& y, const TensorView& rows,
   check.rank("rows", rows, 2, 2, "[tokens, top_k]");
   check_choice_count(check, "rows", rows, y.size(1));
   const int* const row_numbers = check_contiguous_ints(check, "rows", rows, 2, "[tokens, top_k]");
-  Combination job = check_weights_and_out(check, rows, y.size(1), topk_weights, out);
+  Combination job = check_weights_and_out(check, rows, y.size(1), topk_weights, residual, out);
   check.all_apart({{"out", &out}}, {{"y", &y}, {"rows", &rows}});
   job.input = as_matrix(y);
   job.input_rows = static_cast<int>(y.size(0));
@@ -165,7 +176,7 @@ ExpertLayer validate_moe(const Operand& x, const Operand& w_gate_up, const Opera
   const Product down = check_experts(check, {"w_down", "w_down's scales"}, w_down, "down_bias",
                                      options.down_bias, topk, nullptr);
   const Combination combination =
-      check_weights_and_out(check, topk_ids, routing.hidden, topk_weights, out);
+      check_weights_and_out(check, topk_ids, routing.hidden, topk_weights, options.residual, out);
   // The tokens have been copied by the time that `out` is written, so they may share its memory.
   check.all_apart({{"out", &out}}, {{"w_gate_up", &first},
                                     {"w_gate_up's scales", address_of(w_gate_up.scales)},

@@ -18,7 +18,8 @@ struct ExpertLayer {
 TokenRouting validate_route(const Operand& x, const TensorView& topk_ids, const RoutedTokens& out,
                             const RouteOptions& options);
 Combination validate_combine(const TensorView& y, const TensorView& rows,
-                             const TensorView& topk_weights, const TensorView& out);
+                             const TensorView& topk_weights,
+                             const std::optional<TensorView>& residual, const TensorView& out);
 ExpertLayer validate_moe(const Operand& x, const Operand& w_gate_up, const Operand& w_down,
                          const TensorView& topk_ids, const TensorView& topk_weights,
                          const TensorView& out, const MoeOptions& options);

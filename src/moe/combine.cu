@@ -1,4 +1,4 @@
-// The weighted sum of each token's rows. A thread makes eight outputs.
+// The weighted sum of each token's rows, and any residual. A thread makes eight outputs.
 #include "moe/kernels.h"
 #include "sm90/grid.cuh"
 #include "sm90/packed_vec8.cuh"
@@ -14,8 +14,14 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 3)
   const int count = job.hidden - col;
   const bool is_whole = count >= kVecSize && job.input.has_aligned_vec8s();
   const int lane = lane_index();
+  const bool adds_residual = job.residual.data != nullptr && count > 0;
   wait_for_previous_kernel();
   let_next_kernel_start(pdl);
+  // The rows in flight leave no registers for it to wait in.
+  if (adds_residual) {
+    prefetch_to_l1(static_cast<const uint8_t*>(job.residual.data) +
+                   job.residual.offset(0, token, col) * element_bytes(job.residual.dtype));
+  }
 
   Vec8 sums = {};
   for (int first = 0; first < job.top_k; first += kBatch) {
@@ -39,6 +45,12 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 3)
 #pragma unroll
       for (int j = 0; j < kVecSize; ++j) sums[j] = fmaf(weight, parts[i][j], sums[j]);
     }
+  }
+  if (adds_residual) {
+    Vec8 residual;
+    load_partial_vec8(job.residual, token, col, count, residual);
+#pragma unroll
+    for (int j = 0; j < kVecSize; ++j) sums[j] += residual[j];
   }
   store_partial_vec8(job.output, token, col, count, sums);
 }

@@ -72,7 +72,10 @@ void combine(const Combination& job) {
         sums[col] = std::fma(weight, job.input.load(0, row, col), sums[col]);
       }
     }
-    for (int col = 0; col < job.hidden; ++col) job.output.store(0, token, col, sums[col]);
+    for (int col = 0; col < job.hidden; ++col) {
+      if (job.residual.data != nullptr) sums[col] += job.residual.load(0, token, col);
+      job.output.store(0, token, col, sums[col]);
+    }
   });
 }
 

@@ -131,8 +131,10 @@ void moe_route(const Operand& x, const TensorView& topk_ids, const RoutedTokens&
 }
 
 void moe_combine(const TensorView& y, const TensorView& rows, const TensorView& topk_weights,
-                 const TensorView& out, const LaunchOptions& options) {
-  detail::combine(detail::validate_combine(y, rows, topk_weights, out), y.device, options);
+                 const TensorView& out, const LaunchOptions& options,
+                 const std::optional<TensorView>& residual) {
+  detail::combine(detail::validate_combine(y, rows, topk_weights, residual, out), y.device,
+                  options);
 }
 
 void moe(const Operand& x, const Operand& w_gate_up, const Operand& w_down,

@@ -67,6 +67,7 @@ struct Combination {
   int input_rows = 0;
   const int* rows = nullptr;
   Matrix weights;
+  Matrix residual;  // or no data
   Matrix output;
 
   /// -1 for a choice that is left out or does not exist.

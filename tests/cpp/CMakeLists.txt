@@ -23,6 +23,7 @@ add_executable(
   padded_blocks_test.cpp
   planner_test.cpp
   quantize_test.cpp
+  router_test.cpp
   scheduler_test.cpp
   tuning_table_test.cpp
   support/late_copy.cu

@@ -217,6 +217,48 @@ TEST_P(Moe, CombineLeavesOutRowsThatDoNotExist) {
   EXPECT_TRUE(out.holds(expected));
 }
 
+TEST_P(Moe, CombineAddsAResidualBeforeRounding) {
+  const Tensor y = filled(DType::kFloat32, 2, {256, 1});
+  const Tensor rows = filled(DType::kInt32, 2, {0, 1, -1, -1});
+  const Tensor mix = filled(DType::kFloat32, 2, {1, 1, 1, 1});
+  const Tensor out = filled(DType::kBFloat16, 2, {1, -3});
+  moe_combine(y.view(), rows.view(), mix.view(), out.view(), {}, out.view());
+  EXPECT_EQ(out.read().values, (std::vector<double>{258, -3}));
+}
+
+TEST_P(Moe, AddsAResidual) {
+  const ScaledTensor x = tokens({9, kHidden});
+  const ScaledTensor gate_up = weights({kExperts, 2 * kWidth, kHidden});
+  const ScaledTensor down = weights({kExperts, kHidden, kWidth});
+  const Tensor ids = choices(9);
+  const Tensor mix = integers(DType::kFloat32, {9, kTopK});
+  const Tensor residual = integers(DType::kFloat16, {9, kHidden});
+  const Tensor out = poisoned(DType::kFloat32, {9, kHidden});
+  run(x.operand(), gate_up, down, ids, mix, out);
+  Table expected = out.read();
+  const Table added = residual.read();
+  for (size_t i = 0; i < added.values.size(); ++i) expected.values[i] += added.values[i];
+
+  MoeOptions options;
+  options.residual = residual.view();
+  run(x.operand(), gate_up, down, ids, mix, out, options);
+  EXPECT_TRUE(out.holds(expected));
+}
+
+TEST_P(Moe, CheckingIdsNamesTheFirstBadOne) {
+  const Tensor ids = filled(DType::kInt32, 2, {0, -1, 3, 4});
+  if (device().is_cuda()) {
+    EXPECT_TRUE(throws("copy it to the cpu", [&] { check_topk_ids(ids.view(), 5); }));
+    return;
+  }
+  EXPECT_NO_THROW(check_topk_ids(ids.view(), 5));
+  EXPECT_TRUE(throws("topk_ids[1, 0] is 3", [&] { check_topk_ids(ids.view(), 3); }));
+  const Tensor expert_map = int32s({0, -1, -1, 1, 2});
+  EXPECT_NO_THROW(check_topk_ids(ids.view(), 3, expert_map.view()));
+  EXPECT_TRUE(
+      throws("expert_map[4] is 2", [&] { check_topk_ids(ids.view(), 2, expert_map.view()); }));
+}
+
 TEST_P(Moe, MatchesTheOracle) {
   const ScaledTensor gate_up = weights({kExperts, 2 * kWidth, kHidden});
   const ScaledTensor down = weights({kExperts, kHidden, kWidth});

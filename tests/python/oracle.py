@@ -93,3 +93,31 @@ def combine(y, rows, weights):
     padded = torch.cat([y.double(), y.new_zeros(1, y.shape[1]).double()])
     chosen = padded[torch.where(kept, rows, len(y)).long()]
     return (chosen * torch.where(kept, weights.double(), 0)[..., None]).sum(1)
+
+
+def _best_first(values):
+    return values.sort(descending=True, stable=True).indices
+
+
+def choose(
+    logits, top_k, scoring="softmax", bias=None, groups=1, top_groups=1, group_score="top2_sum",
+    renormalize=False, scale=1.0,
+):  # fmt: skip
+    """A router's ids and weights. Scores, and the sums that rank them, are rounded to FP32."""
+    exact = logits.double()
+    scores = (exact.softmax(1) if scoring == "softmax" else exact.sigmoid()).float()
+    sums_two = top_groups < groups and group_score == "top2_sum"
+    merits = scores if sums_two else logits.float()
+    if bias is not None:
+        merits = scores + bias.float()
+    order = _best_first(merits)
+    if top_groups < groups and merits.numel():
+        members = merits.unflatten(1, (groups, -1))
+        best = _best_first(members.topk(1 + sums_two).values.sum(2))[:, :top_groups]
+        is_allowed = ((order // members.shape[2])[..., None] == best[:, None]).any(2)
+        order = order[is_allowed].view(len(order), -1)
+    ids = order[:, :top_k]
+    weights = scores.gather(1, ids).double()
+    if renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return ids, weights.float() * torch.tensor(scale)

@@ -48,6 +48,7 @@ DIMENSIONS = {
     "moe_tokens": lambda size: call_moe(tokens=size),
     "moe_hidden": lambda size: call_moe(hidden=size),
     "moe_width": lambda size: call_moe(width=size),
+    "moe_choose": lambda size: octile.moe_choose(floats(size, 0), 0),
     "moe_route": lambda size: octile.moe_route(floats(0, size), ints(0, 1), 1),
     "moe_combine": lambda size: octile.moe_combine(floats(size, 8), int32([[0]]), floats(1, 1)),
     "quantize": lambda size: octile.quantize(floats(0, size)),

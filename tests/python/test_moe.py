@@ -1,5 +1,7 @@
 """The expert layer, and its routing and combining steps."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -55,14 +57,14 @@ def assert_close(actual, expected, tolerance):
     assert ((actual.double() - expected).abs() <= allowed).all()
 
 
-def by_steps(x, w_gate_up, w_down, ids, weights):
+def by_steps(x, w_gate_up, w_down, ids, weights, residual=None):
     tokens, offsets, rows = octile.moe_route(x, ids, len(w_down[0]))
     activations = octile.grouped_gemm(
         tokens, w_gate_up, offsets=offsets, gate=octile.Gate(), out_dtype=octile.Quantized
     )
     y_dtype = torch.float32 if x.dtype == torch.float32 else None
     y = octile.grouped_gemm(activations, w_down, offsets=offsets, out_dtype=y_dtype)
-    return octile.moe_combine(y, rows, weights, out_dtype=x.dtype)
+    return octile.moe_combine(y, rows, weights, residual=residual, out_dtype=x.dtype)
 
 
 def check_route(x, ids, count, local_ids=None, **options):
@@ -129,6 +131,61 @@ def test_combine_adds_in_top_k_order(device):
     y = torch.tensor([[2.0**24], [1], [-(2.0**24)]])
     sums = octile.moe_combine(y, int32([[0, 1, 2], [0, 2, 1]]), torch.ones(2, 3))
     assert sums.flatten().tolist() == [0, 1]
+
+
+def test_the_residual_is_added_last_and_before_the_rounding(device):
+    y = torch.tensor([[256.0], [1], [2.0**24], [-(2.0**24)]])
+    rows, residual = int32([[0, 1], [2, 3], [-1, -1]]), torch.tensor([[1.0], [1], [3]])
+    sums = octile.moe_combine(
+        y, rows, torch.ones(3, 2), residual=residual, out_dtype=torch.bfloat16
+    )
+    assert sums.flatten().tolist() == [258, 1, 3]
+
+
+@pytest.mark.parametrize("tokens", [2, 200])
+def test_the_tokens_may_be_the_residual_and_the_output(device, tokens):
+    x = (torch.randn(tokens, 512) / 64).bfloat16()
+    arguments = (x, *experts(8, 512, 192), *choices(tokens, 4, 8))
+    expected = by_steps(*arguments, residual=x)
+    assert not torch.equal(expected, by_steps(*arguments))
+    assert_same(octile.moe(*arguments, residual=x), expected)
+    assert_same(octile.moe(*arguments, residual=x, out=x), expected)
+
+
+def checked_calls(ids, **options):
+    """Of four tokens and three experts, each with its output, which starts as NaN."""
+    x, out = torch.ones(4, 128), torch.full((4, 128), torch.nan)
+    layer = (x, *experts(3, 128, 64), ids, torch.ones(ids.shape))
+    yield partial(octile.moe, *layer, out=out, check_routing=True, **options), out
+    routed = octile.moe_route(x, ids, 3)
+    scales = routed.tokens.scales.fill_(torch.nan)
+    yield partial(octile.moe_route, x, ids, 3, out=routed, check_routing=True, **options), scales
+
+
+@pytest.mark.parametrize(
+    ("bad_id", "expert_map", "message"),
+    [
+        (3, None, r"topk_ids\[2, 1\] is 3; it must be -1 to 2"),
+        (-7, None, r"topk_ids\[2, 1\] is -7"),
+        (2**32, None, r"topk_ids\[2, 1\] is 4294967296"),
+        (5, [0, -1, 1, 2, -1], r"topk_ids\[2, 1\] is 5; it must be -1 to 4"),
+        (0, [0, -1, 3, -2], r"expert_map\[2\] is 3; it must be -1 to 2"),
+        (0, [0, -2, 1], r"expert_map\[1\] is -2"),
+    ],
+)
+def test_check_routing_names_the_first_bad_entry(device, bad_id, expert_map, message):
+    ids = torch.tensor([[0, 2, 1, bad_id], [-1, 1, bad_id, 0]]).T
+    for call, written in checked_calls(ids, expert_map=expert_map and int32(expert_map)):
+        with pytest.raises(ValueError, match=f"^check_routing: {message}"):
+            call()
+        assert written.isnan().all()
+
+
+def test_check_routing_reads_only_its_own_elements(device):
+    ids = int32([[0, 99, 4], [-1, 99, 1], [3, 99, 3], [2, 99, -1]])[:, ::2]
+    for call, written in checked_calls(ids, expert_map=int32([2, 9, -1, 9, 0, 9, 1, 9, -1])[::2]):
+        call()
+        assert not written[0].isnan().any()
 
 
 @pytest.mark.parametrize(
@@ -278,6 +335,7 @@ def test_bad_arguments(device):
     ids, weights = choices(4, 2, 3)
     good = {"x": torch.ones(4, 256), "w_gate_up": w_gate_up, "w_down": w_down}
     good |= {"topk_ids": ids, "topk_weights": weights}
+    rows = torch.ones(5, 256)
     for arguments, message in [
         ({"x": torch.ones(2, 2, 256)}, r"x has shape \[2, 2, 256\]"),
         ({"x": (torch.ones(4, 256), torch.ones(4, 2))}, "only float8_e4m3fn data may"),
@@ -292,6 +350,9 @@ def test_bad_arguments(device):
         ({"expert_map": torch.arange(3)}, "expert_map has dtype int64"),
         ({"down_bias": torch.ones(3, 64)}, r"down_bias has shape \[3, 64\]"),
         ({"out": torch.ones(1, 256).expand(4, 256)}, "out overlaps itself"),
+        ({"residual": torch.ones(256)}, r"residual has shape \[256\]; it must be \[4, 256\]"),
+        ({"residual": torch.ones(4, 256).int()}, "residual has dtype int32"),
+        ({"residual": rows[1:], "out": rows[:4]}, "out overlaps residual"),
         ({"amax_floor": -1.0}, "amax_floor is -1"),
     ]:
         with pytest.raises(ValueError, match=f"^moe: .*{message}"):

@@ -33,6 +33,7 @@ CPP_FOLDERS = [
     "gemm/sm90",
     "gemm",
     "moe",
+    "router",
     "fused",
     "ffi",
 ]

@@ -15,6 +15,10 @@ def flat(m):
     return integers(m * 256), per_row(m, 256)[1]
 
 
+def moe_in_place(x, *rest):
+    return octile.moe(x, *rest, residual=x, out=x, check_routing=True)
+
+
 # For each case: the op, a function that calls it, and that function's arguments for m rows.
 CASES = {
     "gemm": ("gemm", octile.gemm, lambda m: (per_row(m, 256), per_block(40, 256))),
@@ -150,6 +154,34 @@ CASES = {
             torch.randint(-1, 4, (m, 3)),
             torch.rand(m, 3),
         ),
+    ),
+    "moe onto its residual": (
+        "moe_out",
+        lambda x, *rest: moe_in_place(x.clone(), *rest),
+        lambda m: (
+            torch.randn(m, 256).bfloat16(),
+            per_block(4, 384, 256),
+            per_block(4, 256, 192),
+            torch.randint(-1, 4, (m, 3)),
+            torch.rand(m, 3),
+        ),
+    ),
+    "choose": ("moe_choose", lambda x: octile.moe_choose(x, 3), lambda m: (torch.randn(m, 20),)),
+    "choose with options": (
+        "moe_choose",
+        lambda logits, bias, share: octile.moe_choose(
+            logits,
+            4,
+            scoring="sigmoid",
+            bias=bias,
+            groups=4,
+            top_groups=2,
+            renormalize=True,
+            scale=2.5,
+            shared_experts=1,
+            shared_weight=share,
+        ),
+        lambda m: (torch.randn(m, 20).bfloat16(), torch.rand(20), torch.rand(m, 1)),
     ),
     "route": (
         "moe_route",

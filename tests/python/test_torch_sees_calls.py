@@ -135,6 +135,7 @@ def writers():
         (octile.gemm_list, ([a], [a]), {}),
         (lambda *both, **out: octile.GemmList(*both, **out).run(), ([a], [a]), {}),
         (octile.moe, (x, per_block(1, 256, 128), experts, ids, mix), {}),
+        (octile.moe_choose, (x, 2), {}),
         (octile.moe_route, (x, ids, 1), {}),
         (octile.moe_combine, (x, ids, mix), {}),
         (octile.quantize, (x,), {}),

@@ -1,17 +1,56 @@
-"""A whole layer of experts, and the two steps around its products."""
+"""A whole layer of experts, the two steps around its products, and its router's choices."""
 
 from octile._frameworks import DType, Tensor, empty
-from octile._operands import BLOCK, SWIGLU, Gate, Operand, RoutedTokens, data_of
+from octile._operands import BLOCK, SWIGLU, Choices, Gate, Operand, RoutedTokens, data_of
 from octile._ops.quantize import new_quantized
 from octile._runtime.operation import operation
 
-__all__ = ["moe", "moe_combine", "moe_route"]
+__all__ = ["moe", "moe_choose", "moe_combine", "moe_route"]
 
 
 def _new_sums(like: Tensor, shape: tuple[int, ...], dtype: DType | None) -> Tensor:
     """By default of `like`'s type, unless that is FP8."""
     keeps_type = dtype is None and like.itemsize > 1
     return empty(like, shape, "output", like.dtype if keeps_type else dtype)
+
+
+@operation
+def moe_choose(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    group_score: str = "top2_sum",
+    renormalize: bool = False,
+    scale: float = 1.0,
+    shared_experts: int = 0,
+    shared_weight: float | Tensor | None = None,
+    out: Choices | None = None,
+    pdl: bool = True,
+) -> Choices:
+    """Returns each token's `top_k` best experts, the best first, and their float32 weights.
+
+    Of equal experts or groups the first wins, and a NaN beats every number. The CPU and the GPU
+    give the same results.
+
+    Args:
+        logits: `[T, E]` in bfloat16, float16 or float32, for up to 2048 experts.
+        scoring: "softmax" or "sigmoid". An expert's weight starts as its score.
+        bias: `[E]`, added to the scores to rank them. It is no part of the weights.
+        groups: The experts form this many equal runs, at most 32.
+        top_groups: A token chooses within this many of its best groups.
+        group_score: What ranks a group: "top2_sum" of its experts, or their "max".
+        renormalize: Divide the chosen scores by their sum.
+        scale: Multiplies the weights last, apart from those of shared experts.
+        shared_experts: Give every token this many more choices: the ids `E`, `E + 1` and so on.
+        shared_weight: Their weight: a number, by default 1, or `[T, 1]` or `[T, shared_experts]`.
+        out: int32 ids, and weights in bfloat16, float16 or float32.
+    """
+    shape = logits.shape[0], top_k + shared_experts
+    return Choices(empty(logits, shape, "routing"), empty(logits, shape, "scales"))
 
 
 @operation
@@ -26,6 +65,8 @@ def moe(
     gate: Gate = SWIGLU,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    check_routing: bool = False,
     out: Tensor | None = None,
     out_dtype: DType | None = None,
     amax_floor: float = 0.0,
@@ -47,7 +88,10 @@ def moe(
         gate: The activation.
         gate_up_bias: `[E, 2 * I]`.
         down_bias: `[E, H]`.
-        out: Where the result goes. It may be `x`.
+        residual: `[T, H]` in bfloat16, float16 or float32, added before the result is rounded.
+        check_routing: Copy `topk_ids` and `expert_map` to the host, which waits for the device, and
+            raise on the first value that names no expert, apart from -1.
+        out: Where the result goes. It may be `x`, `residual` or both.
         out_dtype: By default `x`'s, or bfloat16 for quantized tokens. Each expert's output is
             first rounded to bfloat16, unless this is float32.
         amax_floor: As in `quantize`, for the tokens and the activations. So is `power_of_two`.
@@ -65,6 +109,7 @@ def moe_route(
     num_experts: int,
     *,
     expert_map: Tensor | None = None,
+    check_routing: bool = False,
     amax_floor: float = 0.0,
     power_of_two: bool = False,
     out: RoutedTokens | None = None,
@@ -91,6 +136,7 @@ def moe_combine(
     rows: Tensor,
     topk_weights: Tensor,
     *,
+    residual: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: DType | None = None,
     pdl: bool = True,
@@ -99,5 +145,6 @@ def moe_combine(
 
     The sum is in FP32, in that order, and is rounded once, by default to `y`'s type. `rows` is
     contiguous int32 `[T, top_k]`, and a choice whose row is outside `y` `[R, H]` is left out.
+    `residual` `[T, H]` is added last, before the rounding. It may be `out` itself.
     """
     return _new_sums(y, (rows.shape[0], y.shape[1]), out_dtype)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from octile._frameworks import Tensor, is_tensor
 from octile._operands import (
     Block,
+    Choices,
     Gate,
     HeadSplits,
     Operand,
@@ -211,6 +212,7 @@ RESULTS: dict[object, Kind] = {
     RoutedTokens: _parts(
         RoutedTokens, "a RoutedTokens", {".tokens": _PAIR, ".offsets": _TENSOR, ".rows": _TENSOR}
     ),
+    Choices: _parts(Choices, "an (ids, weights) pair", {".ids": _TENSOR, ".weights": _TENSOR}),
     Sequence[Tensor]: _list_of(_TENSOR),
 }
 """By the annotation of `out`, less its None."""

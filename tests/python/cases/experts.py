@@ -37,6 +37,30 @@ def _combined(y, rows, weights):
     return total
 
 
+def _checking(draw, ids, expert_map, experts):
+    """Sometimes turns the check on, if it has nothing to find."""
+    ranges = [(ids, experts)]
+    if expert_map is not None:
+        ranges = [(ids, len(expert_map)), (expert_map, experts)]
+    is_sound = all(((values >= -1) & (values < end)).all() for values, end in ranges)
+    return {"check_routing": draw.chance(0.7) and is_sound}
+
+
+def _sums(draw, memory, total, dtype):
+    """The arguments `out` and `residual`."""
+    kind = draw.option("residual", draw.pick(None, None, "apart", "in_place"))
+    if kind is None:
+        return {"out": memory.output(total, dtype)}
+    old = draw.normal(*total.shape).to(dtype if kind == "in_place" else draw.pick(*PLAIN_DTYPES))
+    out = memory.output(total + old.float(), dtype, old if kind == "in_place" else None)
+    return {"out": out, "residual": out if kind == "in_place" else memory.input(old)}
+
+
+def with_residual(kind, build, draw, *sizes):
+    draw.fix(residual=kind)
+    return build(draw, *sizes)
+
+
 def route(draw, tokens, top_k, experts, hidden, dtype):
     memory, rule = Memory(draw), operands.scale_rule(draw)
     ids, expert_map, local = _choices(draw, tokens, top_k, experts)
@@ -62,6 +86,7 @@ def route(draw, tokens, top_k, experts, hidden, dtype):
             memory.int32_output(rows),
         ),
         expert_map=optional_input(memory, expert_map),
+        **_checking(draw, ids, expert_map, experts),
         **rule,
         **operands.launch_options(draw),
     )
@@ -78,7 +103,7 @@ def combine(draw, tokens, top_k, rows_of_y, hidden, dtype):
         y=memory.input(y),
         rows=memory.contiguous_input(rows),
         topk_weights=memory.input(weights),
-        out=memory.output(_combined(y, rows, weights), draw.pick(*PLAIN_DTYPES)),
+        **_sums(draw, memory, _combined(y, rows, weights), draw.pick(*PLAIN_DTYPES)),
         **operands.launch_options(draw),
     )
 
@@ -138,7 +163,8 @@ def layer(draw, tokens, top_k, experts, hidden, width, dtype):
         gate=gate,
         gate_up_bias=optional_input(memory, biases[0]),
         down_bias=optional_input(memory, biases[1]),
-        out=memory.output(_combined(y, rows, weights), out_dtype),
+        **_sums(draw, memory, _combined(y, rows, weights), out_dtype),
+        **_checking(draw, ids, expert_map, experts),
         **rule,
         **options,
     )

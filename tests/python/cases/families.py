@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import octile
-from cases import experts, fused, operands, products, quantizers
+from cases import experts, fused, operands, products, quantizers, router
 from cases.case import Case
 from cases.memory import Memory
 from cases.operands import PLAIN_DTYPES, to_e4m3
@@ -125,6 +125,19 @@ _OTHERS = {
     "route_tokens": (experts.route, 20, 4, 40, 392, torch.bfloat16),
     "sort_by_expert": (experts.route, 300, 8, 40, 136, E4M3),
     **{f"combine_{_name(t)}": (experts.combine, 20, 11, 50, 392, t) for t in PLAIN_DTYPES},
+    "combine_residual": (
+        partial(experts.with_residual, "apart", experts.combine),
+        20,
+        11,
+        50,
+        389,
+        torch.bfloat16,
+    ),
+    **{
+        f"choose_{8 * size}": (router.choose, 5, 8, 8, size, "sigmoid", True, 1)
+        for size in (5, 15, 31, 63, 127, 255)
+    },
+    "choose_softmax": (router.choose, 5, 40, 1, 100, "softmax"),
     "moe": (experts.layer, 40, 4, 6, 256, 192, torch.bfloat16),
 }
 OTHER_FAMILIES = list(_OTHERS)

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from cases import experts, fused, products, quantizers
+from cases import experts, fused, products, quantizers, router
 from cases.draw import PlainDraw
 from cases.operands import ACTIVATING
 from oracle import E4M3
@@ -36,6 +36,18 @@ def _layer(dtype, draw, groups, m, n, k):
     return experts.layer(draw, m, 2, groups, k, n, dtype)
 
 
+def _combine(draw, groups, m, n, k):
+    return experts.combine(draw, m, groups, n, k, BF16)
+
+
+def _choose(draw, groups, m, n, k):
+    return router.choose(draw, m, groups, 1, min(k, router.MOST_EXPERTS), "softmax")
+
+
+def _choose_in_groups(draw, groups, m, n, k):
+    return router.choose(draw, m, min(k, 5), groups or 1, n // 2, "sigmoid", True, shared=2)
+
+
 def _transpose_groups(draw, groups, m, n, k):
     return quantizers.transpose_groups(draw, _ragged(draw, groups, m), k, BF16)
 
@@ -63,7 +75,11 @@ _PRODUCTS = {
 _BUILDERS = {
     **_PRODUCTS,
     "moe_route": lambda draw, groups, m, n, k: experts.route(draw, m, 2, groups, k, BF16),
-    "moe_combine": lambda draw, groups, m, n, k: experts.combine(draw, m, groups, n, k, BF16),
+    "moe_combine": _combine,
+    "moe_combine_residual": partial(experts.with_residual, "apart", _combine),
+    "moe_residual": partial(experts.with_residual, "in_place", partial(_layer, BF16)),
+    "moe_choose": _choose,
+    "moe_choose_in_groups": _choose_in_groups,
     "quantize": lambda draw, groups, m, n, k: quantizers.quantize(draw, (groups, m, k), BF16, 1),
     "quantize_counts": lambda draw, g, m, n, k: quantizers.quantize_counts(draw, g, m, k, BF16),
     "transpose": lambda draw, groups, m, n, k: quantizers.transpose(draw, (groups, m, k), BF16),

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from cases import experts, fused, products, quantizers
+from cases import experts, fused, products, quantizers, router
 from cases.draw import Draw
 from cases.operands import ACTIVATING, PLAIN_DTYPES
 from oracle import E4M3
@@ -151,6 +151,16 @@ def _combine(draw):
     return experts.combine(draw, *_choice_sizes(draw, 100), draw.pick(*PLAIN_DTYPES))
 
 
+def _choose(draw):
+    groups = draw.pick(1, 1, 8, draw.between(2, 32))
+    size = draw.size(draw.pick(64, 512, router.MOST_EXPERTS) // groups)
+    top_k, shared = draw.size(draw.pick(10, 10, router.MOST_CHOICES)), draw.pick(0, 0, 1, 2, 35)
+    scoring = draw.pick("softmax", "sigmoid")
+    return router.choose(
+        draw, draw.size(70), top_k, groups, size, scoring, draw.chance(0.5), shared
+    )
+
+
 def _layer(draw):
     def elements_of(tokens, top_k, count, hidden, width):
         return 3 * count * hidden * width + 3 * tokens * (top_k + 1) * (hidden + width + 128)
@@ -162,7 +172,7 @@ def _layer(draw):
 _GROUPED = [functools.partial(_grouped, routing) for routing in products.ROUTINGS]
 _PLANNED = [_dense, _dense, _batched, *_GROUPED, _wgrad, _list] * 2
 # The layer's two products have no plan in common, so none can be forced.
-_UNPLANNED = [_quantize, _transpose, _dequantize, _fused, _route, _combine, _layer, _layer]
+_UNPLANNED = [_quantize, _transpose, _dequantize, _fused, _choose, _route, _combine, _layer, _layer]
 
 
 def random_case(seed):
