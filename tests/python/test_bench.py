@@ -1,5 +1,6 @@
 """The benchmark's blocks, contexts, contenders and scores."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -9,8 +10,9 @@ import pytest
 import torch
 
 import octile
-from octile._bench import peers, report
+from octile._bench import peers, report, vllm_experts
 from octile._bench.block import Block
+from octile._bench.moe_layer import MoeLayer
 from octile._bench.result import Result
 from octile._cli import main
 from octile._measure import workloads
@@ -71,11 +73,86 @@ def test_every_contender_is_timed_on_a_block(bench, back_end):
 
 
 def test_the_layer_is_timed_wherever_deep_gemm_has_a_call(bench):
-    shapes = ["5x256x512", "wgrad:128x256x256", "k_grouped:2x128x128x100", "moe:8x5x128x256"]
+    shapes = ["5x256x512", "wgrad:128x256x256", "k_grouped:2x128x128x100"]
     shapes += [f"{op}:2x16x256x512" for op in ("masked", "contiguous", "batched")]
     for result in bench("--shape", *shapes)["results"]:
         assert "octile_drop_in" not in result["dropped"]
         assert all("octile_drop_in" in times for times in result["contexts"].values())
+
+
+def all_choices(op, experts, tokens):
+    layer = MoeLayer(Shape(op, experts, tokens, 16, 16), torch.device("cpu"), False)
+    return layer, torch.stack([layer.choices(turn).ids for turn in range(layer.turns)])
+
+
+def test_calls_get_new_choices_if_few_experts_are_hit():
+    layer, ids = all_choices("moe", 256, 1)
+    assert len(ids.unique(dim=0)) == len(ids) > 1
+    assert len(ids.unique()) > 128
+    assert layer.floor_us() == pytest.approx(workloads.floor_us(8 * 3 * 16 * 16, 0))
+    assert all_choices("moe", 256, 256)[0].turns == 1
+
+
+@pytest.mark.parametrize("tokens", [4, 1000])
+def test_a_tenth_of_the_experts_get_half_of_skewed_choices(tokens):
+    _, ids = all_choices("moe_skewed", 100, tokens)
+    assert ids.flatten().bincount().topk(10).values.sum() == ids.numel() // 2
+    assert (ids.sort().values.diff() > 0).all()
+
+
+def test_seven_eighths_of_parallel_choices_are_elsewhere():
+    layer, ids = all_choices("moe_parallel", 16, 2000)
+    assert (layer.expert_map[ids] < 0).float().mean() == pytest.approx(7 / 8, abs=0.01)
+
+
+@pytest.mark.parametrize("op", ["moe", "moe_skewed", "moe_parallel"])
+def test_a_layer_that_leaves_out_a_choice_is_wrong(back_end, op):
+    layer = MoeLayer(Shape(op, 16, 40, 256, 256), torch.device(back_end), False)
+    expected = layer.expected()
+    assert layer.octile_is_right(expected)
+    assert layer.peer_is_right(layer.run_octile, expected)
+    ids = layer.choices(0).ids
+    ids[tuple((ids < 16).nonzero()[-1])] = -1
+    assert not layer.octile_is_right(expected)
+    assert not layer.peer_is_right(layer.run_octile, expected)
+
+
+def test_a_layer_is_timed_beside_the_peers_that_get_it_right(bench, monkeypatch):
+    """The stand-in for vLLM has scales of its own, refuses one tile, and gets another wrong."""
+    configs = []
+
+    def fused_experts(hidden_states, w1, w2, topk_weights, topk_ids, **options):
+        columns = configs[-1] and configs[-1]["BLOCK_SIZE_N"]
+        assert columns != 64, "no such tile"
+        scales = options["quant_config"]
+        return octile.moe(
+            hidden_states, (w1, scales["w1_scale"]), (w2, scales["w2_scale"]), topk_ids,
+            topk_weights * (0.5 if columns else 1), expert_map=options["expert_map"],
+            power_of_two=True,
+        )  # fmt: skip
+
+    def override(config):
+        configs.append(config)
+        return contextlib.nullcontext()
+
+    library = vllm_experts.Library("0", fused_experts, dict, override)
+    monkeypatch.setattr(vllm_experts, "load", lambda: library)
+    monkeypatch.setattr(peers, "layer_contenders", vllm_experts.contenders)  # also on the CPU
+    shapes = [f"{op}:8x5x128x256" for op in ("moe", "moe_skewed", "moe_parallel")]
+    results = bench("--shape", *shapes)["results"]
+    assert [result["shape"] for result in results] == shapes
+    for result in results:
+        assert list(result["times_us"]) == ["octile", "vllm"]
+        assert result["dropped"]["vllm_16x64"] == "AssertionError: no such tile"
+        assert result["dropped"]["vllm_16x128"] == "wrong result"
+
+
+def test_vllms_experts_are_timed(bench, back_end):
+    if back_end == "cpu" or isinstance(vllm_experts.load(), str):
+        pytest.skip("needs vLLM and a GPU")
+    for result in bench("--shape", "moe:16x5x128x256", "moe_parallel:4x300x128x256")["results"]:
+        assert result["dropped"] == {}
+        assert len(result["times_us"]) == 4
 
 
 def test_the_peer_is_never_octiles_layer(tmp_path):

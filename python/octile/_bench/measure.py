@@ -8,12 +8,12 @@ import torch
 
 from octile._bench import peers
 from octile._bench.block import Block
-from octile._bench.expert_layer import ExpertLayer
+from octile._bench.moe_layer import MoeLayer
 from octile._bench.result import Result, Times, plainest
 from octile._bench.suites import RECORDED_ON, RECORDED_TRITON_US
 from octile._measure import check, timing, workloads
-from octile._measure.context import Context, behind, kernel_in_front
-from octile._measure.shape import BlockShape, Shape
+from octile._measure.context import Context, behind, kernel_in_front, quantizer_in_front
+from octile._measure.shape import LAYERS, BlockShape, Shape
 from octile._runtime import planner, tuning
 from octile._runtime.text import first_line
 
@@ -56,13 +56,19 @@ def _checked_peers(
     }
 
 
-def _race_in_contexts(
-    runs: _Runs, work: workloads.Workload, copies: int, floor_us: float, conditions: Conditions
+def _race_behind(
+    kernels: dict[Context, Callable[[], object]],
+    runs: _Runs,
+    copies: int,
+    floor_us: float,
+    device: torch.device,
+    conditions: Conditions,
 ) -> dict[Context, Times]:
     """The contexts share each contender's burst, so more of them take little more time."""
-    kernels = {context: kernel_in_front(context, work) for context in conditions.contexts}
     batches = {
-        (name, context): timing.Batch(behind([kernel], run), copies, floor_us, work.out.is_cuda)
+        (name, context): timing.Batch(
+            behind([kernel], run), copies, floor_us, device.type == "cuda"
+        )
         for name, run in runs.items()
         for context, kernel in kernels.items()
     }
@@ -101,17 +107,19 @@ def _measure_block(
 def _measure_layer(
     suite: str, shape: Shape, device: torch.device, conditions: Conditions
 ) -> Result:
-    layer = ExpertLayer(shape, device, conditions.batch_invariant)
-    if not layer.is_right():
+    layer = MoeLayer(shape, device, conditions.batch_invariant)
+    expected = layer.expected()
+    if not layer.octile_is_right(expected):
         raise WrongResultError(f"octile gave a wrong result for {shape}")
     plan = f"down: {planner.last_plan()}"
     dropped: dict[str, str] = {}
-    first, second = (
-        _checked_peers(work, check.expected_results(work), dropped) for work in layer.products
-    )
-    runs: _Runs = {"octile": layer.run}
-    runs |= {name: layer.in_turn([first[name], second[name]]) for name in first if name in second}
-    times = _race_in_contexts(runs, layer.products[0], layer.copies, layer.floor_us(), conditions)
+    runs: _Runs = {"octile": layer.run_octile}
+    for name, run in peers.layer_contenders(layer).items():
+        if _passes(name, functools.partial(layer.peer_is_right, run, expected), dropped):
+            runs[name] = run
+
+    kernels = {context: quantizer_in_front(context, device) for context in conditions.contexts}
+    times = _race_behind(kernels, runs, layer.turns, layer.floor_us(), device, conditions)
     floor_us = layer.floor_us() if device.type == "cuda" else None
     return Result(suite, shape, plan, floor_us, times[plainest(list(times))], dropped, times)
 
@@ -134,7 +142,8 @@ def _measure_product(
     del expected
 
     on_gpu = device.type == "cuda"
-    times = _race_in_contexts(runs, work, len(work.weights), work.floor_us(), conditions)
+    kernels = {context: kernel_in_front(context, work) for context in conditions.contexts}
+    times = _race_behind(kernels, runs, len(work.weights), work.floor_us(), device, conditions)
     if on_gpu and shape in RECORDED_TRITON_US and RECORDED_ON in torch.cuda.get_device_name(device):
         for each in times.values():
             each["triton_recorded"] = RECORDED_TRITON_US[shape]
@@ -147,6 +156,6 @@ def measure(
 ) -> Result:
     if isinstance(shape, BlockShape):
         return _measure_block(suite, shape, device, conditions)
-    if shape.op == "moe":
+    if shape.op in LAYERS:
         return _measure_layer(suite, shape, device, conditions)
     return _measure_product(suite, shape, device, conditions)

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octile._bench import vllm_experts
 from octile._bench.block import Block
+from octile._bench.moe_layer import MoeLayer
 from octile._bench.result import DROP_IN
 from octile._measure import glue
 from octile._measure.workloads import Contender, Workload
@@ -147,3 +149,7 @@ def block_contenders(block: Block) -> dict[str, _Run]:
         for name, pdl in _DEEP_GEMMS.items():
             found[name] = _with_pdl(library, pdl, with_glue(library, pdl))
     return found
+
+
+def layer_contenders(experts: MoeLayer) -> dict[str, Callable[[int], Tensor]]:
+    return vllm_experts.contenders(experts) if experts.x.is_cuda else {}

@@ -21,6 +21,10 @@ _QWEN3_EXPERT = [(1536, 2048), (2048, 768)]
 # The hidden, qkv, attention and intermediate widths of Qwen3-8B, of a quarter of Qwen3-32B, and of
 # Qwen3-1.7B.
 _BLOCKS = [(4096, 6144, 4096, 12288), (5120, 2560, 2048, 6400), (2048, 4096, 2048, 6144)]
+# The experts on one GPU, and their intermediate and hidden widths: DeepSeek-V3 split eight ways by
+# width and by experts, Qwen3-30B-A3B, and a layer of many narrow experts.
+_EXPERT_LAYERS = [(256, 256, 7168), (32, 2048, 7168), (128, 768, 2048), (256, 512, 2048)]
+_EIGHTHS_OF_LAYERS = [(32, 2048, 7168), (16, 768, 2048), (32, 512, 2048)]
 
 
 def _shapes(op: str, groups: int, m: int, layers: list[tuple[int, int]]) -> list[Shape]:
@@ -33,6 +37,10 @@ def _dense(*rows: int) -> list[Shape]:
 
 def _blocks(models: list[tuple[int, int, int, int]], *tokens: int) -> list[BlockShape]:
     return [BlockShape(count, *widths) for widths in models for count in tokens]
+
+
+def _expert_layers(op: str, layers: list[tuple[int, int, int]], *tokens: int) -> list[Shape]:
+    return [Shape(op, experts, count, *widths) for experts, *widths in layers for count in tokens]
 
 
 _LISTS = [
@@ -84,13 +92,9 @@ SUITES = {
         ]
     ),
     "list": Suite(_LISTS),
-    "moe": Suite(
-        [
-            Shape("moe", experts, tokens, width, hidden)
-            for experts, width, hidden in ((256, 256, 7168), (32, 2048, 7168), (128, 768, 2048))
-            for tokens in (1, 32, 256, 4096)
-        ]
-    ),
+    "moe": Suite(_expert_layers("moe", _EXPERT_LAYERS, 1, 4, 32, 256, 1024, 4096)),
+    "moe_skewed": Suite(_expert_layers("moe_skewed", _EXPERT_LAYERS, 32, 256, 4096)),
+    "moe_parallel": Suite(_expert_layers("moe_parallel", _EIGHTHS_OF_LAYERS, 32, 256, 4096)),
 }
 
 # A persistent Triton TMA kernel on an H100 SXM, in microseconds. It is not run here, so it counts

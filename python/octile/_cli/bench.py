@@ -1,4 +1,4 @@
-"""Check and time Octile beside DeepGEMM, if it is installed, and cuBLAS."""
+"""Check and time Octile beside cuBLAS, and DeepGEMM and vLLM if they are installed."""
 
 import argparse
 import gc
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import octile
-from octile._bench import overheads, peers, report
+from octile._bench import overheads, peers, report, vllm_experts
 from octile._bench.measure import Conditions, measure
 from octile._bench.result import Result, plainest
 from octile._bench.suites import SUITES
@@ -24,7 +24,14 @@ from octile._cli.output_file import OutputFile
 from octile._measure import glue, timing
 from octile._measure.context import Context, default_contexts
 from octile._measure.feasibility import require_feasible
-from octile._measure.shape import BLOCK_FORM, BlockShape, Shape, parse_block_shape, parse_shape
+from octile._measure.shape import (
+    BLOCK_FORM,
+    LAYERS,
+    BlockShape,
+    Shape,
+    parse_block_shape,
+    parse_shape,
+)
 from octile._measure.workloads import BUILDERS
 from octile._runtime import tuning
 from octile._runtime.text import counted, first_line
@@ -39,7 +46,7 @@ def _shape_argument(text: str) -> Shape | BlockShape:
     try:
         if text.lower().rpartition(":")[0] == "block":
             return parse_block_shape(text)
-        return parse_shape(text, (*BUILDERS, "moe", "block"))
+        return parse_shape(text, (*BUILDERS, *LAYERS, "block"))
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -55,8 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=_shape_argument,
         help="your own shapes: MxNxK, wgrad:MxNxK, or OP:GxMxNxK where OP is batched, masked, "
-        "contiguous, gated, k_grouped or list; moe:EXPERTSxTOKENSxINTERMEDIATExHIDDEN; or "
-        f"block:{BLOCK_FORM}",
+        "contiguous, gated, k_grouped or list; LAYER:EXPERTSxTOKENSxINTERMEDIATExHIDDEN where "
+        f"LAYER is moe, moe_skewed or moe_parallel; or block:{BLOCK_FORM}",
     )
     parser.add_argument(
         "--overheads",
@@ -183,6 +190,15 @@ def _describe(
     return environment
 
 
+def _describe_vllm() -> dict[str, str]:
+    """It takes seconds to import, so this is only for runs that need it."""
+    library = vllm_experts.load()
+    if isinstance(library, str):
+        print(f"{library}, so expert layers have no peer.")
+        return {}
+    return {"vllm": library.version}
+
+
 def _measure(
     suite: str, shape: Shape | BlockShape, device: torch.device, conditions: Conditions
 ) -> Result:
@@ -208,6 +224,8 @@ def run(arguments: argparse.Namespace) -> None:
     contexts = _contexts(arguments.context, device)
     conditions = Conditions(contexts, arguments.batch_invariant, 1000 * arguments.burst_ms)
     environment = _describe(device, name, arguments.tuned, conditions)
+    if device.type == "cuda" and any(shape.op in LAYERS for _, shape in selection):
+        environment |= _describe_vllm()
 
     results: list[Result] = []
 

@@ -10,9 +10,11 @@ import itertools
 from collections.abc import Callable, Iterable
 
 import torch
+from torch import Tensor
 
 from octile._measure import glue
 from octile._measure.workloads import Workload
+from octile._operands import Quantized
 
 # The rows and columns of a quantizer that is too small to dilute a product's time.
 _SMALL_QUANTIZER = 16, 4096
@@ -35,18 +37,24 @@ def default_contexts(device: torch.device) -> list[Context]:
 
 def kernel_in_front(context: Context, work: Workload) -> Callable[[], object]:
     """The quantizer that makes `work.a`, if the workload has kept its rows, or a small one."""
-    device = work.out.device
+    rows = work.unquantized_a
+    return quantizer_in_front(context, work.out.device, None if rows is None else (rows, work.a))
+
+
+def quantizer_in_front(
+    context: Context, device: torch.device, tensors: tuple[Tensor, Quantized] | None = None
+) -> Callable[[], object]:
+    """`tensors` are its input and its output. By default they are small, and its own."""
     if context is Context.BACK_TO_BACK:
         return lambda: None
     if obstacle := glue.obstacle(device):
         if context is Context.EARLY_RELEASE:
             raise ValueError(f"the context {context.value} is not available: {obstacle}")
         return torch.zeros(1024, device=device).neg_
-    rows, out = work.unquantized_a, work.a
-    if rows is None:
+    if tensors is None:
         rows = torch.randn(_SMALL_QUANTIZER, device=device, dtype=torch.bfloat16)
-        out = glue.new_quantized(*_SMALL_QUANTIZER, device)
-    launch = functools.partial(glue.quantize, rows, out, context is Context.EARLY_RELEASE)
+        tensors = rows, glue.new_quantized(*_SMALL_QUANTIZER, device)
+    launch = functools.partial(glue.quantize, *tensors, context is Context.EARLY_RELEASE)
     launch()  # compiles and loads it, which must not happen while a graph is captured
     return launch
 

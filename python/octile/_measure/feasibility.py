@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from octile._measure import glue, workloads
-from octile._measure.shape import BlockShape, Shape
+from octile._measure.shape import LAYERS, BlockShape, Shape
 from octile._operands import BLOCK, ceil_div
 from octile._runtime.native import limits, most_tiles
 
@@ -55,7 +55,7 @@ def _tensors(shape: Shape) -> _Tensors:
 def _products(shape: Shape | BlockShape) -> list[Shape]:
     if isinstance(shape, BlockShape):
         return shape.products()
-    if shape.op != "moe":
+    if shape.op not in LAYERS:
         return [shape]
     _, experts, tokens, width, hidden = shape
     rows = ceil_div(tokens * min(workloads.LAYER_TOP_K, experts), experts)

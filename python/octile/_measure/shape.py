@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 PRODUCTS = ("dense", "batched", "masked", "contiguous", "gated", "wgrad", "k_grouped", "list")
+LAYERS = ("moe", "moe_skewed", "moe_parallel")
 UNGROUPED = ("dense", "wgrad")
 BLOCK_FORM = "TOKENSxHIDDENxQKVxATTENTIONxINTERMEDIATE"
 
@@ -12,7 +13,9 @@ BLOCK_FORM = "TOKENSxHIDDENxQKVxATTENTIONxINTERMEDIATE"
 class Shape(NamedTuple):
     """For grouped operations, `m` (`k` for k_grouped) is the mean per group.
 
-    For a whole layer, moe, the sizes are experts, tokens, intermediate width and hidden width.
+    For a whole layer, the sizes are experts, tokens, intermediate width and hidden width. In moe,
+    tokens choose evenly. In moe_skewed, a tenth of the experts get half the choices. In
+    moe_parallel, other devices have seven times as many experts, and get their share.
     """
 
     op: str
