@@ -124,11 +124,8 @@ class MoeLayer:
     def octile_is_right(self, expected: Tensor) -> bool:
         self._out.fill_(torch.nan)
         errors = (self.run_octile(0) - expected).abs()
-        # An activation on the edge between two e4m3 values may fall either way. That moves a sum as
-        # far if some of the token's experts are elsewhere, so the measure is the size of all.
-        local_share = (self.choices(0).ids < self.shape.groups).float().mean(dim=1, keepdim=True)
-        size = expected.abs().mean(dim=1, keepdim=True) / local_share.sqrt()
-        allowed = 0.02 * expected.abs() + 0.15 * size.nan_to_num()
+        # An activation on the edge between two e4m3 values may fall either way.
+        allowed = 0.02 * expected.abs() + 0.15 * expected.abs().mean(dim=1, keepdim=True)
         return bool((errors <= allowed).all())
 
     def peer_is_right(self, run: Callable[[int], Tensor], expected: Tensor) -> bool:
