@@ -161,8 +161,9 @@ def ways_to_spoil(case, place, memory):
         yield _retyped(tensor, torch.int32), "int32"  # as packed scales would be
     yield tensor[(None,) * (9 - tensor.ndim)], r"9 dimensions|\[1, 1, 1, "
     is_output, wider = place in case.memory.outputs, tensor.shape[-1] + 1
-    # The length of moe_route's offsets is what says how many experts there are.
-    if not (is_output and tensor.ndim == 1):
+    # The length of moe_route's offsets, or of the logits, is what says how many experts there are.
+    counts_experts = (is_output and tensor.ndim == 1) or place is case.arguments.get("logits")
+    if not counts_experts:
         yield tensor.new_empty(*tensor.shape[:-1], wider), rf"\b{wider}\b|has shape|has K"
     if tensor.is_cuda:
         yield torch.empty(tensor.shape, dtype=tensor.dtype), "is on cpu"

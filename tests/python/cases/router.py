@@ -23,7 +23,7 @@ def _logits(draw, tokens, experts):
 
 def _shared_weight(draw, memory, tokens, shared):
     """The argument, and the weights that it stands for."""
-    columns = draw.pick(shared, 1, None)
+    columns = draw.pick(shared or None, 1, None)
     if columns is None:
         number = draw.pick(None, 0.25)
         return number, torch.full((tokens, shared), number or 1.0)
