@@ -18,8 +18,8 @@ namespace {
 /// The most blocks that a CTA keeps in registers. The rest of a longer row is read twice.
 OCTILE_PORTABLE constexpr int held_blocks(DType dtype) { return 256 / element_bytes(dtype); }
 
-/// The Vec8s that a thread keeps, unless the rows are many.
-constexpr int usual_vectors(DType dtype) { return 4 / element_bytes(dtype); }
+/// The Vec8s that a thread keeps.
+OCTILE_PORTABLE constexpr int held_vectors(DType dtype) { return 4 / element_bytes(dtype); }
 
 struct Normalization {
   RowOutput out;
@@ -30,7 +30,7 @@ struct Normalization {
   // These have no address if nothing is added.
   Matrix residual;
   Matrix sum;
-  int rows_ahead;
+  int sms;
 
   [[nodiscard]] OCTILE_PORTABLE bool adds() const { return sum.data != nullptr; }
   [[nodiscard]] OCTILE_PORTABLE float inverse_rms(float squares) const {
@@ -130,11 +130,12 @@ OCTILE_DEVICE void prefetch_row(const Matrix& matrix, int64_t offset, int cols) 
   prefetch_to_l2(static_cast<const uint8_t*>(matrix.data) + (offset + col) * element_bytes(kType));
 }
 
-template <DType kType, bool kIsAligned, int kVectors>
+template <DType kType, bool kIsAligned, int kVectors = held_vectors(kType)>
 __global__ void __launch_bounds__(held_blocks(kType) * BlockPart<kVectors>::kLanes)
     rms_norm_quantize_kernel(const __grid_constant__ Normalization job, bool pdl) {
   using Part = BlockPart<kVectors>;
-  let_next_kernel_start(pdl);
+  // With few rows, the SMs have room for the next product to get ready meanwhile.
+  if (job.out.all_rows() <= job.sms) let_next_kernel_start(pdl);
   const Row at = job.out.locate(blockIdx.x);
   const RowNormalizer<kType, kIsAligned, kVectors> row(job, at);
   const QuantizedRow<kIsAligned> out(job.out, at);
@@ -144,9 +145,10 @@ __global__ void __launch_bounds__(held_blocks(kType) * BlockPart<kVectors>::kLan
   constexpr int kStep = held_blocks(kType) * kBlock;
   // The layer's weights have long left L2. And alone, the few rows that SMs hold leave memory idle.
   if (kIsAligned && blockIdx.x == 0) prefetch_row<kType>(job.weight, 0, cols);
-  if (kIsAligned && at.row + job.rows_ahead < job.out.rows)
-    prefetch_row<kType>(job.input, job.input.offset(at.matrix, at.row + job.rows_ahead, 0), cols);
+  if (kIsAligned && at.row + job.sms < job.out.rows)
+    prefetch_row<kType>(job.input, job.input.offset(at.matrix, at.row + job.sms, 0), cols);
   wait_for_previous_kernel();
+  let_next_kernel_start(pdl);
 
   float squares[kVectors] = {};
   Part held = row.add_and_weigh(own_col, squares);
@@ -168,33 +170,24 @@ __global__ void __launch_bounds__(held_blocks(kType) * BlockPart<kVectors>::kLan
   }
 }
 
-template <DType kType, bool kIsAligned, int kMultiple>
-Kernel<Normalization> register_one() noexcept {
-  return register_kernel(
-      rms_norm_quantize_kernel<kType, kIsAligned, usual_vectors(kType) * kMultiple>);
-}
-
-template <bool kIsAligned, int kMultiple>
+template <bool kIsAligned>
 KernelPerType<Normalization> register_kernels() noexcept {
-  return {register_one<DType::kBFloat16, kIsAligned, kMultiple>(),
-          register_one<DType::kFloat16, kIsAligned, kMultiple>(),
-          register_one<DType::kFloat32, kIsAligned, kMultiple>()};
+  return {register_kernel(rms_norm_quantize_kernel<DType::kBFloat16, kIsAligned>),
+          register_kernel(rms_norm_quantize_kernel<DType::kFloat16, kIsAligned>),
+          register_kernel(rms_norm_quantize_kernel<DType::kFloat32, kIsAligned>)};
 }
-const KernelPerType<Normalization> kBriefKernels = register_kernels<true, 1>();
-const KernelPerType<Normalization> kBulkKernels = register_kernels<true, 2>();
-const KernelPerType<Normalization> kGeneralKernels = register_kernels<false, 1>();
+const KernelPerType<Normalization> kAlignedKernels = register_kernels<true>();
+const KernelPerType<Normalization> kGeneralKernels = register_kernels<false>();
 
 void launch(const Gpu& gpu, Normalization job, const LaunchOptions& options) {
   const DType dtype = job.input.dtype;
   const bool is_aligned =
       job.out.is_aligned_with({&job.input, &job.weight, &job.residual, &job.sum});
-  const bool is_bulky = is_aligned && job.out.is_bulky();
-  job.rows_ahead = job.out.rows;
-  const int lanes = kBlock / kVecSize / usual_vectors(dtype) / (is_bulky ? 2 : 1);
+  job.sms = gpu.hardware(options.stream).sms;
+  const int lanes = kBlock / kVecSize / held_vectors(dtype);
   const int blocks = std::min(ceil_div(job.out.cols, kBlock), held_blocks(dtype));
-  const auto& kernels = is_bulky ? kBulkKernels : is_aligned ? kBriefKernels : kGeneralKernels;
-  gpu.launch(kernels[dtype], {job.out.all_rows(), round_up(blocks * lanes, kWarpSize)}, job,
-             options);
+  gpu.launch((is_aligned ? kAlignedKernels : kGeneralKernels)[dtype],
+             {job.out.all_rows(), round_up(blocks * lanes, kWarpSize)}, job, options);
 }
 
 void normalize_row(const Normalization& job, Row at) {

@@ -68,7 +68,10 @@ void quantize_and_run(Product product, Scratch scratch, const ExecutionOptions& 
     return launch(gpu, product, request, {*fused}, scratch, options, tokens);
   }
   run(Checker("gemm"), job, product.device, options);
-  launch(gpu, product, request, selected, scratch, options);
+  // The quantizer lets the product start only once all earlier kernels have ended.
+  ExecutionOptions behind_quantizer = options;
+  behind_quantizer.constant_weights |= product.problem.k > 0;
+  launch(gpu, product, request, selected, scratch, behind_quantizer);
 }
 
 }  // namespace

@@ -203,8 +203,8 @@ void Gpu::launch_by_handle(const void* handle, const Grid& grid, const void* par
                            const LaunchOptions& options) const {
   std::array<CUlaunchAttribute, 3> attributes{};
   CUlaunchConfig config{static_cast<unsigned>(grid.ctas),
-                        1,
-                        1,
+                        static_cast<unsigned>(grid.y.ctas),
+                        static_cast<unsigned>(grid.z.ctas),
                         static_cast<unsigned>(grid.threads),
                         1,
                         1,
@@ -217,9 +217,10 @@ void Gpu::launch_by_handle(const void* handle, const Grid& grid, const void* par
     added.id = id;
     return added.value;
   };
-  if (grid.cluster_size > 1) {
+  if (grid.cluster_size * grid.y.cluster_size * grid.z.cluster_size > 1) {
     add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {
-        static_cast<unsigned>(grid.cluster_size), 1, 1};
+        static_cast<unsigned>(grid.cluster_size), static_cast<unsigned>(grid.y.cluster_size),
+        static_cast<unsigned>(grid.z.cluster_size)};
   }
   bool pdl = options.pdl;
   if (pdl)
@@ -228,7 +229,7 @@ void Gpu::launch_by_handle(const void* handle, const Grid& grid, const void* par
   // An SM divides its memory between L1 and shared memory only while it is empty. So a short kernel
   // that asked for little would keep a GEMM from starting beside it.
   constexpr int64_t kShortKernelThreads = 1 << 19;
-  if (pdl && grid.ctas * grid.threads <= kShortKernelThreads) {
+  if (pdl && grid.ctas * grid.y.ctas * grid.z.ctas * grid.threads <= kShortKernelThreads) {
     add(CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT).sharedMemCarveout =
         CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
   }

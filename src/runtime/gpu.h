@@ -19,6 +19,14 @@ struct Grid {
   int threads;
   int cluster_size = 1;
   int shared_bytes = 0;
+
+  /// `ctas` and `cluster_size` are along x, which for most kernels is the only axis.
+  struct Axis {
+    int ctas = 1;
+    int cluster_size = 1;
+  };
+  Axis y{};
+  Axis z{};
 };
 
 /// Makes a GPU current until the end of the scope. Its first use checks that it is a Hopper, and

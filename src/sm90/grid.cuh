@@ -17,7 +17,6 @@ OCTILE_DEVICE void let_next_kernel_start(bool pdl) {
   if (pdl) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
-OCTILE_DEVICE bool is_in_cluster() { return cuda::ptx::get_sreg_cluster_nctarank() > 1; }
 OCTILE_DEVICE int cluster_rank() { return static_cast<int>(cuda::ptx::get_sreg_cluster_ctarank()); }
 OCTILE_DEVICE int cluster_index() { return static_cast<int>(cuda::ptx::get_sreg_clusterid_x()); }
 OCTILE_DEVICE int cluster_count() { return static_cast<int>(cuda::ptx::get_sreg_nclusterid_x()); }

@@ -1,7 +1,7 @@
 // Inputs that wait in registers, unconverted, so that many loads can be in flight.
 #pragma once
 
-#include <type_traits>
+#include <cuda/std/type_traits>
 
 #include "core/quantized.h"
 #include "sm90/vec8.cuh"
@@ -84,7 +84,7 @@ class PackedVec8 {
  private:
   static constexpr int kPerWord = 4 / element_bytes(kType);
   static constexpr int kWords = kVecSize / kPerWord;
-  using Element = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
+  using Element = cuda::std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
 
   /// Of `magnitudes` and the magnitudes of `values`. A NaN is the largest.
   OCTILE_DEVICE static uint32_t larger(uint32_t magnitudes, uint32_t values) {

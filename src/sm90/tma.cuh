@@ -55,11 +55,10 @@ OCTILE_DEVICE void multicast_box(void* shared, const CUtensorMap& map, BoxOrigin
       : "memory");
 }
 
-OCTILE_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin origin, CachePolicy policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;"
+OCTILE_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin origin) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                :
-               : "l"(&map), "r"(origin.k), "r"(origin.row), "r"(origin.group),
-                 "l"(static_cast<uint64_t>(policy))
+               : "l"(&map), "r"(origin.k), "r"(origin.row), "r"(origin.group)
                : "memory");
 }
 

@@ -96,6 +96,12 @@ OCTILE_DEVICE void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
+/// A barrier for all `kThreads` threads of the CTA, which its warps may reach in different places.
+template <int kThreads>
+OCTILE_DEVICE void sync_roles() {
+  asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory");
+}
+
 /// The reverse of `store_matrices`.
 OCTILE_DEVICE uint4 load_matrices(const void* row) {
   uint4 fragments;

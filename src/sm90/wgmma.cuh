@@ -48,7 +48,7 @@ class MatrixDescriptor {
 template <int kCount>
 OCTILE_DEVICE void pin(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 /// Starts the wgmmas that `issue` asks for. Their results must have been pinned.

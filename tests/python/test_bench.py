@@ -52,23 +52,19 @@ def test_a_blocks_values_stay_realistic(back_end):
     assert similarities.abs().max() < 0.5
 
 
-@pytest.mark.parametrize("step", ["add_rms_norm_quantize", "quantize", "gemm", "gate_quantize"])
+@pytest.mark.parametrize("step", ["add_rms_norm_quantize", "gemm", "gate_quantize"])
 def test_a_block_that_leaves_out_a_step_is_wrong(back_end, monkeypatch, step):
     block = Block(SMALL_BLOCK, torch.device(back_end), {})
     expected = block.expected()
-
-    def run(copy):
-        block.run_octile(copy, gated_epilogue=False)
-
-    assert block.is_right(run, expected)
+    assert block.is_right(block.run_octile, expected)
     monkeypatch.setattr(octile, step, lambda *_, **__: None)
-    assert not block.is_right(run, expected)
+    assert not block.is_right(block.run_octile, expected)
 
 
 def test_every_contender_is_timed_on_a_block(bench, back_end):
     [result] = bench("--shape", str(SMALL_BLOCK))["results"]
     with_glue = ["octile_drop_in"] * (back_end == "cuda")
-    assert list(result["times_us"]) == ["octile", "octile_unfused", *with_glue]
+    assert list(result["times_us"]) == ["octile", "octile_gated", *with_glue]
     assert (result["shape"], result["contexts"]) == ("block:5x256x384x128x256", {})
 
 

@@ -23,7 +23,7 @@ from support import (
 DENSE_KERNELS = [
     pytest.param(index, id=f"{index}_{kernel.layout}_{kernel.tile_rows}x{kernel.tile_cols}")
     for index, kernel in enumerate(planner.kernels())
-    if not kernel.is_list and kernel.epilogue == "plain"
+    if not kernel.is_list and kernel.epilogue == "plain" and kernel.layout != "quantizing"
 ]
 
 

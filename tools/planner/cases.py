@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from octile._bench.expert_layer import ExpertLayer
+import octile
 from octile._bench.suites import SUITES
 from octile._measure import workloads
 from octile._measure.shape import Shape
+from tools.planner.expert_layer import ExpertLayer
 
 
 class Model(NamedTuple):
@@ -56,7 +57,7 @@ HELD_OUT = {
 }
 
 OPS = {
-    "dense": 50, "masked": 10, "contiguous": 10, "offsets": 9, "gated": 6, "wgrad": 5,
+    "dense": 50, "dense_gated": 4, "masked": 10, "contiguous": 10, "offsets": 9, "gated": 6, "wgrad": 5,
     "moe": 4, "k_grouped": 2, "batched": 4, "list": 4,
 }  # fmt: skip
 # Larger products would take up the time, and differ only in having more rounds.
@@ -70,9 +71,19 @@ _ROUTED_BUILDERS = {
 
 def _second_product(shape: Shape, device: torch.device) -> workloads.Workload:
     """It is timed inside its layer, since how early it can start depends on the first one."""
-    layer = ExpertLayer(shape, device, batch_invariant=False)
+    layer = ExpertLayer(shape, device)
     work = layer.products[-1]
     work.octile["octile"] = work.contender(layer.run)
+    return work
+
+
+def _dense_gated(shape: Shape, device: torch.device) -> workloads.Workload:
+    work = workloads.gated(shape, device, [shape.m])
+    out = octile.quantize(work.out.bfloat16())
+    weights = [workloads.pick(copy, 0) for copy in work.weights]
+    work.octile["octile"] = work.contender(
+        lambda copy: octile.gemm(work.a, weights[copy], out=out, gate=workloads.SWIGLU)
+    )
     return work
 
 
@@ -85,6 +96,8 @@ class Case(NamedTuple):
     def build(self, device: torch.device) -> workloads.Workload:
         if self.shape.op == "moe":
             return _second_product(self.shape, device)
+        if self.shape.op == "gated" and self.sizes is None:
+            return _dense_gated(self.shape, device)
         if self.sizes is None:
             work = workloads.build(self.shape, device)
         else:
@@ -135,6 +148,10 @@ def _routed(draw: random.Random, op: str, model: Model) -> Case:
 
 
 def _case(draw: random.Random, op: str, models: list[Model]) -> Case:
+    if op == "dense_gated":
+        model = draw.choice(models)
+        width = model.mlp // draw.choice([1, 1, 2, 4, 8])
+        return Case(Shape("gated", 1, _count(draw, 1, 2048), width, model.hidden))
     if op not in ("dense", "wgrad", "batched", "list"):
         return _routed(draw, op, draw.choice([model for model in models if model.experts]))
     n, k = _dense_layer(draw, draw.choice(models))

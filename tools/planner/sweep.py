@@ -1,26 +1,26 @@
-"""Times many plans of many products on a GPU, and records the times."""
+"""Times many plans of many products on a GPU, behind other kernels, and records the times."""
 
 import argparse
 import collections
 import itertools
-import math
 import random
 import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy
 import torch
 
-from octile._measure import timing
+import octile
+from octile._measure import context, timing
 from octile._measure.workloads import Workload
 from octile._runtime import planner, tuning
 from octile._runtime.planner import Plan
 from octile._tune.search import Product
 from tools.planner import cases, record
 
-_FINALISTS = 10
+_FINALISTS = 6
 _FINAL_BURST_US = 800
 _PLANS_BETWEEN_REFERENCES = 6
 # Plans that the rough model puts further behind are never chosen, and teach the fit nothing.
@@ -48,18 +48,28 @@ def _plausible(plans: list[Plan], slack: float) -> list[Plan]:
     return [plan for plan, us in zip(plans, rough_us, strict=True) if us <= limit_us]
 
 
+def _own_norm(device: torch.device) -> Callable[[], object]:
+    """It lets a product start sooner than other libraries' kernels do: beside the one before."""
+    rows, gain = (torch.ones(sizes, device=device).bfloat16() for sizes in ((16, 4096), 4096))
+    out = octile.quantize(rows)
+    return lambda: octile.rms_norm_quantize(rows, gain, out=out)
+
+
 def _screen(product: Product, work: Workload, plans: list[Plan]) -> dict[Plan, float]:
-    """Each plan's time over that of the planner's choice, which recurs to follow the clocks."""
+    """Each plan's microseconds. The planner's choice recurs, to follow the clocks."""
     copies = itertools.cycle(range(len(work.weights)))
-    calls = max(1, min(round(250 / work.floor_us()), 20))
+    contexts = len(product.kernels_in_front)
+    calls = max(1, min(round(200 / work.floor_us()), 6 * contexts))
+    calls = calls - calls % contexts or calls
     order, graphs = [], []
     for number, plan in enumerate(plans):
         order += [product.plans[0], plan] if number % _PLANS_BETWEEN_REFERENCES == 0 else [plan]
     for plan in order:
         graphs.append(torch.cuda.CUDAGraph())
         graphs[-1].capture_begin()
+        run = product.in_context(plan)
         for copy in itertools.islice(copies, calls):
-            product.run(plan, copy)
+            run(copy)
         graphs[-1].capture_end()
 
     references = numpy.arange(0, len(order), _PLANS_BETWEEN_REFERENCES + 1)
@@ -77,41 +87,48 @@ def _screen(product: Product, work: Workload, plans: list[Plan]) -> dict[Plan, f
             numpy.median(times[references[max(0, at - 1) : at + 2]])
             for at in range(len(references))
         ]
-        passes.append(times / numpy.interp(range(len(order)), references, drift))
+        ratios = times / numpy.interp(range(len(order)), references, drift)
+        ratios[references] = 1
+        passes.append(ratios * numpy.median(drift) * 1e3 / calls)
     # The first pass uploads the graphs, and brings the card to its power limit.
-    ratios = dict(zip(order, numpy.mean(passes[1:], axis=0).tolist(), strict=True))
-    return ratios | {product.plans[0]: 1.0}
+    return dict(zip(order, numpy.mean(passes[1:], axis=0).tolist(), strict=True))
 
 
-def _time_plans(case: cases.Case, count: int, slack: float, draw: random.Random) -> record.Timings:
-    work = case.build(torch.device("cuda"))
+def _confirm(product: Product, screened: dict[Plan, float]) -> dict[Plan, float]:
+    """The least of many noisy times flatters its plan, so the leaders are timed again."""
+    leaders = sorted(screened, key=screened.__getitem__)[:_FINALISTS]
+    finalists = dict.fromkeys([product.plans[0], *leaders])
+    times = timing.race({plan: product.batch(plan, 2) for plan in finalists}, _FINAL_BURST_US)
+    change = statistics.median(times[plan] / screened[plan] for plan in finalists)
+    return {plan: us * change for plan, us in screened.items()} | times
+
+
+def _time_plans(case: cases.Case, count: int, judges: bool, draw: random.Random) -> record.Timings:
+    device = torch.device("cuda")
+    work = case.build(device)
     del work.weights[max(2, round(500 / work.floor_us())) :]  # a long call flushes L2 by itself
-    product = Product(work, work.octile[case.call])
+    product = Product(work, work.octile[case.call], context.default_contexts(device))
+    product.kernels_in_front.append(_own_norm(device))
     request, hardware = planner.last_request()
-    plans = _plausible(product.plans, slack)
+    plans = product.plans if judges else _plausible(product.plans, _FITTED_SLACK)
     plans = _selection(plans, count if work.floor_us() < 100 else count * 2 // 3, draw)
     draw.shuffle(plans)
-    ratios = _screen(product, work, plans)
-
-    # The least of many noisy times flatters its plan, so the leaders are timed again.
-    finalists = dict.fromkeys(
-        [product.plans[0], *sorted(ratios, key=ratios.__getitem__)[:_FINALISTS]]
-    )
-    times = timing.race({plan: product.batch(plan, 2) for plan in finalists}, _FINAL_BURST_US)
-    unit_us = statistics.median(times[plan] / ratios[plan] for plan in finalists)
-    times = {plan: ratio * unit_us for plan, ratio in ratios.items()} | times
+    times = _screen(product, work, plans)
+    if judges:
+        times = _confirm(product, times)
     work.octile.clear()  # a cycle, which would hold the tensors
     named = {record.name_of(plan): us for plan, us in times.items()}
     return record.Timings(str(case.shape), request, hardware, named)
 
 
 def sweep(
-    chosen: Iterable[cases.Case], plans: int, slack: float, seconds: float
+    chosen: Iterable[cases.Case], plans: int, judges: bool, seconds: float
 ) -> Iterator[record.Timings]:
+    """A sweep that `judges` the planner takes more care to find each product's best plan."""
     draw, deadline = random.Random(0), time.monotonic() + seconds
     with tuning.in_use(False), torch.cuda.stream(torch.cuda.Stream()):
         for case in itertools.takewhile(lambda _: time.monotonic() < deadline, chosen):
-            yield _time_plans(case, plans, slack, draw)
+            yield _time_plans(case, plans, judges, draw)
 
 
 def main() -> None:
@@ -125,8 +142,7 @@ def main() -> None:
     arguments = parser.parse_args()
     models = cases.HELD_OUT if arguments.held_out else cases.FITTED
     chosen = cases.cases(models, arguments.seed, arguments.ops)
-    slack = math.inf if arguments.held_out else _FITTED_SLACK
-    products = list(sweep(chosen, arguments.plans, slack, arguments.seconds))
+    products = list(sweep(chosen, arguments.plans, arguments.held_out, arguments.seconds))
     device = torch.cuda.get_device_name()
     record.write(arguments.file, record.Sweep(device, record.kernels_id(), products))
 

@@ -68,14 +68,13 @@ class Block:
             )
         )
 
-    def run_octile(self, copy: int, gated_epilogue: bool = True) -> None:
+    def run_octile(self, copy: int, gated_epilogue: bool = False) -> None:
         w, x, total, options = self.weights[copy], self.x, self.total, self._options
-        normed, attended, activated = self._inputs
+        normed, _, activated = self._inputs
         octile.add_rms_norm_quantize(x, self.residual, self.gains[0], glue.EPS, out=(normed, total))
         octile.gemm(normed, w.qkv, out=self.qkv, **options)
         self._attend()
-        octile.quantize(self.attended, out=attended)
-        octile.gemm(attended, w.output, out=x, **options)
+        octile.gemm(self.attended, w.output, out=x, **options)
         octile.add_rms_norm_quantize(x, total, self.gains[1], glue.EPS, out=(normed, total))
         if gated_epilogue:
             octile.gemm(normed, w.gate_up, out=activated, gate=workloads.SWIGLU, **options)

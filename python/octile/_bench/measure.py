@@ -87,7 +87,7 @@ def _measure_block(
     expected = block.expected()
     runs: _Runs = {
         "octile": block.run_octile,
-        "octile_unfused": functools.partial(block.run_octile, gated_epilogue=False),
+        "octile_gated": functools.partial(block.run_octile, gated_epilogue=True),
     }
     for name, run in runs.items():
         if not block.is_right(run, expected):

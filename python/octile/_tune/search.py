@@ -44,7 +44,7 @@ class Product:
         contexts: Sequence[Context] = (Context.BACK_TO_BACK,),
     ) -> None:
         self._work, self._contender = work, contender
-        self._kernels_in_front = [kernel_in_front(context, work) for context in contexts]
+        self.kernels_in_front = [kernel_in_front(context, work) for context in contexts]
         if work.out.is_cuda:
             torch.cuda.empty_cache()  # torch keeps dead graphs' memory, even if a capture needs it
         contender.run(0)
@@ -56,7 +56,7 @@ class Product:
 
     def in_context(self, plan: Plan) -> Callable[[int], object]:
         """`run` for a copy of the weights, behind the kernel in front."""
-        return behind(self._kernels_in_front, functools.partial(self.run, plan))
+        return behind(self.kernels_in_front, functools.partial(self.run, plan))
 
     def is_right(self, plan: Plan, expected: list[Tensor]) -> bool:
         with planner.forced(plan):

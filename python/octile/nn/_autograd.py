@@ -141,6 +141,8 @@ def fp8_linear(
             operand: _Pair = octile.quantize(weight, WEIGHT_BLOCK, power_of_two=power_of_two)
         else:
             operand = weight, scales
+        if offsets is None:
+            return octile.gemm(x, operand, bias, out_dtype=dtype, power_of_two=power_of_two)
         rows = octile.quantize(x, power_of_two=power_of_two)
         return _product(rows, operand, bias, offsets, dtype, scales is not None)
     leading = x.shape[:-1]

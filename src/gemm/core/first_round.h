@@ -58,13 +58,17 @@ class FirstRound {
     const auto [band, in_band] = band_jobs_.divide(in_group);
     const Divisor height = band < whole_bands_ ? band_height_ : last_band_height_;
     const auto [step, row] = height.divide(in_band);
-    const Group whole{.index = static_cast<int>(group), .extent = extent_};
     const JobPosition job = JobPosition::in_band(band, band * band_rows_ + row, step, job_cols_);
-    const Place place = tiling.place_of(job, rank);
-    Tile tile = tiling.tile_at(whole, tiling.rows_of(extent_, row_units_[place.row]), place.col,
-                               k_blocks_[place.split]);
+    Tile tile = tile_at(tiling, static_cast<int>(group), tiling.place_of(job, rank));
     tile.is_last = cluster + clusters_ >= jobs_;
     return tile;
+  }
+
+  /// `place` counts through all the tiles of the group.
+  [[nodiscard]] OCTILE_PORTABLE Tile tile_at(const Tiling& tiling, int group, Place place) const {
+    return tiling.tile_at({.index = group, .extent = extent_},
+                          tiling.rows_of(extent_, row_units_[place.row]), place.col,
+                          k_blocks_[place.split]);
   }
 
  private:

@@ -101,6 +101,11 @@ struct KernelShape {
   [[nodiscard]] constexpr bool can_split_k() const {
     return !is_list && left_rows() * right_rows() <= 128 * 192;
   }
+  /// Whether it is also compiled as a OneTileConfig. Larger tiles take too long to gain by that.
+  [[nodiscard]] constexpr bool has_one_tile_form() const {
+    return !is_list && epilogue == EpilogueKind::kPlain &&
+           left_rows() * right_rows() <= 128 * 192 && (layout == Layout::kPerBlock || swapped());
+  }
   /// Among how many of the CTAs that split K the warps' outputs are dealt.
   [[nodiscard]] constexpr int output_owners(int k_splits) const {
     return warps_share_blocks() ? 1 : k_splits;

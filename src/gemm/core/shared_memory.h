@@ -29,6 +29,8 @@ struct alignas(kSwizzleBytes) Header {
   static constexpr int kTileSlots = 8;
 
   TileSlot tiles[kTileSlots];
+  Barrier
+      loader_started;  // the previous kernel has ended, and prefetching would only be in the way
   Barrier output_slots_empty;         // with kForFeeder: the feeder has stored the previous tile
   Barrier inbox_full[kMaxMathWarps];  // the other CTAs' sums have reached this warp's inbox
 };

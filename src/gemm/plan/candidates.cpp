@@ -23,17 +23,22 @@ int choose_clusters(const Plan& plan, const PlanRequest& request, int capacity) 
   return ceil_div(jobs, ceil_div(jobs, capacity));
 }
 
-/// Gives the plan as many stages as it can use and `budget_bytes` hold, which may be too few.
-void fill_with_stages(Plan& plan, const PlanRequest& request, int budget_bytes) {
+/// Gives the plan the stages that fit in one of an SM's `shares`, which may be too few.
+void fill_with_stages(Plan& plan, const PlanRequest& request, int shares) {
   plan.stages = 0;
-  plan.stages =
-      std::min((budget_bytes - plan.shared().total_bytes) / kStageBytes[plan.kernel], kMaxStages);
+  const int other_bytes = plan.shared().total_bytes;
+  const auto stages_that_fit = [&](int ctas) {
+    return (Hardware::shared_bytes_per_cta(ctas) - other_bytes) / kStageBytes[plan.kernel];
+  };
+  plan.stages = std::min(stages_that_fit(shares), kMaxStages);
   // With fetch_ahead, L2 fetches K blocks in pairs. An even number of stages lets the loader ask
   // for the second of a pair right after the first, before L2 can evict it.
   if (plan.fetch_ahead && plan.streaming_rows > 0 && plan.stages > 3) plan.stages &= ~1;
   if (has_one_round(plan, request)) {
     const int k_blocks = ceil_div(request.k_blocks, plan.cluster.k_splits);
-    plan.stages = std::min(plan.stages, std::max(k_blocks, least_stages(plan)));
+    // Stages beyond the K blocks serve only to keep a further CTA off the SM.
+    const int excluding = shares < plan.shape().ctas_per_sm ? stages_that_fit(shares + 1) + 1 : 0;
+    plan.stages = std::min(plan.stages, std::max({k_blocks, least_stages(plan), excluding}));
   }
 }
 
@@ -61,24 +66,22 @@ int choose_streaming_rows(const Plan& plan, const PlanRequest& request) {
 }
 
 /// About what memory delivers between one kernel's last load and the next one's first. That is more
-/// where the routing has to be read, or where weights are nearly all that memory has to move.
-int64_t prefetch_bytes(const PlanRequest& request) {
-  constexpr int64_t kLeast = 4 << 20;
-  constexpr int64_t kMost = 8 << 20;
-  if (request.has_unequal_rows()) return kMost;
-  return std::clamp(request.weight_bytes() / std::max(3, request.rows / 16), kLeast, kMost);
+/// where the routing has to be read.
+int choose_prefetch_blocks(const Plan& plan, const PlanRequest& request) {
+  const int cta_bytes = plan.shape().weight_rows() * kStageRowBytes;
+  if (request.grouping == Grouping::kUniform)
+    return std::clamp(static_cast<int>(6.3e6 / weight_bytes_per_block(plan, request)), 1, 16);
+  const int bytes = request.has_unequal_rows() ? 8 << 20 : 4 << 20;
+  return std::clamp(bytes / (plan.clusters * plan.cluster.size() * cta_bytes), 1, 8);
 }
 
 void tune_memory_traffic(Plan& plan, const PlanRequest& request) {
-  const int grid_block_bytes =
-      plan.clusters * plan.cluster.size() * plan.shape().weight_rows() * kStageRowBytes;
   plan.band = choose_band(plan, request);
   plan.streaming_rows = choose_streaming_rows(plan, request);
   // Fetching ahead pays only once the stream is long enough to make up for its slower start.
   plan.fetch_ahead =
       request.weight_bytes() > (request.rows <= 64 ? 48 << 20 : 24 << 20) || request.rows > 256;
-  plan.prefetch_blocks =
-      std::clamp(static_cast<int>(prefetch_bytes(request)) / grid_block_bytes, 1, 8);
+  plan.prefetch_blocks = choose_prefetch_blocks(plan, request);
 }
 
 /// Whether each CTA has an SM to itself, and leaves room on it for one of the next kernel's.
@@ -91,7 +94,7 @@ bool leaves_room(const Plan& plan, const PlanRequest& request) {
 /// more if that is short or bound by memory.
 int choose_handover(const Plan& plan, const PlanRequest& request) {
   const bool is_long = request.rows > 64 && request.k_blocks >= 32 && plan.cluster.k_splits == 1;
-  return leaves_room(plan, request) && is_long && has_one_round(plan, request) ? 8 : 4;
+  return leaves_room(plan, request) && is_long && has_one_round(plan, request) ? 8 : 6;
 }
 
 bool is_worth_trying(OutputBuffer buffer, const Plan& plan, const PlanRequest& request) {
@@ -144,7 +147,7 @@ void add_candidates(std::vector<EstimatedPlan>& plans, const PlanRequest& reques
       for (const OutputBuffer buffer : kOutputBuffers) {
         if (!is_worth_trying(buffer, plan, request)) continue;
         plan.output_buffer = buffer;
-        fill_with_stages(plan, request, Hardware::shared_bytes_per_cta(shares));
+        fill_with_stages(plan, request, shares);
         if (shares > 1 && (is_starved(plan, request) || invites_crowding(plan, request))) continue;
         plan.handover_blocks = choose_handover(plan, request);
         const auto is_same = [&](const EstimatedPlan& other) { return other.plan == plan; };

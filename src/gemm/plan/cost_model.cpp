@@ -86,6 +86,12 @@ double time_to_store(const Plan& plan, const PlanRequest& request, const Work& w
 
 }  // namespace
 
+double weight_bytes_per_block(const Plan& plan, const PlanRequest& request) {
+  const int sharers = std::clamp(plan.tiling().job_rows(request.extent()), 1, plan.band);
+  return 1.0 * plan.clusters / sharers * plan.cluster.cols * plan.cluster.k_splits *
+         plan.shape().weight_rows() * kStageRowBytes;
+}
+
 Rounds::Rounds(const Work& work, int clusters) {
   const auto at = [&](double deviations) {
     const double jobs = work.jobs + deviations * work.jobs_deviation;

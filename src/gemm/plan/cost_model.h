@@ -5,6 +5,9 @@
 
 namespace octile::detail {
 
+/// What the grid reads from memory for one K block of its first tiles, without routing.
+double weight_bytes_per_block(const Plan& plan, const PlanRequest& request);
+
 /// A plan's jobs. What describes a tile is the mean over them.
 struct Work {
   double jobs = 0;

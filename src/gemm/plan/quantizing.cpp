@@ -15,7 +15,7 @@ constexpr int kQuantizingKernel =
 
 std::optional<Plan> quantizing_plan(const Plan& plan, const PlanRequest& request) {
   /// Blocks of 1x128 that a CTA quantizes in the time that a kernel of their own would add.
-  constexpr int kMostBlocks = 64;
+  constexpr int kMostBlocks = 16;
   const int splits = plan.cluster.k_splits;
   // Among more than two CTAs, the order of a sum depends on the warp that has it.
   const bool sums_alike = splits <= 2 || plan.shape().swapped();

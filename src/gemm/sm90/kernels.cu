@@ -8,10 +8,17 @@
 namespace octile::detail {
 namespace {
 
+template <int kKernel>
+CompiledKernel register_line() noexcept {
+  CompiledKernel line{register_kernel(gemm_kernel<Config<kKernel>>, SharedMemory::kDynamic)};
+  if constexpr (kKernels[kKernel].has_one_tile_form())
+    line.one_tile = register_kernel(gemm_kernel<OneTileConfig<kKernel>>, SharedMemory::kDynamic);
+  return line;
+}
+
 template <int... kPosition>
 auto register_shard(std::integer_sequence<int, kPosition...> /*positions*/) noexcept {
-  return std::array{register_kernel(gemm_kernel<Config<OCTILE_SHARD + kPosition * kGemmShards>>,
-                                    SharedMemory::kDynamic)...};
+  return std::array{register_line<OCTILE_SHARD + kPosition * kGemmShards>()...};
 }
 
 constexpr int kShardSize = ceil_div(kKernelCount - OCTILE_SHARD, kGemmShards);
@@ -20,9 +27,9 @@ const auto kShardKernels = register_shard(std::make_integer_sequence<int, kShard
 }  // namespace
 
 template <int kShard>
-Kernel<GemmParams> kernel_in_shard(int position) {
+CompiledKernel kernel_in_shard(int position) {
   return kShardKernels[position];
 }
-template Kernel<GemmParams> kernel_in_shard<OCTILE_SHARD>(int position);
+template CompiledKernel kernel_in_shard<OCTILE_SHARD>(int position);
 
 }  // namespace octile::detail

@@ -10,7 +10,12 @@ namespace octile::detail {
 /// s + kGemmShards, and so on.
 inline constexpr int kGemmShards = OCTILE_SHARDS;
 
+struct CompiledKernel {
+  Kernel<GemmParams> general;
+  Kernel<GemmParams> one_tile;  // if the line has that form
+};
+
 template <int kShard>
-Kernel<GemmParams> kernel_in_shard(int position);
+CompiledKernel kernel_in_shard(int position);
 
 }  // namespace octile::detail

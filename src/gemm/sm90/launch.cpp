@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <utility>
 
+#include "gemm/plan/cost_model.h"
 #include "gemm/sm90/descriptors.h"
 #include "gemm/sm90/kernels.h"
 #include "gemm/sm90/setup/flat_maps.h"
@@ -13,7 +15,7 @@ namespace octile::detail {
 namespace {
 
 template <int... kShard>
-Kernel<GemmParams> compiled_kernel(int kernel, std::integer_sequence<int, kShard...> /*shards*/) {
+CompiledKernel compiled_kernel(int kernel, std::integer_sequence<int, kShard...> /*shards*/) {
   return std::array{&kernel_in_shard<kShard>...}[kernel % kGemmShards](kernel / kGemmShards);
 }
 
@@ -41,11 +43,27 @@ PrefetchPace prefetch_pace(const PlanRequest& request, const Plan& plan) {
   constexpr double kBytesInFlight = 1.5e6;
   // An SM has about 2. The rest leaves memory a third of its time for the previous kernel.
   constexpr double kCyclesPerNs = 3;
-  const int sharers = std::min(plan.tiling().job_rows(request.extent()), plan.band);
-  const double block_bytes = 1.0 * plan.clusters / sharers * plan.cluster.cols *
-                             plan.cluster.k_splits * plan.shape().weight_rows() * kStageRowBytes;
+  const double block_bytes = weight_bytes_per_block(plan, request);
   return {std::min(static_cast<int>(std::ceil(kBytesInFlight / block_bytes)), plan.prefetch_blocks),
           static_cast<int>(block_bytes / request.hardware.memory_gb_per_s * kCyclesPerNs)};
+}
+
+/// The grid of a OneTileConfig, if the product suits that.
+std::optional<Grid> grid_of_tiles(const Groups& groups, const Plan& plan) {
+  constexpr int kMostCtasAlongY = 65535;
+  if (!plan.shape().has_one_tile_form() || groups.is_routed() || groups.count != 1 ||
+      plan.output_buffer != OutputBuffer::kInStages) {
+    return std::nullopt;
+  }
+  const auto [rows, cols, k_splits] = plan.cluster;
+  const int tile_cols = plan.tiling().job_cols(groups.extent) * cols;
+  if (tile_cols > kMostCtasAlongY) return std::nullopt;
+  return Grid{.ctas = int64_t{plan.tiling().job_rows(groups.extent)} * rows,
+              .threads = plan.shape().threads(),
+              .cluster_size = rows,
+              .shared_bytes = plan.shared().total_bytes,
+              .y = {tile_cols, cols},
+              .z = {k_splits, k_splits}};
 }
 
 }  // namespace
@@ -91,8 +109,11 @@ void launch_gemm(const Gpu& gpu, GemmParams& params, const SelectedPlan& selecte
                   plan.cluster.size(), params.shared.total_bytes};
   if (selected.specialized != nullptr)
     return gpu.launch_by_handle(selected.specialized, grid, &params, options);
-  gpu.launch(compiled_kernel(plan.kernel, std::make_integer_sequence<int, kGemmShards>{}), grid,
-             params, options);
+  const CompiledKernel kernel =
+      compiled_kernel(plan.kernel, std::make_integer_sequence<int, kGemmShards>{});
+  if (const std::optional<Grid> tiles = grid_of_tiles(params.groups, plan))
+    return gpu.launch(kernel.one_tile, *tiles, params, options);
+  gpu.launch(kernel.general, grid, params, options);
 }
 
 }  // namespace octile::detail

@@ -60,8 +60,8 @@ void DeviceList::write_descriptors(const Gpu& gpu, std::span<const Problem> prob
 
 void DeviceList::launch(const Gpu& gpu, const Plan& plan, const ExecutionOptions& options) const {
   for (const Repacks& repacks : repacks_) repacks.launch(gpu, options);
-  GemmParams params{.list = descriptors_,
-                    .groups = {.grouping = Grouping::kList, .count = count_, .routing = extents_}};
+  GemmParams params{.groups = {.grouping = Grouping::kList, .count = count_, .routing = extents_},
+                    .list = descriptors_};
   launch_gemm(gpu, params, {plan}, options);
 }
 

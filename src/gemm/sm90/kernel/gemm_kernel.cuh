@@ -22,16 +22,15 @@ using Writer =
     cuda::std::conditional_t<Config::kSwapped, SwappedWriter<Config>, OutputWriter<Config>>;
 
 template <class Config>
-OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
+OCTILE_DEVICE void compute_tiles(const GemmParams& params, Tiles<Config> tiles, int warp) {
   Mainloop<Config> mainloop(params, warp);
   const SplitK<Config> split_k(params, warp);
   const Writer<Config> writer(params, warp);
-  wait_for_cluster_headers();
   wait_for_previous_kernel();
 
-  TileCursor tiles;
   if constexpr (Config::kQuantizesTokens) quantize_tokens<Config>(params, tiles.front());
-  for (Tile next = tiles.front(); uniform(next.exists()); tiles.pop_as_warp()) {
+  for (Tile next = tiles.front(); Config::kHasOneTile || uniform(next.exists());
+       tiles.pop_as_warp()) {
     typename Config::Sums sums;
     mainloop.run(Config::share_of(next, warp), sums);
     // Read again, to spare the mainloop registers.
@@ -42,6 +41,7 @@ OCTILE_DEVICE void compute_tiles(const GemmParams& params, int warp) {
     if constexpr (!Config::kScaleWarpsZeroRows) {
       zero_padding<Config, Config::kMathWarps>(params, tiles.current(), warp);
     }
+    if (Config::kHasOneTile) break;
   }
   wait_for_box_reads();  // shared memory must outlive TMA's reads of it
   if constexpr (!Config::kScaleWarpsZeroRows) {
@@ -58,22 +58,25 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
   if (warp < Config::kMathWarps) {
     init_barriers<Config>(params, warp);
   } else if (!Config::kIsList) {
-    if (warp == kFeeder) place_first_tile<Config>(params);
-    if (warp == kLoader) Config::Loader::template warm_up<Config>(params);
+    if (warp == kFeeder && !Config::kHasOneTile) place_first_tile<Config>(params);
+    if (warp == (Config::kHasOneTile ? kFeeder : kLoader))
+      Config::Loader::template warm_up<Config>(params);
   }
-  publish_header();
+  publish_header<Config>(params);
+  const Tiles<Config> tiles = tiles_of<Config>(params);
 
   if (warp < Config::kMathWarps) {
+    wait_for_headers<Config>(params);
     if constexpr (Config::kMovesRegisters) grow_warpgroup_registers<Config::kMathRegisters>();
-    compute_tiles<Config>(params, warp);
+    compute_tiles<Config>(params, tiles, warp);
   } else {
     if constexpr (Config::kMovesRegisters) shrink_warpgroup_registers<Config::kProducerRegisters>();
     if (warp < kFeeder) {
-      load_scales<Config>(params, warp - Config::kMathWarps);
+      load_scales<Config>(params, tiles, warp - Config::kMathWarps);
     } else if (warp == kFeeder) {
-      feed_tiles<Config>(params);
+      feed_tiles<Config>(params, tiles);
     } else {
-      Config::Loader::template run<Config>(params, pdl);
+      Config::Loader::template run<Config>(params, tiles, pdl);
     }
   }
 }

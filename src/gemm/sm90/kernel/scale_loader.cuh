@@ -8,7 +8,7 @@
 
 #include "gemm/sm90/kernel/prefetch.cuh"
 #include "gemm/sm90/output/zero_fill.cuh"
-#include "gemm/sm90/pipeline/pipeline.cuh"
+#include "gemm/sm90/pipeline/start.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace octile::detail {
@@ -222,14 +222,13 @@ class TileScales {
 };
 
 template <class Config>
-OCTILE_DEVICE void load_scales(const GemmParams& params, int warp) {
-  TileCursor tiles;
+OCTILE_DEVICE void load_scales(const GemmParams& params, Tiles<Config> tiles, int warp) {
   StageCursor<typename Config::Stage> stage(Config::shared(params));
-  wait_for_cluster_headers();
   for (bool is_first = true;; is_first = false) {
     const Tile& tile = tiles.front();
-    if (!uniform(tile.exists())) break;
     TileScales<Config> scales(params, tile);
+    if (is_first) wait_for_headers<Config>(params);
+    if (!Config::kHasOneTile && !uniform(tile.exists())) break;
     if (is_first) {
       scales.prefetch_weight_scales();
       wait_for_previous_kernel();
@@ -239,6 +238,7 @@ OCTILE_DEVICE void load_scales(const GemmParams& params, int warp) {
     const Output& output = Config::descriptors(params, tile).output;
     if (output.adds()) prefetch_addend<Config, kScaleLanes>(output, tile);
     if (Config::kScaleWarpsZeroRows) zero_padding<Config, kScaleWarps>(params, tile, warp);
+    if (Config::kHasOneTile) break;
     tiles.pop_as_warp();
   }
   if constexpr (Config::kScaleWarpsZeroRows) {

@@ -5,16 +5,9 @@
 #include "gemm/core/scheduler.h"
 #include "gemm/sm90/kernel/prefetch.cuh"
 #include "gemm/sm90/output/output_boxes.cuh"
-#include "gemm/sm90/pipeline/pipeline.cuh"
+#include "gemm/sm90/pipeline/start.cuh"
 
 namespace octile::detail {
-
-template <class Config>
-OCTILE_DEVICE Tiling tiling_of(const GemmParams& params) {
-  return {{Config::kTileRows, Config::kTileCols, Config::kRowUnit},
-          Config::plan(params).cluster,
-          Config::plan(params).band};
-}
 
 OCTILE_DEVICE GridPosition own_position() {
   return {cluster_index(), cluster_count(), cluster_rank()};
@@ -31,10 +24,15 @@ OCTILE_DEVICE void place_first_tile(const GemmParams& params) {
 }
 
 template <class Config>
-OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
-  if (!Config::kIsList)
-    Config::Loader::template prefetch_weights<Config>(params, header().tiles[0].tile);
-  wait_for_cluster_headers();
+OCTILE_DEVICE void feed_tiles(const GemmParams& params, const OnlyTile& tiles) {
+  wait_for_headers<Config>(params);
+  Config::Loader::template prefetch_weights<Config>(params, tiles.front());
+}
+
+template <class Config>
+OCTILE_DEVICE void feed_tiles(const GemmParams& params, TileCursor tiles) {
+  if (!Config::kIsList) Config::Loader::template prefetch_weights<Config>(params, tiles.current());
+  wait_for_headers<Config>(params);
   const Groups& groups = Config::groups(params);
   if (groups.is_routed()) {
     // L1 may still hold older routing from the same addresses. The wait discards it, and where
@@ -43,7 +41,6 @@ OCTILE_DEVICE void feed_tiles(const GemmParams& params) {
     prefetch_routing(groups, prefetch_to_l1);
   }
   Scheduler<WarpLanes> scheduler(groups, tiling_of<Config>(params), own_position());
-  TileCursor tiles;
   if (!groups.is_routed()) {
     scheduler.skip_first(uniform(tiles.current().is_last));
     tiles.skip();

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "gemm/sm90/kernel/flat_maps.cuh"
-#include "gemm/sm90/pipeline/pipeline.cuh"
+#include "gemm/sm90/pipeline/start.cuh"
 #include "sm90/tma.cuh"
 
 namespace octile::detail {
@@ -18,10 +18,11 @@ class OperandBox {
  public:
   template <int kCapacity>
   OCTILE_DEVICE OperandBox(const CUtensorMap (&maps)[kCapacity], const BoxHeights<kCapacity>& boxes,
-                           Sharing sharing, int group, int first_row, int rows)
+                           Sharing sharing, int group, int first_row, int rows,
+                           int most_boxes = kCapacity)
       : group_(group * boxes.group_step), rank_mask_(sharing.rank_mask) {
-    const int box =
-        boxes.lowest_covering(kShared ? ClusterShape::divide_up(rows, sharing.ctas) : rows);
+    const int box = boxes.lowest_covering(
+        kShared ? ClusterShape::divide_up(rows, sharing.ctas) : rows, most_boxes);
     const int box_rows = boxes.box_rows[box];
     box_ = box;
     map_ = &maps[box];
@@ -52,9 +53,7 @@ class OperandBox {
     return moved;
   }
 
-  OCTILE_DEVICE void prefetch(int k, CachePolicy policy) const {
-    prefetch_box(*map_, {k, row_, group_}, policy);
-  }
+  OCTILE_DEVICE void prefetch(int k) const { prefetch_box(*map_, {k, row_, group_}); }
 
  private:
   const CUtensorMap* map_;
@@ -90,8 +89,8 @@ class WeightBoxes {
   }
 
   OCTILE_DEVICE void prefetch(int k) const {
-    first_.prefetch(k, policy_);
-    if (Config::kParts > 1) up().prefetch(k, policy_);
+    first_.prefetch(k);
+    if (Config::kParts > 1) up().prefetch(k);
   }
 
  private:
@@ -123,16 +122,22 @@ class StageFiller {
   OCTILE_DEVICE StageFiller(const GemmParams& params, bool pdl)
       : params_(params), pdl_(pdl), stage_(Config::shared(params)) {}
 
-  OCTILE_DEVICE void run(FlatMapCursor<Config> flat_maps) {
-    TileCursor tiles;
-    for (bool is_first = true;; is_first = false) {
-      Tile tile = tiles.front();
-      if (!tile.exists()) break;
+  /// For a whole warp.
+  OCTILE_DEVICE void run(Tiles<Config> tiles) {
+    Tile tile = tiles.front();
+    Boxes boxes(params_, tile);
+    wait_for_headers<Config>(params_);
+    FlatMapCursor<Config> flat_maps(params_);
+    if (!elect_one()) return;
+
+    for (bool is_first = true; tile.exists(); is_first = false) {
       tiles.pop();
-      Boxes boxes(params_, tile);
       flat_maps.redirect(tile, boxes);
       if (Config::kIsList) boxes.acquire_maps();
       load_tile(tile, boxes, is_first ? start_up(tile, boxes) : 0);
+      if (Config::kHasOneTile) break;
+      tile = tiles.front();
+      boxes = Boxes(params_, tile);
     }
     wait_for_previous_kernel();
     let_next_kernel_start(pdl_);
@@ -157,7 +162,8 @@ class StageFiller {
         : tokens(Config::descriptors(params, tile).token_maps,
                  Config::descriptors(params, tile).token_boxes,
                  Config::plan(params).cluster.token_sharing(cluster_rank()), tile.group,
-                 tile.first_row, tile.rows),
+                 tile.first_row, tile.rows,
+                 Config::kHasOneTile ? Descriptors::kKnownTokenBoxes : Descriptors::kTokenBoxes),
           weights(params, tile) {}
 
     OCTILE_DEVICE void acquire_maps() const {
@@ -176,6 +182,7 @@ class StageFiller {
       load_weights(boxes, *ahead, k_of<Config>(tile, block));
     }
     wait_for_previous_kernel();
+    arrive(header().loader_started);
 #pragma unroll 1
     for (int block = 0; block < loaded; ++block, stage_.advance()) {
       load_tokens(boxes, *stage_, k_of<Config>(tile, block));
@@ -224,11 +231,18 @@ struct TmaLoader {
   OCTILE_DEVICE static void warm_up(const GemmParams& params) {
     const Descriptors& all = params.descriptors;
     if (elect_one()) {
+      // Asking for a few maps that are not in use takes less time than finding that out.
+      constexpr int kUsualBoxes = 2;
+#pragma unroll
+      for (int i = 0; i < kUsualBoxes; ++i) {
+        prefetch_map(all.weight_maps[i]);
+        prefetch_map(all.token_maps[i]);
+      }
+      if (!Config::kSwapped) prefetch_map(all.output_map);
+      if constexpr (!Config::kHasOneTile) {
 #pragma unroll 1
-      for (int i = 0; i < all.weight_boxes.count; ++i) prefetch_map(all.weight_maps[i]);
-#pragma unroll 1
-      for (int i = 0; i < all.token_boxes.count; ++i) prefetch_map(all.token_maps[i]);
-      if (all.has_output_map) prefetch_map(all.output_map);
+        for (int i = kUsualBoxes; i < all.token_boxes.count; ++i) prefetch_map(all.token_maps[i]);
+      }
     }
     __syncwarp();
   }
@@ -238,16 +252,14 @@ struct TmaLoader {
   template <class Config>
   OCTILE_DEVICE static void prefetch_weights(const GemmParams& params, const Tile& tile) {
     const WeightBoxes<Config, true> weights(params, tile);
-    const int first = Config::groups(params).is_routed() ? 0 : early_loads<Config>(params);
+    const bool is_guess = !Config::kHasOneTile && Config::groups(params).is_routed();
+    const int first = is_guess ? 0 : early_loads<Config>(params);
     const int end = uniform(lesser(tile.k_blocks, Config::plan(params).prefetch_blocks));
-    const StageCursor<typename Config::Stage> first_stage(Config::shared(params));
     Timer timer;
 #pragma unroll 1
     for (int block = first; block < end; ++block) {
-      if (block >= params.pace.first_blocks) {
-        timer.sleep_for_further(params.pace.block_cycles);
-        if (uniform(first_stage.is_full())) break;
-      }
+      if (block >= params.pace.first_blocks) timer.sleep_for_further(params.pace.block_cycles);
+      if (uniform(has_passed(header().loader_started, 0))) break;
       if (elect_one()) weights.prefetch(k_of<Config>(tile, block));
       __syncwarp();
     }
@@ -255,17 +267,14 @@ struct TmaLoader {
 
   /// Fills a stage for each K block of each tile, and then lets the next kernel start.
   template <class Config>
-  OCTILE_DEVICE static void run(const GemmParams& params, bool pdl) {
-    wait_for_cluster_headers();
-    const FlatMapCursor<Config> flat_maps(params);
-    if (!elect_one()) return;
+  OCTILE_DEVICE static void run(const GemmParams& params, const Tiles<Config>& tiles, bool pdl) {
     const ClusterShape cluster = Config::plan(params).cluster;
     if (cluster.cols > 1) {
-      cluster.rows > 1 ? StageFiller<Config, true, true>(params, pdl).run(flat_maps)
-                       : StageFiller<Config, true, false>(params, pdl).run(flat_maps);
+      cluster.rows > 1 ? StageFiller<Config, true, true>(params, pdl).run(tiles)
+                       : StageFiller<Config, true, false>(params, pdl).run(tiles);
     } else {
-      cluster.rows > 1 ? StageFiller<Config, false, true>(params, pdl).run(flat_maps)
-                       : StageFiller<Config, false, false>(params, pdl).run(flat_maps);
+      cluster.rows > 1 ? StageFiller<Config, false, true>(params, pdl).run(tiles)
+                       : StageFiller<Config, false, false>(params, pdl).run(tiles);
     }
   }
 };

@@ -48,7 +48,8 @@ OCTILE_DEVICE void zero_rows(const GemmParams& params, int group, Span rows, int
 /// boundary. The tiles across the group take whole rows in turn, which suits memory best.
 template <class Config, int kWarps>
 OCTILE_DEVICE void zero_padding(const GemmParams& params, const Tile& tile, int warp) {
-  if (Config::kIsList || !uniform(tile.padding_rows > 0 && tile.cols > 0)) return;
+  if (Config::kIsList || Config::kHasOneTile || !uniform(tile.padding_rows > 0 && tile.cols > 0))
+    return;
   const int tiles = ceil_div(params.groups.extent.cols, Config::kTileCols);
   const int begin = tile.first_row + tile.rows;
   const int own = warp * tiles + tile.first_col / Config::kTileCols;
@@ -59,7 +60,7 @@ OCTILE_DEVICE void zero_padding(const GemmParams& params, const Tile& tile, int 
 /// for that. kWarps warps of each CTA call this.
 template <class Config, int kWarps>
 OCTILE_DEVICE void zero_unused_rows(const GemmParams& params, const Tile& end, int warp) {
-  if (Config::kIsList || !uniform(end.leaves_rows_to_zero)) return;
+  if (Config::kIsList || Config::kHasOneTile || !uniform(end.leaves_rows_to_zero)) return;
   wait_for_previous_kernel();  // which a warp that had no tile may not have done
   const int warps = static_cast<int>(gridDim.x) * kWarps;
   const int own_number = static_cast<int>(warp * gridDim.x + blockIdx.x);

@@ -23,6 +23,7 @@ struct Config {
   static constexpr bool kSideBySide = kShape.side_by_side;
   static constexpr bool kHasShortScaleRuns = kShape.has_short_scale_runs;
   static constexpr bool kIsList = kShape.is_list;
+  static constexpr bool kHasOneTile = false;
   static constexpr bool kHasActivation = kShape.epilogue != EpilogueKind::kPlain;
   static constexpr int kParts = Epilogue::kParts;
   static constexpr bool kQuantizesTokens = kShape.quantizes_tokens;
@@ -80,7 +81,7 @@ struct Config {
 
   OCTILE_DEVICE static const Descriptors& descriptors(const GemmParams& params, const Tile& tile) {
     if constexpr (kIsList) {
-      return params.list[tile.group];
+      return params.list[greater(tile.group, 0)];
     } else {
       return params.descriptors;
     }
@@ -114,5 +115,27 @@ struct Config {
     return kSwapped ? tile.cols : tile.rows;
   }
 };
+
+/// For a single matrix, with a CTA for each tile. A CTA starts with cold caches, and fetching its
+/// instructions takes longer than running them. So a short product gains by doing without the
+/// scheduler, the ring of tiles and all else that it does not need.
+template <int kKernel>
+struct OneTileConfig : Config<kKernel> {
+  static constexpr bool kHasOneTile = true;
+  static constexpr bool kFeederCanStore = false;
+
+  OCTILE_DEVICE static Plan plan(const GemmParams& params) {
+    Plan plan = params.plan;
+    plan.output_buffer = OutputBuffer::kInStages;
+    return plan;
+  }
+};
+
+template <class Config>
+OCTILE_DEVICE Tiling tiling_of(const GemmParams& params) {
+  return {{Config::kTileRows, Config::kTileCols, Config::kRowUnit},
+          Config::plan(params).cluster,
+          Config::plan(params).band};
+}
 
 }  // namespace octile::detail

@@ -22,9 +22,10 @@ struct BoxHeights {
   int count;                // of them that are in use
   int group_step;           // 0 if all groups use one matrix, otherwise 1
 
-  [[nodiscard]] OCTILE_PORTABLE int lowest_covering(int rows) const {
+  /// `most` is how many can be in use.
+  [[nodiscard]] OCTILE_PORTABLE int lowest_covering(int rows, int most) const {
     int too_low = 0;
-    for (int box = 0; box < kCapacity - 1; ++box) too_low += box_rows[box] < rows ? 1 : 0;
+    for (int box = 0; box < most - 1; ++box) too_low += box_rows[box] < rows ? 1 : 0;
     return too_low;
   }
 };
@@ -59,6 +60,7 @@ struct ScaleSource {
 /// One problem's tensors, described for the kernel.
 struct Descriptors {
   static constexpr int kTokenBoxes = 8;
+  static constexpr int kKnownTokenBoxes = 3;  // where the host knows the rows
   static constexpr int kWeightBoxes = 2;
 
   CUtensorMap token_maps[kTokenBoxes];
@@ -125,16 +127,17 @@ struct PlainTokens {
 
 struct GemmParams {
   Descriptors descriptors;
-  const Descriptors* list;  // one for each group, in place of `descriptors`
-  Groups groups;
+  // What a CTA needs to start lies together, since each line of parameters costs it a cache miss.
   Plan plan;
   SharedLayout shared;
-  /// For routed groups it is a guess, which serves only to prefetch.
-  FirstRound first_round;
   PrefetchPace pace;
   // These may be read before the previous kernel has finished.
   bool constant_weights;
   bool constant_routing;
+  /// For routed groups it is a guess, which serves only to prefetch.
+  FirstRound first_round;
+  Groups groups;
+  const Descriptors* list;  // one for each group, in place of `descriptors`
   ActivationParams activation;
   FlatMaps flat_maps;
   PlainTokens plain_tokens;

@@ -5,6 +5,8 @@
 // opposite, which on the first lap lets them straight through.
 #pragma once
 
+#include <cuda/std/type_traits>
+
 #include "gemm/sm90/pipeline/config.cuh"
 #include "sm90/barrier.cuh"
 
@@ -100,42 +102,34 @@ class TileCursor {
   uint32_t position_ = 0;
 };
 
-/// Each math warp takes a share of the barriers. One warp's lanes would only take turns, at 50
-/// cycles for each.
+/// A TileCursor for a CTA whose place in the grid gives its only tile.
+class OnlyTile {
+ public:
+  OCTILE_DEVICE explicit OnlyTile(const Tile& tile) : tile_(tile) { tile_.is_last = true; }
+
+  [[nodiscard]] OCTILE_DEVICE const Tile& front() const { return tile_; }
+  [[nodiscard]] OCTILE_DEVICE const Tile& current() const { return tile_; }
+  [[nodiscard]] OCTILE_DEVICE static Tile second() { return {}; }
+  [[nodiscard]] OCTILE_DEVICE static int position() { return 0; }
+  OCTILE_DEVICE static void pop() {}
+  OCTILE_DEVICE static void pop_as_warp() {}
+
+ private:
+  Tile tile_;
+};
+
 template <class Config>
-OCTILE_DEVICE void init_barriers(const GemmParams& params, int warp) {
-  constexpr int kLoaders = Config::Loader::kArrivals + kScaleWarps;
-  const int stage_count = Config::shared(params).stages;
-  const int readers = Config::kMathWarps * Config::plan(params).cluster.sharers();
-  auto* stages = reinterpret_cast<typename Config::Stage*>(&header() + 1);
-  if (elect_one()) {
-    init(header().inbox_full[warp], 1);
-#pragma unroll 1
-    for (int slot = warp; slot < Header::kTileSlots; slot += Config::kMathWarps) {
-      init(header().tiles[slot].full, 1);
-      init(header().tiles[slot].empty, Config::kMathWarps + kLoaders);
-    }
-#pragma unroll 1
-    for (int stage = warp; stage < stage_count; stage += Config::kMathWarps) {
-      init(stages[stage].full, kLoaders);
-      init(stages[stage].empty, readers);
-    }
-    if (Config::kFeederCanStore && warp == 1) init(header().output_slots_empty, 1);
-    // Without routing, the feeder is writing the first tile, and `publish_header` covers that.
-    if (warp == 0 && !Config::groups(params).is_routed()) arrive(header().tiles[0].full);
-    fence_barrier_inits();
+OCTILE_DEVICE auto tiles_of(const GemmParams& params) {
+  if constexpr (Config::kHasOneTile) {
+    const Place place{static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y),
+                      static_cast<int>(blockIdx.z)};
+    return OnlyTile(params.first_round.tile_at(tiling_of<Config>(params), 0, place));
+  } else {
+    return TileCursor();
   }
-  __syncwarp();
 }
 
-/// Every warp calls this once, in the same place, before it uses what another warp has set up.
-OCTILE_DEVICE void publish_header() {
-  if (is_in_cluster()) cluster_arrive();
-  __syncthreads();
-}
-/// And this, before it signals another CTA or exits.
-OCTILE_DEVICE void wait_for_cluster_headers() {
-  if (is_in_cluster()) cluster_wait();
-}
+template <class Config>
+using Tiles = cuda::std::conditional_t<Config::kHasOneTile, OnlyTile, TileCursor>;
 
 }  // namespace octile::detail

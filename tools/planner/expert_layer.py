@@ -10,8 +10,7 @@ from octile._measure.shape import Shape
 class ExpertLayer:
     """The shape is (experts, tokens, intermediate, hidden). Tokens choose experts at random."""
 
-    def __init__(self, shape: Shape, device: torch.device, batch_invariant: bool) -> None:
-        self.batch_invariant = batch_invariant
+    def __init__(self, shape: Shape, device: torch.device) -> None:
         torch.manual_seed(0)
         _, experts, tokens, width, hidden = shape
         self.x = torch.randn((tokens, hidden), device=device, dtype=torch.bfloat16)
@@ -35,5 +34,4 @@ class ExpertLayer:
             self.weights,
             gate=workloads.SWIGLU,
             out=self.out,
-            batch_invariant=self.batch_invariant,
         )
