@@ -4,11 +4,11 @@
 
 #include "check/checker.h"
 #include "ffi/containers.h"
-#include "gemm/plan/candidates.h"
 #include "gemm/plan/describe.h"
 #include "gemm/plan/features.h"
 #include "gemm/plan/fields.h"
 #include "gemm/plan/legality.h"
+#include "gemm/plan/search.h"
 #include "gemm/select_plan.h"
 
 namespace octile::detail {

@@ -4,10 +4,10 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "gemm/plan/candidates.h"
 #include "gemm/plan/describe.h"
 #include "gemm/plan/fields.h"
 #include "gemm/plan/legality.h"
+#include "gemm/plan/search.h"
 #include "gemm/tuning/tuning.h"
 #include "runtime/bounded_cache.h"
 
@@ -38,7 +38,7 @@ SelectedPlan plan_afresh(const PlanRequest& request) {
     log_plan(request, tuned->plan, tuned->specialized != nullptr ? "specialized" : "tuned");
     return *tuned;
   }
-  const Plan plan = candidate_plans(request).front().plan;
+  const Plan plan = choose_plan(request);
   log_plan(request, plan, "estimated");
   return {plan};
 }

@@ -99,7 +99,7 @@ OCTILE_DEVICE void sync_first_threads() {
 /// A barrier for all `kThreads` threads of the CTA, which its warps may reach in different places.
 template <int kThreads>
 OCTILE_DEVICE void sync_roles() {
-  asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory");
+  asm volatile("barrier.sync 2, %0;" ::"n"(kThreads) : "memory");
 }
 
 /// The reverse of `store_matrices`.

@@ -14,6 +14,7 @@ add_executable(
   bounded_cache_test.cpp
   dependent_launch_test.cpp
   flat_groups_test.cpp
+  fused_test.cpp
   gemm_test.cpp
   gpu_test.cpp
   grouped_test.cpp

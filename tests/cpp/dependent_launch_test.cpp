@@ -72,6 +72,55 @@ TEST_P(DependentLaunch, DenseUsesNewValues) {
   }
 }
 
+// One row is quantized in the product, and more in a kernel that the product follows closely.
+TEST_P(DependentLaunch, UnquantizedRowsMeetNewWeights) {
+  for (const int m : {1, 300}) {
+    const Tensor x = integers(DType::kBFloat16, {m, 1024});
+    const Tensor new_x = integers(DType::kBFloat16, {m, 1024});
+    const ScaledTensor b = weights({256, 1024});
+    const ScaledTensor new_b = weights({256, 1024});
+    const Tensor out = poisoned(DType::kFloat32, {m, 256});
+    GemmOptions options = with_scratch(gemm_scratch_bytes({x.view()}, b.operand(), out.view()));
+    options.stream = stream();
+    options.a_power_of_two = true;
+    const std::array copies{copy_of(new_x, x), copy_of(new_b.data, b.data),
+                            copy_of(new_b.scales, b.scales)};
+
+    gemm({x.view()}, b.operand(), out.view(), options);
+    ASSERT_EQ(copy_late(copies, stream()), cudaSuccess);
+    gemm({x.view()}, b.operand(), out.view(), options);
+    EXPECT_TRUE(out.holds(product(new_x.read(), new_b.read()))) << "M " << m;
+  }
+}
+
+// The norm lets the product start before the kernel in front of the norm has ended.
+TEST_P(DependentLaunch, AProductBehindANormUsesNewValues) {
+  const Tensor x = integers(DType::kBFloat16, {4, 1024});
+  const Tensor gains = integers(DType::kBFloat16, {1024});
+  const ScaledTensor b = weights({256, 1024});
+  const ScaledTensor normed(device(), {4, 1024}, 1);
+  const Tensor out = poisoned(DType::kFloat32, {4, 256});
+  const auto run = [&] {
+    FusedOptions norm_options;
+    GemmOptions options;
+    norm_options.stream = options.stream = stream();
+    rms_norm_quantize(x.view(), gains.view(), 1e-6F, normed.operand(), norm_options);
+    gemm(normed.operand(), b.operand(), out.view(), options);
+    return out.read();
+  };
+  const Table before = run();
+
+  const Tensor new_x = integers(DType::kBFloat16, {4, 1024});
+  const Tensor new_gains = integers(DType::kBFloat16, {1024});
+  const ScaledTensor new_b = weights({256, 1024});
+  const std::array copies{copy_of(new_x, x), copy_of(new_gains, gains), copy_of(new_b.data, b.data),
+                          copy_of(new_b.scales, b.scales)};
+  ASSERT_EQ(copy_late(copies, stream()), cudaSuccess);
+  const Table overlapped = run();
+  EXPECT_NE(overlapped.values, before.values);
+  EXPECT_EQ(overlapped.values, run().values);
+}
+
 TEST_P(DependentLaunch, CountsUseNewValues) {
   for (const bool constant_weights : {false, true}) {
     SCOPED_TRACE(testing::Message() << "constant weights " << constant_weights);

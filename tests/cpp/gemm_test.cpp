@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <functional>
+
 #include "gemm/select_plan.h"
 #include "support/device_test.h"
 #include "support/throws.h"
@@ -52,6 +55,33 @@ TEST_P(Gemm, AddsBiasThenScalesThenAccumulates) {
   options.accumulate = true;
   gemm(a.operand(), b.operand(), out.view(), options);
   EXPECT_TRUE(out.holds(expected));
+}
+
+TEST_P(Gemm, AddsAResidual) {
+  const ScaledTensor a = tokens({33, 256});
+  const ScaledTensor b = weights({136, 256});
+  const Tensor residual = integers(DType::kFloat16, {33, 136});
+  const Tensor out = poisoned(DType::kBFloat16, {33, 136});
+  Table expected = product(a.read(), b.read());
+  std::ranges::transform(expected.values, residual.read().values, expected.values.begin(),
+                         std::plus{});
+
+  GemmOptions options;
+  options.residual = residual.view();
+  gemm(a.operand(), b.operand(), out.view(), options);
+  EXPECT_TRUE(out.holds(expected));
+}
+
+TEST_P(Gemm, QuantizesRowsThatComeWithoutScales) {
+  for (const int m : {1, 70}) {
+    const Tensor x = integers(DType::kBFloat16, {m, 384});
+    const ScaledTensor b = weights({200, 384});
+    const Tensor out = poisoned(DType::kFloat32, {m, 200});
+    GemmOptions options = with_scratch(gemm_scratch_bytes({x.view()}, b.operand(), out.view()));
+    options.a_power_of_two = true;  // which keeps small integers exact
+    gemm({x.view()}, b.operand(), out.view(), options);
+    EXPECT_TRUE(out.holds(product(x.read(), b.read()))) << "M " << m;
+  }
 }
 
 TEST_P(Gemm, MultipliesBatches) {

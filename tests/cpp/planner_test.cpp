@@ -1,5 +1,5 @@
 // What must hold of every plan, whichever one the cost model prefers.
-#include "gemm/plan/candidates.h"
+#include "gemm/plan/search.h"
 
 #include <gtest/gtest.h>
 

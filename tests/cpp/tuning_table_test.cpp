@@ -2,8 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include "gemm/plan/candidates.h"
 #include "gemm/plan/legality.h"
+#include "gemm/plan/search.h"
 #include "octile/error.h"
 #include "support/random.h"
 

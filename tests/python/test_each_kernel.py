@@ -12,6 +12,7 @@ from cases.families import (
     gemm_cases,
     other_case,
 )
+from octile._runtime import planner
 
 pytestmark = pytest.mark.sanitizer
 
@@ -33,3 +34,10 @@ def test_gemm_kernel_on_flat_groups(back_end, kernel):
 @pytest.mark.parametrize("family", OTHER_FAMILIES)
 def test_other_kernel(back_end, family):
     run_apart(other_case(PlainDraw(0), family), back_end)
+
+
+def test_families_reach_the_kernels_that_they_are_for(gpu_back_end):
+    run_apart(other_case(PlainDraw(0), "unquantized"), gpu_back_end)
+    assert planner.kernels()[planner.last_plan().kernel].layout == "quantizing"
+    run_apart(other_case(PlainDraw(0), "split_batches"), gpu_back_end)
+    assert planner.last_plan().k_splits > 1

@@ -31,7 +31,7 @@ def assert_as_if_quantized_first(x, w, **rule):
 
 @pytest.mark.parametrize("dtype", PLAIN_DTYPES)
 @pytest.mark.parametrize("m", [1, 2, 3, 8, 16, 17, 200])
-@pytest.mark.parametrize(("n", "k"), [(200, 0), (7, 100), (136, 1368), (576, 7168)])
+@pytest.mark.parametrize(("n", "k"), [(200, 0), (7, 100), (72, 256), (136, 1368), (576, 7168)])
 def test_unquantized_rows_give_the_bits_of_quantized_ones(device, dtype, m, n, k):
     assert_as_if_quantized_first(torch.randn(m, k).to(dtype), weights(n, k))
 
@@ -44,8 +44,9 @@ def test_unquantized_rows_under_every_split(device, m):
             assert_as_if_quantized_first(x, w)
 
 
-def test_a_row_is_quantized_in_the_product_itself(gpu):
-    octile.gemm(torch.randn(1, 2048).bfloat16(), weights(2048, 2048))
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 2048, 2048), (4, 64, 512), (16, 7, 128)])
+def test_few_rows_are_quantized_in_the_product_itself(gpu, m, n, k):
+    octile.gemm(torch.randn(m, k).bfloat16(), weights(n, k))
     assert planner.kernels()[planner.last_plan().kernel].layout == "quantizing"
 
 

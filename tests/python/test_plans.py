@@ -44,11 +44,10 @@ def plans_of(kernel, run):
     return plans
 
 
-@pytest.mark.parametrize("kernel", DENSE_KERNELS)
-def test_every_cluster_shape(device, kernel):
+def check_every_cluster_shape(kernel, *batches):
     """Three ragged tiles each way, so that a cluster hangs over both edges."""
     _, rows, cols, *_ = planner.kernels()[kernel]
-    a, b = per_row(2 * rows + 5, 1040), weights_for(kernel, 2 * cols + 24, 1040)
+    a, b = per_row(*batches, 2 * rows + 5, 1040), weights_for(kernel, *batches, 2 * cols + 24, 1040)
     expected = product(a, b)
     plans = plans_of(kernel, lambda: octile.gemm(a, b))
     assert {(1, 1), (2, 1), (1, 2), (2, 2)} <= {
@@ -59,6 +58,36 @@ def test_every_cluster_shape(device, kernel):
         with planner.forced(plan):
             octile.gemm(a, b, out=output.out, constant_weights=plan.k_splits % 2 == 0)
         output.check(expected, repr(plan))
+
+
+@pytest.mark.parametrize("kernel", DENSE_KERNELS)
+def test_every_cluster_shape(device, kernel):
+    check_every_cluster_shape(kernel)
+
+
+@pytest.mark.parametrize("kernel", DENSE_KERNELS)
+def test_every_cluster_shape_on_batches(gpu, kernel):
+    """A single matrix would take the kernel's one-tile form, if it has one."""
+    check_every_cluster_shape(kernel, 2)
+
+
+@pytest.mark.parametrize("kernel", DENSE_KERNELS)
+def test_every_epilogue_with_a_cta_to_a_tile(gpu, kernel):
+    _, rows, cols, *_ = planner.kernels()[kernel]
+    m, n = rows + 37, 2 * cols + 16
+    a, b = per_row(m, 512), weights_for(kernel, n, 512)
+    bias, old = integers(n, dtype=torch.float16), integers(m, n, dtype=torch.float32)
+    exact = product(a, b)
+    fused = {"bias": bias, "out_scale": 0.25, "accumulate": True}
+    epilogues = [({}, exact), (fused, (exact + bias) / 4 + old), ({"residual": old}, exact + old)]
+    plans = itertools.cycle(plans_of(kernel, lambda: octile.gemm(a, b)))
+    for dtype, (options, expected) in itertools.product(OUTPUT_DTYPES, epilogues):
+        plan, output = next(plans), Guarded(m, n, dtype=dtype)
+        assert plan.output_buffer == planner.IN_STAGES
+        output.out.copy_(old)
+        with planner.forced(plan):
+            octile.gemm(a, b, out=output.out, **options)
+        output.check(expected, f"{plan!r} {dtype} {list(options)}")
 
 
 @pytest.mark.parametrize("kernel", DENSE_KERNELS)

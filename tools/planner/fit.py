@@ -12,7 +12,7 @@ from octile._runtime import planner
 from tools.planner import record
 
 _WEIGHTS = Path(__file__).parents[2] / "src" / "gemm" / "plan" / "correction_weights.inc"
-_WIDTHS = 96, 32
+_WIDTHS = 64, 16
 # Added to all of a product's plans alike, so that the network cannot learn products by heart.
 _NOISE = 0.025
 _STEPS = 45_000

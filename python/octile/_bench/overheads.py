@@ -47,8 +47,9 @@ def _host_times(device: torch.device) -> Iterator[str]:
 
     small = product(16, 256, 512)
     yield f"first call in the process: {_host_us(small) / 1e3:.1f} ms"
-    slowest = max(_host_us(product(m, n, 2048)) for m in (3, 70, 500, 3000) for n in (640, 4096))
-    yield f"first call on a new shape, slowest of 8: {slowest / 1e3:.2f} ms"
+    firsts = [_host_us(product(m, n, 2048)) for m in (3, 70, 500, 3000) for n in (640, 2048, 4096)]
+    usual, slowest = statistics.median(firsts), max(firsts)
+    yield f"first call on a new shape: {usual:.0f} us, and at most {slowest:.0f} us"
     yield f"host time of an eager call: {_eager_us(small):.1f} us"
     for shape in _LAYER_SHAPES:
         if call := peers.deep_gemm_call(deep_gemm, workloads.build(parse_shape(shape), device)):

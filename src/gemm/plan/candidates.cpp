@@ -2,25 +2,27 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
+#include <utility>
 
-#include "gemm/plan/correction.h"
+#include "gemm/plan/cost_model.h"
 #include "gemm/plan/legality.h"
 
 namespace octile::detail {
 namespace {
 
 constexpr std::array kSharingClusters =
-    std::to_array<ClusterShape>({{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}});
+    std::to_array<ClusterShape>({{2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}});
 
 constexpr std::array kOutputBuffers{OutputBuffer::kOneSlot, OutputBuffer::kWholeTile,
                                     OutputBuffer::kInStages, OutputBuffer::kForFeeder};
 
-int choose_clusters(const Plan& plan, const PlanRequest& request, int capacity) {
-  if (!knows_most_jobs(request)) return capacity;
-  const int jobs = most_jobs(plan, request);
-  if (request.has_few_rows) return std::min(jobs, capacity);
+/// `jobs` is the most that there can be, if that is known.
+int choose_clusters(std::optional<int> jobs, const PlanRequest& request, int capacity) {
+  if (!jobs) return capacity;
+  if (request.has_few_rows || *jobs <= capacity) return std::min(*jobs, capacity);
   // The fewest clusters that finish in as few rounds.
-  return ceil_div(jobs, ceil_div(jobs, capacity));
+  return ceil_div(*jobs, ceil_div(*jobs, capacity));
 }
 
 /// Gives the plan the stages that fit in one of an SM's `shares`, which may be too few.
@@ -97,10 +99,10 @@ int choose_handover(const Plan& plan, const PlanRequest& request) {
   return leaves_room(plan, request) && is_long && has_one_round(plan, request) ? 8 : 6;
 }
 
-bool is_worth_trying(OutputBuffer buffer, const Plan& plan, const PlanRequest& request) {
+/// Whether the buffer is worth trying for CTAs that have several tiles.
+bool suits_rounds(OutputBuffer buffer, const Plan& plan, const PlanRequest& request) {
   // Over fewer K blocks than this, the feeder may not keep up with both of its tasks.
   constexpr int kFeederBlocks = 8;
-  if (has_one_round(plan, request)) return buffer == OutputBuffer::kInStages;
   const bool suits_feeder = plan.shape().feeder_can_store() && request.output_bytes <= 2;
   switch (buffer) {
     case OutputBuffer::kOneSlot: return true;
@@ -128,77 +130,72 @@ bool invites_crowding(const Plan& plan, const PlanRequest& request) {
   return rounds > 1 && rounds * request.k_blocks > kMostBlocks;
 }
 
-struct EstimatedPlan {
-  Plan plan;
-  Estimate estimate;
-};
-
-void add_candidates(std::vector<EstimatedPlan>& plans, const PlanRequest& request, int kernel,
+void add_candidates(std::vector<Plan>& plans, const PlanRequest& request, int kernel,
                     ClusterShape cluster) {
   const auto first = std::ssize(plans);
+  Plan plan{.kernel = kernel, .cluster = cluster, .clusters = 0};
+  const auto jobs =
+      knows_most_jobs(request) ? std::optional(most_jobs(plan, request)) : std::nullopt;
   // An SM is divided into `shares`. Taking only some leaves room for the next kernel to start.
   for (int shares = 1; shares <= kKernels[kernel].ctas_per_sm; ++shares) {
-    for (const int taken : {shares, shares / 2}) {
+    for (const int taken : {shares / 2, shares}) {
       const int capacity = cluster_capacity(request, cluster.size(), taken);
-      if (capacity == 0) continue;
-      Plan plan{.kernel = kernel, .cluster = cluster};
-      plan.clusters = choose_clusters(plan, request, capacity);
-      tune_memory_traffic(plan, request);
+      const bool is_one_round = jobs && *jobs <= capacity;
+      if (capacity == 0 || (cluster.k_splits > 1 && !is_one_round)) continue;
+      const int clusters = choose_clusters(jobs, request, capacity);
+      if (std::exchange(plan.clusters, clusters) != clusters) tune_memory_traffic(plan, request);
       for (const OutputBuffer buffer : kOutputBuffers) {
-        if (!is_worth_trying(buffer, plan, request)) continue;
+        if (is_one_round ? buffer != OutputBuffer::kInStages : !suits_rounds(buffer, plan, request))
+          continue;
         plan.output_buffer = buffer;
         fill_with_stages(plan, request, shares);
         if (shares > 1 && (is_starved(plan, request) || invites_crowding(plan, request))) continue;
         plan.handover_blocks = choose_handover(plan, request);
-        const auto is_same = [&](const EstimatedPlan& other) { return other.plan == plan; };
-        if (is_legal(plan, request) && std::none_of(plans.begin() + first, plans.end(), is_same)) {
-          plans.push_back({plan, Estimate(plan, request)});
+        if (std::find(plans.begin() + first, plans.end(), plan) == plans.end() &&
+            is_legal(plan, request)) {
+          plans.push_back(plan);
         }
       }
+      if (is_one_round) break;  // more of the SM would give the same plan
     }
   }
 }
 
-/// Corrects only the plans that the rough model puts near the front. That saves time, and bounds
-/// the harm that the correction can do on a product unlike any that it was fitted to.
-std::vector<Candidate> ranked(const std::vector<EstimatedPlan>& plans, const PlanRequest& request) {
-  constexpr double kNearness = 1.3;
-  double least_us = HUGE_VAL;
-  for (const auto& [plan, estimate] : plans) least_us = std::min(least_us, estimate.total_us);
-  std::vector<Candidate> candidates;
-  candidates.reserve(plans.size());
-  for (const auto& [plan, estimate] : plans) {
-    const bool is_near = estimate.total_us <= kNearness * least_us;
-    const double factor =
-        is_near ? correction(features_of(plan, request, estimate)) : kGreatestCorrection;
-    candidates.push_back({plan, estimate.total_us * factor});
-  }
-  std::ranges::stable_sort(candidates, {}, &Candidate::estimated_us);
-  return candidates;
+/// How many ways K can be split while all tiles still run at once.
+int most_splits(int kernel, const PlanRequest& request) {
+  const KernelShape& shape = kKernels[kernel];
+  if (!shape.can_split_k() || !knows_most_jobs(request) || request.batch_invariant) return 1;
+  const int tiles = std::max(1, most_jobs({.kernel = kernel}, request));
+  const int room = request.hardware.sms * shape.ctas_per_sm / tiles;
+  return std::clamp(std::min(room, request.k_blocks), 1, kMaxClusterSize);
 }
 
 }  // namespace
 
-std::vector<Candidate> candidate_plans(const PlanRequest& request) {
-  std::vector<EstimatedPlan> plans;
+std::vector<Plan> unshared_plans(const PlanRequest& request) {
+  std::vector<Plan> plans;
+  plans.reserve(4 * kPlainKernels.size());
   for (int kernel = 0; kernel < kKernelCount; ++kernel) {
     if (!kernel_serves(kKernels[kernel], request)) continue;
-    const TileShape tile = kKernels[kernel].tile();
-    const bool can_split =
-        kKernels[kernel].can_split_k() && knows_most_jobs(request) && !request.batch_invariant;
-    for (ClusterShape cluster : kSharingClusters) {
-      // More than half of a cluster must have work.
-      if (request.rows <= cluster.rows / 2 * tile.rows) continue;
-      if (request.cols <= cluster.cols / 2 * tile.cols) continue;
-      if (!divides_operands(cluster, tile)) continue;
-      const int most_splits =
-          can_split ? std::clamp(request.k_blocks, 1, kMaxClusterSize / cluster.sharers()) : 1;
-      for (; cluster.k_splits <= most_splits; ++cluster.k_splits) {
-        add_candidates(plans, request, kernel, cluster);
-      }
+    for (int splits = 1, most = most_splits(kernel, request); splits <= most; ++splits) {
+      add_candidates(plans, request, kernel, {.k_splits = splits});
     }
   }
-  return ranked(plans, request);
+  return plans;
+}
+
+std::vector<Plan> sharing_plans(const PlanRequest& request, int kernel, int k_splits) {
+  const TileShape tile = kKernels[kernel].tile();
+  std::vector<Plan> plans;
+  for (ClusterShape cluster : kSharingClusters) {
+    cluster.k_splits = k_splits;
+    const bool is_mostly_busy =
+        request.rows > cluster.rows / 2 * tile.rows && request.cols > cluster.cols / 2 * tile.cols;
+    if (is_mostly_busy && cluster.size() <= kMaxClusterSize && divides_operands(cluster, tile)) {
+      add_candidates(plans, request, kernel, cluster);
+    }
+  }
+  return plans;
 }
 
 }  // namespace octile::detail

@@ -1,4 +1,4 @@
-// Lists the plans that are worth considering for a request, and ranks them.
+// Lists the plans that are worth considering for a request. All are legal.
 #pragma once
 
 #include <vector>
@@ -7,12 +7,10 @@
 
 namespace octile::detail {
 
-struct Candidate {
-  Plan plan;
-  double estimated_us;
-};
+/// Those in which each CTA loads its own operands. There is at least one.
+std::vector<Plan> unshared_plans(const PlanRequest& request);
 
-/// Fastest first, by their estimates. All are legal, and there is at least one.
-std::vector<Candidate> candidate_plans(const PlanRequest& request);
+/// Those with this kernel and split in which a cluster's CTAs share their loads.
+std::vector<Plan> sharing_plans(const PlanRequest& request, int kernel, int k_splits);
 
 }  // namespace octile::detail

@@ -1,7 +1,8 @@
 #include "gemm/plan/features.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "gemm/plan/legality.h"
 
 namespace octile::detail {
 namespace {
@@ -56,7 +57,6 @@ Features features_of(const Plan& plan, const PlanRequest& request, const Estimat
       {"weights_in_flight", saturated(in_flight_mb, 4)},
       {"k_blocks", saturated(grid.k_blocks, 12)},
       {"unshared_loads", unshared_loads(plan, work, job_cols)},
-      {"prefetched_share", std::min(1.0, plan.prefetch_blocks / grid.k_blocks)},
 
       // How it fills the GPU.
       {"inverse_rounds", 1 / rounds},
@@ -84,8 +84,8 @@ Features features_of(const Plan& plan, const PlanRequest& request, const Estimat
       {"uneven_tiles", work.uneven},
 
       // The plan.
-      {"cluster_rows", std::log2(cluster.rows) / 2},
-      {"cluster_cols", std::log2(cluster.cols) / 2},
+      {"cluster_rows", (cluster.rows >> 1) / 2.0},
+      {"cluster_cols", (cluster.cols >> 1) / 2.0},
       {"multicasts", cluster.sharers() > 1},
       {"k_splits", 1 - 1.0 / cluster.k_splits},
       {"has_large_cluster", cluster.size() > 2},
@@ -99,6 +99,7 @@ Features features_of(const Plan& plan, const PlanRequest& request, const Estimat
 
       // The kernel.
       {"is_swapped", shape.swapped()},
+      {"has_one_tile_form", request.is_single_matrix() && takes_one_tile_form(plan)},
       {"is_per_row", shape.layout == Layout::kPerRow},
       {"is_outer", shape.layout == Layout::kOuter},
       {"is_side_by_side", shape.side_by_side},

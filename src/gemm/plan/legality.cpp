@@ -91,4 +91,8 @@ bool has_one_round(const Plan& plan, const PlanRequest& request) {
   return knows_most_jobs(request) && plan.clusters >= most_jobs(plan, request);
 }
 
+bool takes_one_tile_form(const Plan& plan) {
+  return plan.shape().has_one_tile_form() && plan.output_buffer == OutputBuffer::kInStages;
+}
+
 }  // namespace octile::detail

@@ -21,5 +21,7 @@ bool knows_most_jobs(const PlanRequest& request);
 int most_jobs(const Plan& plan, const PlanRequest& request);
 /// Whether it is certain that no CTA gets a second tile.
 bool has_one_round(const Plan& plan, const PlanRequest& request);
+/// Whether a single matrix runs on the kernel's OneTileConfig.
+bool takes_one_tile_form(const Plan& plan);
 
 }  // namespace octile::detail

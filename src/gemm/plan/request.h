@@ -45,6 +45,9 @@ struct PlanRequest {
   [[nodiscard]] int64_t weight_bytes() const {
     return int64_t{groups} * weight_rows() * k_blocks * kStageRowBytes;
   }
+  [[nodiscard]] bool is_single_matrix() const {
+    return grouping == Grouping::kUniform && groups == 1;
+  }
   [[nodiscard]] bool has_unequal_rows() const {
     return grouping == Grouping::kOffsets || grouping == Grouping::kCounts ||
            grouping == Grouping::kRuns;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "gemm/plan/cost_model.h"
+#include "gemm/plan/legality.h"
 #include "gemm/sm90/descriptors.h"
 #include "gemm/sm90/kernels.h"
 #include "gemm/sm90/setup/flat_maps.h"
@@ -51,10 +52,7 @@ PrefetchPace prefetch_pace(const PlanRequest& request, const Plan& plan) {
 /// The grid of a OneTileConfig, if the product suits that.
 std::optional<Grid> grid_of_tiles(const Groups& groups, const Plan& plan) {
   constexpr int kMostCtasAlongY = 65535;
-  if (!plan.shape().has_one_tile_form() || groups.is_routed() || groups.count != 1 ||
-      plan.output_buffer != OutputBuffer::kInStages) {
-    return std::nullopt;
-  }
+  if (groups.is_routed() || groups.count != 1 || !takes_one_tile_form(plan)) return std::nullopt;
   const auto [rows, cols, k_splits] = plan.cluster;
   const int tile_cols = plan.tiling().job_cols(groups.extent) * cols;
   if (tile_cols > kMostCtasAlongY) return std::nullopt;

@@ -101,7 +101,8 @@ _SIZES = [3, 0, 70, 130, 1]
 # The kernels around the GEMM, and the ways in which it reads groups: a builder and its sizes.
 _OTHERS = {
     "batched": (products.batched, 3, 70, 136, 256),
-    "unquantized": (partial(products.dense_with, unquantized=True), 3, 200, 1160),
+    "split_batches": (products.batched, 2, 5, 136, 4096),
+    "unquantized": (partial(products.dense_with, unquantized=True), 2, 200, 904),
     "residual": (partial(products.dense_with, residual=True), 300, 264, 256),
     "offsets": (products.grouped, "offsets", _SIZES * 8, 136, 256),
     "counts": (products.grouped, "counts", _SIZES, 136, 256),

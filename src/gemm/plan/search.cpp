@@ -1,0 +1,83 @@
+#include "gemm/plan/search.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "gemm/plan/candidates.h"
+#include "gemm/plan/correction.h"
+
+namespace octile::detail {
+namespace {
+
+/// Only plans that the rough model puts this near the front can win. That bounds the harm that the
+/// correction can do on a product unlike any that it was fitted to.
+constexpr double kNearness = 1.3;
+/// How many unshared plans are corrected, and how many of those are then tried with sharing.
+constexpr size_t kShortlist = 24;
+constexpr size_t kLeaders = 3;
+
+std::vector<Candidate> roughly_timed(const std::vector<Plan>& plans, const PlanRequest& request) {
+  std::vector<Candidate> candidates;
+  candidates.reserve(plans.size());
+  for (const Plan& plan : plans) candidates.push_back({plan, Estimate(plan, request).total_us});
+  return candidates;
+}
+
+double corrected_us(const Plan& plan, const PlanRequest& request, double limit_us) {
+  const Estimate estimate(plan, request);
+  const bool is_near = estimate.total_us <= limit_us;
+  return estimate.total_us *
+         (is_near ? correction(features_of(plan, request, estimate)) : kGreatestCorrection);
+}
+
+void keep_fastest(std::vector<Candidate>& candidates, size_t count) {
+  std::ranges::stable_sort(candidates, {}, &Candidate::estimated_us);
+  candidates.resize(std::min(count, candidates.size()));
+}
+
+/// The first few of the kernels and splits among these.
+std::vector<Candidate> leaders_of(const std::vector<Candidate>& ranked, size_t count) {
+  std::vector<Candidate> leaders;
+  for (const Candidate& candidate : ranked) {
+    const auto is_alike = [&](const Candidate& other) {
+      return other.plan.kernel == candidate.plan.kernel &&
+             other.plan.cluster == candidate.plan.cluster;
+    };
+    if (leaders.size() < count && std::ranges::none_of(leaders, is_alike))
+      leaders.push_back(candidate);
+  }
+  return leaders;
+}
+
+/// Corrects the `shortlist` best unshared plans, and then lets the `leaders` best share their
+/// loads. Sharing seldom changes a time by enough to bring up a kernel from further behind.
+std::vector<Candidate> search(const PlanRequest& request, size_t shortlist, size_t leaders) {
+  std::vector<Candidate> candidates = roughly_timed(unshared_plans(request), request);
+  keep_fastest(candidates, shortlist);
+  const double limit_us = kNearness * candidates.front().estimated_us;
+  for (auto& [plan, us] : candidates) us = corrected_us(plan, request, limit_us);
+  keep_fastest(candidates, shortlist);
+  for (const auto& [leader, us] : leaders_of(candidates, leaders)) {
+    for (const Plan& plan : sharing_plans(request, leader.kernel, leader.cluster.k_splits)) {
+      candidates.push_back({plan, corrected_us(plan, request, limit_us)});
+    }
+  }
+  return candidates;
+}
+
+}  // namespace
+
+Plan choose_plan(const PlanRequest& request) {
+  return std::ranges::min(search(request, kShortlist, kLeaders), {}, &Candidate::estimated_us).plan;
+}
+
+std::vector<Candidate> candidate_plans(const PlanRequest& request) {
+  const Plan choice = choose_plan(request);
+  std::vector<Candidate> candidates = search(request, SIZE_MAX, SIZE_MAX);
+  std::ranges::stable_sort(candidates, {}, [&](const Candidate& candidate) {
+    return candidate.plan == choice ? 0 : candidate.estimated_us;
+  });
+  return candidates;
+}
+
+}  // namespace octile::detail
