@@ -9,6 +9,7 @@
 #include "gemm/plan/quantizing.h"
 #include "gemm/select_plan.h"
 #include "gemm/sm90/launch.h"
+#include "octile/quantize.h"
 #include "quantize/quantization.h"
 
 namespace octile {
@@ -74,19 +75,68 @@ void quantize_and_run(Product product, Scratch scratch, const ExecutionOptions& 
   launch(gpu, product, request, selected, scratch, behind_quantizer);
 }
 
+size_t quantized_tokens_bytes(Product& product) {
+  Scratch sizer;
+  quantize_tokens_into(product, sizer);
+  return sizer.used();
+}
+
+/// Calls `run` with scratch that has room for the quantized tokens. A CPU's caller brings none.
+void with_room_for_tokens(Product product, const Scratch& scratch, auto run) {
+  if (product.device.is_cuda()) return run(scratch);
+  std::vector<std::byte> memory(quantized_tokens_bytes(product));
+  run(Scratch(memory.data()));
+}
+
+/// For sizing and placing a copy of the tokens.
+Product as_one_matrix(const DenseProduct& dense) {
+  Product whole = dense.first;
+  whole.problem.m *= static_cast<int>(std::exchange(whole.groups.count, 1) * dense.count());
+  return whole;
+}
+
+/// A matrix's rows, divided up as those of `like` are.
+TensorView with_leading_shape(const Matrix& matrix, int64_t cols, TensorView like) {
+  like.data = matrix.data;
+  like.dtype = matrix.dtype;
+  like.shape[like.rank - 1] = cols;
+  like.strides[like.rank - 1] = 1;
+  int64_t stride = matrix.row_stride;
+  for (int axis = like.rank - 2; axis >= 0; --axis) {
+    like.strides[axis] = std::exchange(stride, stride * like.size(axis));
+  }
+  return like;
+}
+
+/// `quantize` would gather the rows into one matrix, whose plan may sum in another order than the
+/// plan for their pieces.
+void gather_and_run(const DenseProduct& dense, TokenTensors tensors, Scratch scratch,
+                    const ExecutionOptions& options) {
+  DenseProduct gathered{as_one_matrix(dense)};
+  const Quantization job = quantize_tokens_into(gathered.first, scratch);
+  const int k = gathered.first.problem.k;
+  const TensorView rows =
+      std::exchange(tensors.a, with_leading_shape(job.direct.data, k, tensors.a));
+  const TensorView scales =
+      with_leading_shape(job.direct.scales.values, ceil_div(k, kBlock), tensors.a);
+  quantize(rows, {tensors.a, scales}, {options, job.rule.amax_floor, job.rule.power_of_two});
+  gathered.merge_axes(tensors, scales, /*keep_rows=*/false);
+  for (int64_t i = 0; i < gathered.count(); ++i) run_quantized(gathered[i], scratch, options);
+}
+
 }  // namespace
 
 size_t scratch_bytes(const Product& product) {
   if (!product.device.is_cuda() || product.is_empty()) return 0;
   if (!product.token_rule) return setup_bytes(product);
   Product quantized = product;
-  Scratch sizer;
-  quantize_tokens_into(quantized, sizer);
-  return sizer.used() + setup_bytes(quantized);
+  const size_t token_bytes = quantized_tokens_bytes(quantized);
+  return token_bytes + setup_bytes(quantized);
 }
 
 size_t scratch_bytes(const DenseProduct& dense) {
   if (!dense.axes) return scratch_bytes(dense.first);
+  if (dense.scattered) return scratch_bytes(as_one_matrix(dense));
   size_t most = 0;
   for (int64_t i = 0; i < dense.count(); ++i) most = std::max(most, scratch_bytes(dense[i]));
   return most;
@@ -95,16 +145,17 @@ size_t scratch_bytes(const DenseProduct& dense) {
 void run(const Product& product, const Scratch& scratch, const ExecutionOptions& options) {
   if (product.is_empty()) return;
   if (!product.token_rule) return run_quantized(product, scratch, options);
-  if (product.device.is_cuda()) return quantize_and_run(product, scratch, options);
-  Product quantized = product;
-  Scratch sizer;
-  quantize_tokens_into(quantized, sizer);
-  std::vector<std::byte> memory(sizer.used());
-  quantize_and_run(product, Scratch(memory.data()), options);
+  with_room_for_tokens(product, scratch,
+                       [&](const Scratch& room) { quantize_and_run(product, room, options); });
 }
 
 void run(const DenseProduct& dense, const Scratch& scratch, const ExecutionOptions& options) {
   if (!dense.axes) return run(dense.first, scratch, options);
+  if (dense.scattered) {
+    return with_room_for_tokens(as_one_matrix(dense), scratch, [&](const Scratch& room) {
+      gather_and_run(dense, *dense.scattered, room, options);
+    });
+  }
   for (int64_t i = 0; i < dense.count(); ++i) run(dense[i], scratch, options);
 }
 

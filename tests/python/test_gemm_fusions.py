@@ -81,6 +81,15 @@ def test_unquantized_views(device, view):
     assert_as_if_quantized_first(x, weights(72, x.shape[-1]))
 
 
+@pytest.mark.parametrize("k", [0, 200, 2048])
+def test_scattered_rows_are_planned_as_one_matrix(device, k):
+    x, w = torch.randn(3, 4, 5, 6, k).bfloat16()[:, :3, :4, :5], weights(72, k)
+    assert_as_if_quantized_first(x, w)
+    residual = torch.randn(5, 4, 3, 3, 72).permute(3, 2, 1, 0, 4)
+    options = {"residual": residual, "out_dtype": torch.float32}
+    assert_same(octile.gemm(x, w, **options), octile.gemm(octile.quantize(x), w, **options))
+
+
 def test_unquantized_batches_groups_and_gates(device):
     x, w = torch.randn(3, 4, 256).bfloat16(), weights(3, 256, 256)
     assert_as_if_quantized_first(x, w)

@@ -57,8 +57,8 @@ HELD_OUT = {
 }
 
 OPS = {
-    "dense": 50, "dense_gated": 4, "masked": 10, "contiguous": 10, "offsets": 9, "gated": 6, "wgrad": 5,
-    "moe": 4, "k_grouped": 2, "batched": 4, "list": 4,
+    "dense": 50, "dense_gated": 4, "masked": 10, "contiguous": 10, "offsets": 9, "gated": 6,
+    "wgrad": 5, "moe": 4, "k_grouped": 2, "batched": 4, "list": 4,
 }  # fmt: skip
 # Larger products would take up the time, and differ only in having more rounds.
 _MOST_PRODUCTS = 1e12

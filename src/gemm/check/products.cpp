@@ -233,6 +233,19 @@ void validate_execution(const Checker& check, const ExecutionOptions& options) {
   }
 }
 
+void DenseProduct::merge_axes(const TokenTensors& tensors, const TensorView& token_scales,
+                              bool keep_rows) {
+  const auto given = [](const std::optional<TensorView>& view) { return view ? &*view : nullptr; };
+  const LeadingAxes& merged =
+      axes.emplace(LeadingAxes::Tensors{&tensors.out, &tensors.a, &token_scales,
+                                        given(tensors.out_scales), given(tensors.residual)},
+                   keep_rows);
+  first.problem.m = merged.rows();
+  first.groups.count = merged.groups();
+  first.groups.extent = first.problem.extent();
+  if (first.token_rule && merged.groups() > 1) scattered = tensors;
+}
+
 Product DenseProduct::operator[](int64_t index) const {
   Product product = first;
   Problem& problem = product.problem;
@@ -266,11 +279,9 @@ DenseProduct validate_gemm(const Operand& a, const Operand& b, const TensorView&
     product.groups.count = static_cast<int>(b.data.size(0));
   } else if (a.data.rank > 2) {
     const ScalesView& scales = builder.token_scales();
-    dense.axes.emplace(LeadingAxes::Tensors{&out, &a.data, &scales.values, out_scales(options),
-                                            options.residual ? &*options.residual : nullptr},
-                       scales.row_shift != 0);
-    product.problem.m = dense.axes->rows();
-    product.groups.count = dense.axes->groups();
+    TokenTensors tensors{.a = a.data, .out = out, .residual = options.residual};
+    if (options.quantized_out) tensors.out_scales = options.quantized_out->scales;
+    dense.merge_axes(tensors, scales.values, scales.row_shift != 0);
   }
   product.groups.extent = product.problem.extent();
   validate_tile_count(check,

@@ -8,10 +8,23 @@
 
 namespace octile::detail {
 
+/// Of a dense product, the tensors other than `a`'s scales that have a row for each token.
+struct TokenTensors {
+  TensorView a;
+  TensorView out;
+  std::optional<TensorView> out_scales;
+  std::optional<TensorView> residual;
+};
+
 /// A dense product. Unusual views of `a` make it several.
 struct DenseProduct {
   Product first;
   std::optional<LeadingAxes> axes;
+  /// Set if `a` is unquantized, and the rows do not merge into one matrix.
+  std::optional<TokenTensors> scattered;
+
+  /// Makes rows, groups and launches of the leading dimensions. See LeadingAxes for `keep_rows`.
+  void merge_axes(const TokenTensors& tensors, const TensorView& token_scales, bool keep_rows);
 
   [[nodiscard]] int64_t count() const { return axes ? axes->launches() : 1; }
   [[nodiscard]] Product operator[](int64_t index) const;

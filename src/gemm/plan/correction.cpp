@@ -28,6 +28,7 @@ template <size_t kInputs, size_t kOutputs>
     const Layer<kInputs, kOutputs>& layer, const std::array<float, kInputs>& inputs) {
   std::array<float, kOutputs> outputs = layer.biases;
   for (size_t input = 0; input < kInputs; ++input) {
+    if (inputs[input] == 0) continue;
     for (size_t i = 0; i < kOutputs; ++i)
       outputs[i] += inputs[input] * layer.weights[input * kOutputs + i];
   }
