@@ -174,6 +174,11 @@ def test_read_only_arrays_are_read_but_not_written():
         octile.dequantize((data, scales), out=x)
 
 
+def test_the_other_byte_order_is_refused():
+    with pytest.raises(ValueError, match="native byte order"):
+        octile.quantize(numpy.ones((2, 128), ">f4"))
+
+
 def test_a_prepared_list_follows_an_array_that_was_resized():
     a = octile.quantize(numpy.full((4, 128), 448, "float32"))
     out = numpy.zeros((4, 4), "float32")

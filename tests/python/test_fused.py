@@ -71,6 +71,25 @@ def test_a_value_that_is_not_finite_spoils_only_its_own_row_or_block(device):
     assert octile.gate_quantize(x).scales.isnan().nonzero().tolist() == [[1, 1]]
 
 
+def test_the_in_place_norm_compiles(device):
+    x, residual, weight = torch.randn(4, 256), torch.randn(4, 256), torch.randn(256)
+    expected, total = octile.add_rms_norm_quantize(x, residual, weight)
+    pair = octile.quantize(x)
+
+    def step(x, residual, pair):
+        octile.add_rms_norm_quantize(x, residual, weight, out=(pair, residual))
+
+    torch.compile(step, fullgraph=True, backend="aot_eager")(x, residual, pair)
+    assert_same_pairs(pair, expected)
+    assert_same(residual, total)
+
+
+def test_a_pair_alone_is_no_output_for_the_sum(device):
+    x = torch.randn(4, 256)
+    with pytest.raises(TypeError, match=r"it must be \(\(data, scales\), sum\)"):
+        octile.add_rms_norm_quantize(x, x, x[0], out=octile.quantize(x))
+
+
 def test_bad_arguments(device):
     x, weight = torch.randn(4, 256), torch.ones(256)
     pair, wide = octile.quantize(x), torch.randn(5, 256)

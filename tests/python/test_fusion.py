@@ -71,7 +71,12 @@ def run(device, monkeypatch):
     counts = collections.Counter()
 
     def counting(name, operation):
-        return lambda *args, **kwargs: counts.update([name]) or operation(*args, **kwargs)
+        def call(first, *args, **kwargs):
+            quantizes_too = name == "gemm" and isinstance(first, torch.Tensor)
+            counts.update([name, "quantize"] if quantizes_too else [name])
+            return operation(first, *args, **kwargs)
+
+        return call
 
     for name in FUSED:
         monkeypatch.setattr(octile, name, counting(name, getattr(octile, name)))
@@ -405,8 +410,9 @@ def test_a_compiled_module_shares_its_input(device, kind):
     )
     with torch.no_grad():
         assert_same(compiled(x), unfused(module, x))
-    targets = [str(node.target) for node in graphs[0].graph.nodes]
-    assert sum("octile.quantize" in target for target in targets) == (2 if kind is Mlp else 1)
+    [shared] = [node for node in graphs[0].graph.nodes if "octile.quantize" in str(node.target)]
+    data = next(iter(shared.users))
+    assert len(data.users) == (2 if kind is Mlp else 3)
 
 
 @pytest.mark.parametrize("kind", [Mlp, JoinedMlp, Projections])

@@ -136,6 +136,7 @@ def test_refusals(device):
         "as well as a quantized": lambda: octile.gemm(
             a, b, out_dtype=octile.Quantized, gate=BILINEAR, residual=out[:, :32]
         ),
+        "as well as head_splits": lambda: octile.gemm(a, b, residual=out, head_splits=(32, 0, 32)),
         "a has dtype float32": lambda: octile.gemm((x, a[1]), b),
         "b has dtype float32": lambda: octile.gemm(x, x),
         "amax_floor": lambda: octile.gemm(x, b, amax_floor=-1.0),

@@ -25,6 +25,7 @@ def rms_norm_quantize(
     Args:
         x: `[K]`, `[rows, K]` or `[B, rows, K]` in bfloat16, float16 or float32, in any strides.
         weight: `[K]`, of `x`'s type.
+        eps: A positive number.
 
     The other arguments are as in `quantize`.
     """

@@ -56,6 +56,8 @@ def _export(value: Any) -> Any:
     code = _DLPACK_CODES.get(value.dtype.type.__name__)
     if code is not None:
         value = value.view(f"u{value.itemsize}")
+    if not value.dtype.isnative:
+        raise ValueError(f"an array has dtype {value.dtype.str}; convert it to native byte order")
     if is_read_only(value):
         value = _writable_alias(value)
     # The work goes to CuPy's own stream, so there is nothing to wait for.

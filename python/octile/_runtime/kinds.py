@@ -99,7 +99,9 @@ def _parts(make: Callable[..., Any], expected: str, parts: dict[str, Kind]) -> K
             raise _wrong_type(label, values, expected)
         fields: Fields = ()
         for kind, value in zip(parts.values(), values, strict=True):
-            fields += kind.take_apart(label, value)
+            if kind is _PAIR and not isinstance(value, (tuple, list)):
+                raise TypeError(f"{label} has no pair in the right place; it must be {expected}")
+            fields = (*fields, *kind.take_apart(label, value))
         return fields
 
     def pack(*fields: Any) -> Any:
@@ -207,7 +209,7 @@ RESULTS: dict[object, Kind] = {
     ),
     tuple[Pair, Pair]: _parts(lambda *both: both, "two pairs", {"": _PAIR, ".transposed": _PAIR}),
     tuple[Pair, Tensor]: _parts(
-        lambda *both: both, "a pair and a tensor", {"": _PAIR, ".sum": _TENSOR}
+        lambda *both: both, "((data, scales), sum)", {"": _PAIR, ".sum": _TENSOR}
     ),
     RoutedTokens: _parts(
         RoutedTokens, "a RoutedTokens", {".tokens": _PAIR, ".offsets": _TENSOR, ".rows": _TENSOR}

@@ -55,6 +55,7 @@ class ProblemBuilder {
       check.fail("got residual as well as ",
                  options.accumulate ? "accumulate" : "a quantized output", "; leave one out");
     }
+    if (options.head_splits) check.fail("got residual as well as head_splits; leave one out");
     residual_ = &*options.residual;
   }
 

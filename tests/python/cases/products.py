@@ -83,11 +83,11 @@ def _epilogue(draw, memory, sums, gate, tokens, zeroed=None, takes_residual=Fals
         rule["power_of_two"] |= "power_of_two" in tokens
         out = operands.quantized_output(memory, operands.quantized(result, rule))
         return {**arguments, **rule, "out": out}
-    if not gated and result.shape[-1] > 0 and draw.chance(0.1):
-        result, arguments["head_splits"] = _with_head_gaps(draw, result)
     dtype = draw.pick(*OUTPUT_DTYPES)
     if takes_residual and draw.option("residual", draw.chance(0.3)) and not accumulate:
         return {**arguments, **_output_with_residual(draw, memory, result, dtype)}
+    if not gated and result.shape[-1] > 0 and draw.chance(0.1):
+        result, arguments["head_splits"] = _with_head_gaps(draw, result)
     out = _output(draw, memory, result, dtype, accumulate)
     return {**arguments, "out": out, "accumulate": accumulate}
 
