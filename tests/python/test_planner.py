@@ -59,7 +59,7 @@ def test_features_do_not_grow_with_the_problem(held_out, factor):
 
 def test_fitting_improves_on_the_rough_model_for_other_products(held_out, monkeypatch):
     monkeypatch.setattr(fit, "_STEPS", 600)
-    network = fit.fit(fit.gather(held_out.products[:120:2]))
+    network = fit.fit(fit.gather(held_out.products[:120:2]), is_old=torch.arange(60) < 10)
     unseen = fit.gather(held_out.products[1:120:2])
 
     def mean_log_time(estimates):

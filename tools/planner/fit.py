@@ -15,7 +15,7 @@ _WEIGHTS = Path(__file__).parents[2] / "src" / "gemm" / "plan" / "correction_wei
 _WIDTHS = 64, 16
 # Added to all of a product's plans alike, so that the network cannot learn products by heart.
 _NOISE = 0.025
-_STEPS = 45_000
+_STEPS = 25_000
 _PRODUCTS_PER_STEP = 48
 
 
@@ -46,6 +46,12 @@ def gather(sweep: list[record.Timings]) -> Samples:
     return Samples(*(nn.utils.rnn.pad_sequence(list(part), batch_first=True) for part in parts))
 
 
+def _with_age(samples: Samples, is_old: Tensor) -> Samples:
+    """One more input lets old timings teach what still holds, and take the blame for the rest."""
+    ages = is_old.float()[:, None, None].expand_as(samples.features[..., :1])
+    return samples._replace(features=torch.cat([samples.features, ages], -1))
+
+
 def _loss(network: nn.Module, samples: Samples) -> Tensor:
     """Only a product's ranking matters, and most of all among its fastest plans."""
     predicted = samples.log_rough + network(
@@ -63,22 +69,28 @@ def _loss(network: nn.Module, samples: Samples) -> Tensor:
     return torch.mean(spread + 0.3 * (chances * regrets).sum(1) + 0.05 * offsets.abs().squeeze(1))
 
 
-def fit(samples: Samples) -> nn.Sequential:
+def fit(samples: Samples, is_old: Tensor) -> nn.Sequential:
+    """`is_old` marks the products that were timed on other kernels. They fill half of each batch."""
     torch.manual_seed(0)
+    samples = _with_age(samples, is_old)
+    chances = 1 / torch.where(is_old, is_old.sum(), (~is_old).sum())
     first, second = _WIDTHS
+    inputs = nn.Linear(samples.features.shape[-1], first)
     network = nn.Sequential(
-        nn.Linear(samples.features.shape[-1], first), nn.ReLU(),
+        inputs, nn.ReLU(),
         nn.Linear(first, second), nn.ReLU(),
         nn.Linear(second, 1), nn.Tanh(),
     )  # fmt: skip
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=_STEPS)
     for _ in range(_STEPS):
-        batch = samples.select(torch.randint(len(samples.features), (_PRODUCTS_PER_STEP,)))
+        batch = samples.select(chances.multinomial(_PRODUCTS_PER_STEP, replacement=True))
         optimizer.zero_grad()
         _loss(network, batch).backward()
         optimizer.step()
         schedule.step()
+    inputs.weight = nn.Parameter(inputs.weight[:, :-1])  # the planner's products are never old
+    inputs.in_features -= 1
     return network
 
 
@@ -98,10 +110,12 @@ def source_of(network: nn.Sequential) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", type=Path, nargs="+", help="files that `sweep` wrote")
-    paths = parser.parse_args().sweeps
-    sweep = [timings for path in paths for timings in record.read(path).products]
-    _WEIGHTS.write_text(source_of(fit(gather(sweep))))
-    print(f"Fitted to {len(sweep)} products. Rebuild to use {_WEIGHTS}.")
+    sweeps = [record.read(path) for path in parser.parse_args().sweeps]
+    products = [timings for sweep in sweeps for timings in sweep.products]
+    kernels = record.kernels_id()
+    is_old = torch.tensor([sweep.kernels != kernels for sweep in sweeps for _ in sweep.products])
+    _WEIGHTS.write_text(source_of(fit(gather(products), is_old)))
+    print(f"Fitted to {len(products)} products. Rebuild to use {_WEIGHTS}.")
 
 
 if __name__ == "__main__":
