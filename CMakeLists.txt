@@ -24,7 +24,7 @@ set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/cmake
 
 set(shards 4) # parts of the kernel table, compiled in parallel
 
-find_package(CUDAToolkit 13.0 REQUIRED)
+find_package(CUDAToolkit 12.8 REQUIRED)
 find_package(Threads REQUIRED)
 
 # What code that sees the library's internals is compiled with. Floating-point operations are never

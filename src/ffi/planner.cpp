@@ -5,10 +5,10 @@
 #include "check/checker.h"
 #include "ffi/containers.h"
 #include "gemm/plan/describe.h"
-#include "gemm/plan/features.h"
 #include "gemm/plan/fields.h"
 #include "gemm/plan/legality.h"
-#include "gemm/plan/search.h"
+#include "gemm/planner/features.h"
+#include "gemm/planner/search.h"
 #include "gemm/select_plan.h"
 
 namespace octile::detail {

@@ -7,7 +7,7 @@
 #include "gemm/plan/describe.h"
 #include "gemm/plan/fields.h"
 #include "gemm/plan/legality.h"
-#include "gemm/plan/search.h"
+#include "gemm/planner/search.h"
 #include "gemm/tuning/tuning.h"
 #include "runtime/bounded_cache.h"
 

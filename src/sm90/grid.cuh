@@ -30,8 +30,7 @@ OCTILE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;"
 
 /// A barrier that orders only shared memory, and so needs no GPU-wide fence either.
 OCTILE_DEVICE void publish_shared_to_cluster() {
-  cuda::ptx::fence_sync_restrict(cuda::ptx::sem_release, cuda::ptx::space_shared,
-                                 cuda::ptx::scope_cluster);
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   __syncwarp();
   cluster_arrive();
   cluster_wait();

@@ -1,5 +1,5 @@
 // What must hold of every plan, whichever one the cost model prefers.
-#include "gemm/plan/search.h"
+#include "gemm/planner/search.h"
 
 #include <gtest/gtest.h>
 

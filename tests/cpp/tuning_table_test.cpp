@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "gemm/plan/legality.h"
-#include "gemm/plan/search.h"
+#include "gemm/planner/search.h"
 #include "octile/error.h"
 #include "support/random.h"
 

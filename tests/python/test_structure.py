@@ -25,6 +25,7 @@ CPP_FOLDERS = [
     "gemm/check",
     "gemm/cpu",
     "gemm/plan",
+    "gemm/planner",
     "gemm/tuning",
     "gemm/sm90/pipeline",
     "gemm/sm90/output",

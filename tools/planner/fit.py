@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from octile._runtime import planner
 from tools.planner import record
 
-_WEIGHTS = Path(__file__).parents[2] / "src" / "gemm" / "plan" / "correction_weights.inc"
+_WEIGHTS = Path(__file__).parents[2] / "src/gemm/planner/correction_weights.inc"
 _WIDTHS = 64, 16
 # Added to all of a product's plans alike, so that the network cannot learn products by heart.
 _NOISE = 0.025

@@ -5,8 +5,8 @@
 #include <optional>
 #include <utility>
 
-#include "gemm/plan/cost_model.h"
 #include "gemm/plan/legality.h"
+#include "gemm/planner/cost_model.h"
 #include "gemm/sm90/descriptors.h"
 #include "gemm/sm90/kernels.h"
 #include "gemm/sm90/setup/flat_maps.h"

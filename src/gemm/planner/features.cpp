@@ -1,4 +1,4 @@
-#include "gemm/plan/features.h"
+#include "gemm/planner/features.h"
 
 #include <algorithm>
 

@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "gemm/plan/features.h"
+#include "gemm/planner/features.h"
 
 namespace octile::detail {
 

@@ -1,6 +1,6 @@
 // A kernel takes about as long as the slowest of three things: its busiest SM's chain of K blocks,
 // its traffic to memory, and the time in which the card's power limit supplies its energy.
-#include "gemm/plan/cost_model.h"
+#include "gemm/planner/cost_model.h"
 
 #include <algorithm>
 #include <cmath>

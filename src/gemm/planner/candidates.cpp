@@ -1,12 +1,12 @@
-#include "gemm/plan/candidates.h"
+#include "gemm/planner/candidates.h"
 
 #include <algorithm>
 #include <cmath>
 #include <optional>
 #include <utility>
 
-#include "gemm/plan/cost_model.h"
 #include "gemm/plan/legality.h"
+#include "gemm/planner/cost_model.h"
 
 namespace octile::detail {
 namespace {

@@ -1,10 +1,10 @@
-#include "gemm/plan/search.h"
+#include "gemm/planner/search.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "gemm/plan/candidates.h"
-#include "gemm/plan/correction.h"
+#include "gemm/planner/candidates.h"
+#include "gemm/planner/correction.h"
 
 namespace octile::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include "gemm/plan/correction.h"
+#include "gemm/planner/correction.h"
 
 #include <algorithm>
 #include <cmath>
@@ -21,7 +21,7 @@ struct Layer {
   }
 };
 
-#include "gemm/plan/correction_weights.inc"
+#include "gemm/planner/correction_weights.inc"
 
 template <size_t kInputs, size_t kOutputs>
 [[gnu::always_inline]] inline std::array<float, kOutputs> through(

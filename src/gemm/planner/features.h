@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "gemm/plan/cost_model.h"
+#include "gemm/planner/cost_model.h"
 
 namespace octile::detail {
 
