@@ -169,7 +169,7 @@ def test_nothing_is_transposed_without_grad(device, calls, mode):
     case = Case(grouped=False)
     with mode():
         y = case.forward()
-    assert calls == ["quantize", "quantize", "gemm"]
+    assert calls == ["quantize", "gemm"]  # which quantizes the input itself
     assert_same(y, case.forward())
 
 
