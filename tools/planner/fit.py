@@ -70,7 +70,7 @@ def _loss(network: nn.Module, samples: Samples) -> Tensor:
 
 
 def fit(samples: Samples, is_old: Tensor) -> nn.Sequential:
-    """`is_old` marks the products that were timed on other kernels. They fill half of each batch."""
+    """`is_old` marks the products timed on other kernels, which fill half of each batch."""
     torch.manual_seed(0)
     samples = _with_age(samples, is_old)
     chances = 1 / torch.where(is_old, is_old.sum(), (~is_old).sum())
