@@ -49,6 +49,15 @@ PrefetchPace prefetch_pace(const PlanRequest& request, const Plan& plan) {
           static_cast<int>(block_bytes / request.hardware.memory_gb_per_s * kCyclesPerNs)};
 }
 
+/// compute-sanitizer takes a TF32 wgmma's rows of scales to be 32 bytes long, where they are 16. If
+/// nothing follows the last stage, it would report a read past the end.
+int shared_bytes_to_ask_for(const Plan& plan) {
+  const int slack = plan.shape().layout == Layout::kOuter ? kSwizzleBytes : 0;
+  const SharedLayout layout = plan.shared();
+  return std::clamp(layout.stages_end + slack, layout.total_bytes,
+                    Hardware::shared_bytes_per_cta(1));
+}
+
 /// The grid of a OneTileConfig, if the product suits that.
 std::optional<Grid> grid_of_tiles(const Groups& groups, const Plan& plan) {
   constexpr int kMostCtasAlongY = 65535;
@@ -104,7 +113,7 @@ void launch_gemm(const Gpu& gpu, GemmParams& params, const SelectedPlan& selecte
   params.plan = plan;
   params.shared = plan.shared();
   const Grid grid{int64_t{plan.clusters} * plan.cluster.size(), plan.shape().threads(),
-                  plan.cluster.size(), params.shared.total_bytes};
+                  plan.cluster.size(), shared_bytes_to_ask_for(plan)};
   if (selected.specialized != nullptr)
     return gpu.launch_by_handle(selected.specialized, grid, &params, options);
   const CompiledKernel kernel =
