@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import octile
+from octile.nn._training.group_sums import group_sums
 from octile.nn._weights.format import WEIGHT_BLOCK
 
 _Pair = tuple[Tensor, Tensor]
@@ -41,13 +42,7 @@ def _weight_gradient(
 
 
 def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
-    if offsets is None:
-        return grad.sum(0, dtype=torch.float32)
-    rows = torch.arange(grad.shape[0], dtype=offsets.dtype, device=grad.device)
-    groups = torch.bucketize(rows, offsets.contiguous(), right=True)
-    # The extra sum collects the rows past the last group.
-    sums = grad.new_zeros((offsets.shape[0] + 1, grad.shape[1]), dtype=torch.float32)
-    return sums.index_add_(0, groups, grad.float())[:-1]
+    return grad.sum(0, dtype=torch.float32) if offsets is None else group_sums(grad, offsets)
 
 
 def _quantize_gradient(

@@ -1,0 +1,1 @@
+"""What only trainable layers need: recipes, gradients, and other ways to come by FP8 weights."""
