@@ -4,6 +4,15 @@ from octile.nn._convert import convert
 from octile.nn._experts import Experts
 from octile.nn._linear import GroupedLinear, Linear
 from octile.nn._pretrained import from_pretrained
+from octile.nn._training.recipe import Recipe
 from octile.nn._weights.weight import Fp8Weight
 
-__all__ = ["Experts", "Fp8Weight", "GroupedLinear", "Linear", "convert", "from_pretrained"]
+__all__ = [
+    "Experts",
+    "Fp8Weight",
+    "GroupedLinear",
+    "Linear",
+    "Recipe",
+    "convert",
+    "from_pretrained",
+]

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import octile
+from octile.nn._training.bf16_gradient import bf16_weight_gradient
+from octile.nn._training.extras import Extras
 from octile.nn._training.group_sums import group_sums
 from octile.nn._weights.format import WEIGHT_BLOCK
 
@@ -66,9 +68,11 @@ class _Fp8Linear(torch.autograd.Function):
         offsets: Tensor | None,
         dtype: torch.dtype,
         power_of_two: bool,
+        extras: Extras | None,
     ) -> Tensor:
         wants_x_grad, wants_weight_grad = ctx.needs_input_grad[:2]
-        x_t: _Pair | tuple[None, None] = (None, None)
+        in_bf16 = wants_weight_grad and extras is not None and extras.bf16_gradient
+        x_t: tuple[Tensor | None, Tensor | None] = (x.bfloat16() if in_bf16 else None, None)
         weight_t: _Pair | tuple[None, None] = (None, None)
         weight_q: _Pair
 
@@ -81,14 +85,14 @@ class _Fp8Linear(torch.autograd.Function):
         else:
             weight_q = octile.quantize(weight, WEIGHT_BLOCK, power_of_two=power_of_two)
 
-        if wants_weight_grad:
+        if wants_weight_grad and not in_bf16:
             x_q, x_t = octile.quantize_with_transpose(x, power_of_two=power_of_two, offsets=offsets)
         else:
             x_q = octile.quantize(x, power_of_two=power_of_two)
 
         ctx.save_for_backward(*x_t, *weight_t, offsets)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
-        ctx.power_of_two = power_of_two
+        ctx.power_of_two, ctx.in_bf16 = power_of_two, in_bf16
         return _product(x_q, weight_q, bias, offsets, dtype, scales is not None)
 
     @staticmethod
@@ -102,14 +106,16 @@ class _Fp8Linear(torch.autograd.Function):
         if wants_bias_grad:
             bias_grad = _bias_gradient(grad, offsets).to(bias_dtype)
         grad_q, grad_t = _quantize_gradient(
-            grad, offsets, wants_x_grad, wants_weight_grad, ctx.power_of_two
+            grad, offsets, wants_x_grad, wants_weight_grad and not ctx.in_bf16, ctx.power_of_two
         )
         if grad_q is not None:
             x_grad = _product(grad_q, (weight_t, weight_t_scales), None, offsets, x_dtype)
         del grad_q  # lowers the peak: the weight gradient is yet to be allocated
         if grad_t is not None:
             weight_grad = _weight_gradient(grad_t, (x_t, x_t_scales), offsets, weight_dtype)
-        return x_grad, weight_grad, None, bias_grad, None, None, None
+        elif ctx.in_bf16:  # `x_t` is then the input itself
+            weight_grad = bf16_weight_gradient(grad, x_t, offsets).to(weight_dtype)
+        return x_grad, weight_grad, None, bias_grad, None, None, None, None
 
 
 def wants_gradients() -> bool:
@@ -125,6 +131,7 @@ def fp8_linear(
     offsets: Tensor | None,
     dtype: torch.dtype,
     power_of_two: bool,
+    extras: Extras | None,
 ) -> Tensor:
     """`x @ weight.T + bias` for `x` `[..., K]`, by groups of rows if there are `offsets`.
 
@@ -142,5 +149,5 @@ def fp8_linear(
         return _product(rows, operand, bias, offsets, dtype, scales is not None)
     leading = x.shape[:-1]
     matrix = x if x.ndim == 2 else x.reshape(math.prod(leading), x.shape[-1])
-    y: Tensor = _Fp8Linear.apply(matrix, weight, scales, bias, offsets, dtype, power_of_two)  # type: ignore[no-untyped-call]
+    y: Tensor = _Fp8Linear.apply(matrix, weight, scales, bias, offsets, dtype, power_of_two, extras)  # type: ignore[no-untyped-call]
     return y if x.ndim == 2 else y.view(*leading, y.shape[1])

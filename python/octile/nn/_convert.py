@@ -14,6 +14,7 @@ from octile.nn._fusion.classes import fuse
 from octile.nn._layer import Layer, on_freeze
 from octile.nn._peft import serve_wrappers
 from octile.nn._selection import Filter, choose
+from octile.nn._training.recipe import Recipe, check_recipe
 from octile.nn._transformers import is_supported, unsupported
 from octile.nn._weights.distributed import refresh_fsdp
 from octile.nn._weights.format import E4M3, PLAIN_DTYPES
@@ -27,6 +28,7 @@ def convert(
     *,
     trainable: bool = False,
     include_head: bool = False,
+    recipe: Recipe | None = None,
 ) -> _Model:
     """Makes `model`'s linear layers and experts multiply in FP8, in place, and returns it.
 
@@ -42,11 +44,14 @@ def convert(
         trainable: Keep the parameters as master weights, or make some from FP8 weights. Otherwise
             only FP8 weights remain, in layers that were already Octile's too.
         include_head: Convert the output head as well.
+        recipe: What the layers follow from now on. Without one, Octile's layers keep their own.
     """
     if not isinstance(model, Module):
         raise TypeError(f"convert: model is a {type(model).__name__}; it must be a torch.nn.Module")
     if filter is not None and not callable(filter):
         raise TypeError(f"convert: filter is {filter!r}; it must be a function of (name, layer)")
+    if recipe is not None:
+        check_recipe("convert", recipe)
 
     integration = _transformers_integration()
     if integration:
@@ -67,6 +72,8 @@ def convert(
     if integration:
         integration.adopt_fp8_layers(model, chosen)
     layers = _adopt_all(model, list(chosen.values()))
+    for layer in layers:
+        layer._follow("convert", recipe)
     _change_weights(layers, Layer._thaw if trainable else Layer._freeze)
     _leave_fused_paths(model)
     fuse(model)

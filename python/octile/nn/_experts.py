@@ -15,6 +15,7 @@ from octile.nn._autograd import wants_gradients
 from octile.nn._expert_steps import differentiable_moe
 from octile.nn._layer import Layer, master_dtype, scales_of
 from octile.nn._multiply import gate_first, operand, output_dtype
+from octile.nn._training.recipe import Recipe
 from octile.nn._weights.distributed import is_dtensor, is_fp8
 from octile.nn._weights.format import PLAIN_DTYPES, Format
 from octile.nn._weights.matrices import Matrices
@@ -40,6 +41,7 @@ class Experts(Layer):
         trainable: If false, the weights are `Fp8Weight`s, and the layer is one call of `octile.moe`
             unless the input or `topk_weights` needs a gradient. Its `state_dict` then has each
             expert's e4m3 matrices and 128x128 scales, in the Hugging Face layout.
+        recipe: The rule for scales, and how the weights' gradients are computed.
     """
 
     gate_up_proj_scale_inv = scales_of("gate_up_proj")
@@ -60,6 +62,7 @@ class Experts(Layer):
         dtype: torch.dtype | None = None,
         *,
         trainable: bool = True,
+        recipe: Recipe | None = None,
     ) -> None:
         super().__init__()
         if min(num_experts, hidden_size, intermediate_size) < 1:
@@ -79,6 +82,7 @@ class Experts(Layer):
         self.gate_up_proj = stack(2 * intermediate_size, hidden_size)
         self.down_proj = stack(hidden_size, intermediate_size)
         self._take_over({"gate_up_proj": Format(halves=True), "down_proj": Format()})
+        self._follow("Experts", recipe)
         self.reset_parameters()
         for name in () if trainable else self._formats:
             self._freeze(name)

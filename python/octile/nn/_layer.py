@@ -9,6 +9,7 @@ from torch.nn import Parameter
 
 from octile.nn._multiply import multiply
 from octile.nn._offload import serve_offloaded
+from octile.nn._training.recipe import Recipe, check_recipe
 from octile.nn._weights import stored
 from octile.nn._weights.distributed import (
     gathered,
@@ -63,11 +64,32 @@ class Layer(torch.nn.Module):
     """Of master weights that came from FP8: what gives them their bits back."""
     _scales_dtype = torch.float32
     """How the scales were stored. In memory they are FP32, so that loading never moves them."""
+    _recipe: Recipe | None = None
+    """Without the rule for scales, which is in `_formats`. None stands for the default."""
 
     @property
     def trainable(self) -> bool:
         """Whether the layer has master weights. Otherwise it holds FP8 weights only."""
         return not any(is_fp8(self._held(name)) for name in self._formats)
+
+    @property
+    def recipe(self) -> Recipe:
+        """The recipe that the layer follows. `convert` changes it."""
+        rule = any(format.power_of_two for format in self._formats.values())
+        return (self._recipe or Recipe())._replace(power_of_two=rule)
+
+    def _follow(self, call: str, recipe: Recipe | None) -> None:
+        """FP8 weights keep their bits."""
+        if recipe is None:
+            return
+        check_recipe(call, recipe)
+        rule, rest = recipe.power_of_two, recipe._replace(power_of_two=None)
+        self._recipe = None if rest == Recipe() else rest
+        if rule is None:
+            return
+        self._formats = {n: f._replace(power_of_two=rule) for n, f in self._formats.items()}
+        for weight in filter(is_fp8, map(self._held, self._formats)):
+            local(weight).format = local(weight).format._replace(power_of_two=rule)
 
     def _take_over(self, formats: dict[str, Format]) -> None:
         """Completes a module that has the parameters."""
@@ -90,12 +112,12 @@ class Layer(torch.nn.Module):
         dtype: torch.dtype,
     ) -> Tensor:
         """`weight` is the attribute `name`, which a parametrization may have computed."""
-        format = self._formats[name]
+        format, recipe = self._formats[name], self._recipe
         if name in self._parameters or not is_fp8(held := self._held(name)) or held is weight:
-            return multiply(rows, weight, format, bias, offsets, dtype)
+            return multiply(rows, weight, format, bias, offsets, dtype, recipe)
         # An adapter's change is mostly under half a step of e4m3, so it gets scales of its own.
-        change = multiply(rows, weight - held, format, None, offsets, dtype)
-        return multiply(rows, held, format, bias, offsets, dtype) + change
+        change = multiply(rows, weight - held, format, None, offsets, dtype, recipe)
+        return multiply(rows, held, format, bias, offsets, dtype, recipe) + change
 
     # Between master weights and FP8
 

@@ -10,6 +10,7 @@ from octile.nn._layer import Layer, master_dtype, scales_of
 from octile.nn._multiply import multiply, multiply_quantized, output_dtype
 from octile.nn._shared_input import SharedInput
 from octile.nn._tensor_parallel import multiply_shards
+from octile.nn._training.recipe import Recipe
 from octile.nn._weights.distributed import is_dtensor
 from octile.nn._weights.format import PLAIN_DTYPES, Format
 
@@ -49,7 +50,7 @@ class Dense(Layer):
         if is_dtensor(weight):
             return multiply_shards(
                 input, weight, self.bias, 1 - inputs_axis,
-                lambda rows, shard: multiply(rows, shard, format, None, None, dtype),
+                lambda rows, shard: multiply(rows, shard, format, None, None, dtype, self._recipe),
             )  # fmt: skip
         return self._multiply("weight", weight, input, self.bias, None, dtype)
 
@@ -71,6 +72,7 @@ class Linear(Dense, torch.nn.Linear):
         dtype: That of the weight and the bias.
         trainable: If false, there is no master weight: `weight` is an `Fp8Weight`, whose scales
             are `weight_scale_inv`. Gradients still reach the input and the bias.
+        recipe: The rule for scales, and how the weight's gradient is computed.
     """
 
     def __init__(
@@ -82,9 +84,11 @@ class Linear(Dense, torch.nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         trainable: bool = True,
+        recipe: Recipe | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, master_dtype("Linear", dtype))
         self._take_over({"weight": Format()})
+        self._follow("Linear", recipe)
         if not trainable:
             self._freeze("weight")
 
@@ -109,6 +113,7 @@ class GroupedLinear(Layer):
         dtype: torch.dtype | None = None,
         *,
         trainable: bool = True,
+        recipe: Recipe | None = None,
     ) -> None:
         super().__init__()
         self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
@@ -119,6 +124,7 @@ class GroupedLinear(Layer):
         )
         self.reset_parameters()
         self._take_over({"weight": Format()})
+        self._follow("GroupedLinear", recipe)
         if not trainable:
             self._freeze("weight")
 

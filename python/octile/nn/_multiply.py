@@ -6,6 +6,8 @@ from torch import Tensor
 import octile
 from octile import Quantized
 from octile.nn._autograd import fp8_linear
+from octile.nn._training.extras import extras_for
+from octile.nn._training.recipe import Recipe
 from octile.nn._weights.format import WEIGHT_BLOCK, Format
 from octile.nn._weights.shard import Fp8Shard
 from octile.nn._weights.weight import Fp8Weight, has_plain_blocks
@@ -49,18 +51,23 @@ def multiply(
     bias: Tensor | None,
     offsets: Tensor | None,
     dtype: torch.dtype,
+    recipe: Recipe | None,
 ) -> Tensor:
     """The result's columns are in the model's order."""
     data, scales = operand(weight, format)
+    extras = (scales is None and extras_for(weight, format, recipe)) or (None, None)
+    rule = format.power_of_two
     if not format.halves:
-        return fp8_linear(rows, data, scales, bias, offsets, dtype, format.power_of_two)
-    bias, rule = gate_first(bias, format), format.power_of_two
+        return fp8_linear(rows, data, scales, bias, offsets, dtype, rule, extras[0])
+    bias = gate_first(bias, format)
     if has_plain_blocks(data, format):
-        y = fp8_linear(rows, data, scales, bias, offsets, dtype, rule)
+        y = fp8_linear(rows, data, scales, bias, offsets, dtype, rule, extras[0])
     else:
         # In one product, a block would straddle the two halves.
-        halves = zip(data.chunk(2, 1), _halves(scales), _halves(bias), strict=True)
-        y = torch.cat([fp8_linear(rows, *half, offsets, dtype, rule) for half in halves], 1)
+        halves = zip(data.chunk(2, 1), _halves(scales), _halves(bias), extras, strict=True)
+        y = torch.cat(
+            [fp8_linear(rows, w, s, b, offsets, dtype, rule, each) for w, s, b, each in halves], 1
+        )
     return torch.unflatten(y, 1, (2, -1)).mT.flatten(1) if format.interleaved else y
 
 
