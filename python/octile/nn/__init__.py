@@ -5,6 +5,7 @@ from octile.nn._experts import Experts
 from octile.nn._linear import GroupedLinear, Linear
 from octile.nn._pretrained import from_pretrained
 from octile.nn._training.recipe import Recipe
+from octile.nn._training.scope import quantize_weights_once
 from octile.nn._weights.weight import Fp8Weight
 
 __all__ = [
@@ -15,4 +16,5 @@ __all__ = [
     "Recipe",
     "convert",
     "from_pretrained",
+    "quantize_weights_once",
 ]

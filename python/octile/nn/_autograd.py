@@ -15,14 +15,13 @@ import octile
 from octile.nn._training.bf16_gradient import bf16_weight_gradient
 from octile.nn._training.extras import Extras
 from octile.nn._training.group_sums import group_sums
+from octile.nn._training.operands import Pair
 from octile.nn._weights.format import WEIGHT_BLOCK
-
-_Pair = tuple[Tensor, Tensor]
 
 
 def _product(
-    rows: _Pair,
-    weight: _Pair,
+    rows: Pair,
+    weight: Pair,
     bias: Tensor | None,
     offsets: Tensor | None,
     dtype: torch.dtype,
@@ -35,12 +34,17 @@ def _product(
     )
 
 
-def _weight_gradient(
-    grad_t: _Pair, x_t: _Pair, offsets: Tensor | None, dtype: torch.dtype
-) -> Tensor:
+def _weight_gradient(grad_t: Pair, x_t: Pair, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
     if offsets is None:
         return octile.gemm(grad_t, x_t, out_dtype=dtype)
     return octile.grouped_wgrad(grad_t, x_t, out_dtype=dtype, offsets=offsets)
+
+
+def _add_weight_gradient(grad_t: Pair, x_t: Pair, offsets: Tensor | None, total: Tensor) -> None:
+    if offsets is None:
+        octile.gemm(grad_t, x_t, out=total, accumulate=True)
+    else:
+        octile.grouped_wgrad(grad_t, x_t, out=total, accumulate=True, offsets=offsets)
 
 
 def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
@@ -49,7 +53,7 @@ def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
 
 def _quantize_gradient(
     grad: Tensor, offsets: Tensor | None, direct: bool, transposed: bool, power_of_two: bool
-) -> tuple[_Pair | None, _Pair | None]:
+) -> tuple[Pair | None, Pair | None]:
     if direct and transposed:
         return octile.quantize_with_transpose(grad, power_of_two=power_of_two, offsets=offsets)
     if transposed:
@@ -73,11 +77,14 @@ class _Fp8Linear(torch.autograd.Function):
         wants_x_grad, wants_weight_grad = ctx.needs_input_grad[:2]
         in_bf16 = wants_weight_grad and extras is not None and extras.bf16_gradient
         x_t: tuple[Tensor | None, Tensor | None] = (x.bfloat16() if in_bf16 else None, None)
-        weight_t: _Pair | tuple[None, None] = (None, None)
-        weight_q: _Pair
+        weight_t: Pair | tuple[None, None] = (None, None)
+        weight_q: Pair
 
         if scales is not None:
             weight_q, weight_t = (weight, scales), (weight.mT, scales.mT)
+        elif extras is not None and extras.operands is not None:
+            weight_q = extras.operands[0]
+            weight_t = extras.operands[1] if wants_x_grad else weight_t
         elif wants_x_grad:
             weight_q, weight_t = octile.quantize_with_transpose(
                 weight, WEIGHT_BLOCK, power_of_two=power_of_two
@@ -93,6 +100,7 @@ class _Fp8Linear(torch.autograd.Function):
         ctx.save_for_backward(*x_t, *weight_t, offsets)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         ctx.power_of_two, ctx.in_bf16 = power_of_two, in_bf16
+        ctx.main_grad = extras.main_grad if extras is not None and wants_weight_grad else None
         return _product(x_q, weight_q, bias, offsets, dtype, scales is not None)
 
     @staticmethod
@@ -111,7 +119,13 @@ class _Fp8Linear(torch.autograd.Function):
         if grad_q is not None:
             x_grad = _product(grad_q, (weight_t, weight_t_scales), None, offsets, x_dtype)
         del grad_q  # lowers the peak: the weight gradient is yet to be allocated
-        if grad_t is not None:
+        if ctx.main_grad is not None and (total := ctx.main_grad.target()) is not None:
+            if grad_t is not None:
+                _add_weight_gradient(grad_t, (x_t, x_t_scales), offsets, total)
+            else:
+                total.add_(bf16_weight_gradient(grad, x_t, offsets))
+            weight_grad = ctx.main_grad.placeholder(total, weight_dtype)
+        elif grad_t is not None:
             weight_grad = _weight_gradient(grad_t, (x_t, x_t_scales), offsets, weight_dtype)
         elif ctx.in_bf16:  # `x_t` is then the input itself
             weight_grad = bf16_weight_gradient(grad, x_t, offsets).to(weight_dtype)
@@ -135,14 +149,16 @@ def fp8_linear(
 ) -> Tensor:
     """`x @ weight.T + bias` for `x` `[..., K]`, by groups of rows if there are `offsets`.
 
-    `weight` is e4m3 with `scales`, or else a master weight. That is quantized on every call, since
-    no cache could see all the ways to change it (`weight.data`, fused optimizers, collectives).
+    `weight` is e4m3 with `scales`, or else a master weight. That is quantized on every call, so
+    that it is never stale, unless `extras` have it in FP8.
     """
     if x.ndim > 1 and not wants_gradients():
-        if scales is None:
-            operand: _Pair = octile.quantize(weight, WEIGHT_BLOCK, power_of_two=power_of_two)
-        else:
+        if scales is not None:
             operand = weight, scales
+        elif extras is not None and extras.operands is not None:
+            operand = extras.operands[0]
+        else:
+            operand = octile.quantize(weight, WEIGHT_BLOCK, power_of_two=power_of_two)
         if offsets is None:
             return octile.gemm(x, operand, bias, out_dtype=dtype, power_of_two=power_of_two)
         rows = octile.quantize(x, power_of_two=power_of_two)

@@ -10,6 +10,7 @@ from torch.nn import Parameter
 from octile.nn._multiply import multiply
 from octile.nn._offload import serve_offloaded
 from octile.nn._training.recipe import Recipe, check_recipe
+from octile.nn._training.scope import scope
 from octile.nn._weights import stored
 from octile.nn._weights.distributed import (
     gathered,
@@ -114,10 +115,11 @@ class Layer(torch.nn.Module):
         """`weight` is the attribute `name`, which a parametrization may have computed."""
         format, recipe = self._formats[name], self._recipe
         if name in self._parameters or not is_fp8(held := self._held(name)) or held is weight:
-            return multiply(rows, weight, format, bias, offsets, dtype, recipe)
+            return multiply(rows, weight, format, bias, offsets, dtype, recipe, weight)
         # An adapter's change is mostly under half a step of e4m3, so it gets scales of its own.
-        change = multiply(rows, weight - held, format, None, offsets, dtype, recipe)
-        return multiply(rows, held, format, bias, offsets, dtype, recipe) + change
+        delta = weight - held
+        change = multiply(rows, delta, format, None, offsets, dtype, recipe, delta)
+        return multiply(rows, held, format, bias, offsets, dtype, recipe, held) + change
 
     # Between master weights and FP8
 
@@ -161,6 +163,7 @@ class Layer(torch.nn.Module):
     def register_parameter(self, name: str, param: Any) -> None:
         if param is not None and name in vars(self).get("_formats", ()):
             format, old = self._formats[name], self._parameters.get(name)
+            scope.forget(old)  # or FSDP's resharding would leave the whole weight behind, in FP8
             if is_fp8(param) and not format.has_blocks_of(local(param).format):
                 param = Parameter(self._as_fp8(name, param), requires_grad=False)
             elif is_fp8(old) and is_dtensor(param) and not (is_fp8(param) or param.requires_grad):

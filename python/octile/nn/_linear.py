@@ -48,9 +48,10 @@ class Dense(Layer):
             rows = input.quantized(format.power_of_two)
             return multiply_quantized(rows, weight, format, self.bias, dtype)
         if is_dtensor(weight):
+            recipe = self._recipe
             return multiply_shards(
                 input, weight, self.bias, 1 - inputs_axis,
-                lambda rows, shard: multiply(rows, shard, format, None, None, dtype, self._recipe),
+                lambda x, shard: multiply(x, shard, format, None, None, dtype, recipe, weight),
             )  # fmt: skip
         return self._multiply("weight", weight, input, self.bias, None, dtype)
 

@@ -52,10 +52,11 @@ def multiply(
     offsets: Tensor | None,
     dtype: torch.dtype,
     recipe: Recipe | None,
+    parameter: Tensor,
 ) -> Tensor:
-    """The result's columns are in the model's order."""
+    """The result's columns are in the model's order. `weight` is `parameter`, or its shard."""
     data, scales = operand(weight, format)
-    extras = (scales is None and extras_for(weight, format, recipe)) or (None, None)
+    extras = (scales is None and extras_for(parameter, format, recipe)) or (None, None)
     rule = format.power_of_two
     if not format.halves:
         return fp8_linear(rows, data, scales, bias, offsets, dtype, rule, extras[0])
@@ -87,6 +88,8 @@ def multiply_quantized(
 def fp8_operand(weight: Tensor, format: Format) -> tuple[tuple[Tensor, Tensor], bool]:
     """Also tells whether the weight was in FP8 already, so that no kernel is writing it."""
     data, scales = operand(weight, format)
-    if scales is None:
-        return octile.quantize(data, WEIGHT_BLOCK, power_of_two=format.power_of_two), False
-    return (data, scales), True
+    if scales is not None:
+        return (data, scales), True
+    if (extras := extras_for(weight, format, None)) and (operands := extras[0].operands):
+        return operands[0], False
+    return octile.quantize(data, WEIGHT_BLOCK, power_of_two=format.power_of_two), False

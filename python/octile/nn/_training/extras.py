@@ -4,16 +4,31 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from octile._runtime.visibility import is_compiling
+from octile.nn._training.main_grad import MainGrad, main_grads
+from octile.nn._training.operands import Operands
 from octile.nn._training.recipe import Recipe
+from octile.nn._training.scope import scope
 from octile.nn._weights.format import Format
 
 
 class Extras(NamedTuple):
+    operands: Operands | None
+    """The weight in FP8, if it need not be quantized."""
     bf16_gradient: bool
+    main_grad: MainGrad | None
 
 
 def extras_for(weight: Tensor, format: Format, recipe: Recipe | None) -> list[Extras] | None:
-    """One for each of the weight's products, or None for the default."""
-    if recipe is None:
+    """For up to two products, or None for the default. `weight` is the layer's parameter."""
+    # Compiled code could neither notice a write to the weight nor set a trainer's flag.
+    is_eager = not is_compiling()
+    operands = scope.operands(weight, format) if is_eager and scope.depth else None
+    if recipe is None and operands is None:
         return None
-    return [Extras(recipe.bf16_weight_gradient)] * 2
+    in_bf16 = recipe is not None and recipe.bf16_weight_gradient
+    totals = main_grads(weight, format) if is_eager and recipe and recipe.main_grad else None
+    return [
+        Extras(operands[half] if operands else None, in_bf16, totals[half] if totals else None)
+        for half in (0, -1)
+    ]

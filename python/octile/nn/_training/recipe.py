@@ -12,10 +12,13 @@ class Recipe(NamedTuple):
             checkpoint's `scale_fmt` is "ue8m0".
         bf16_weight_gradient: Multiply the unquantized input and output gradient in BF16, as torch
             does under autocast. The backward pass then keeps the input in BF16.
+        main_grad: Add the gradient straight into the weight's FP32 `main_grad`, if it has one, and
+            set its `grad_added_to_main_grad`, as Megatron expects.
     """
 
     power_of_two: bool | None = None
     bf16_weight_gradient: bool = False
+    main_grad: bool = False
 
 
 def check_recipe(call: str, recipe: object) -> None:
