@@ -1,76 +1,29 @@
 """The layers in two CPU processes, against one."""
 
 import copy
-import datetime
-import functools
-import traceback
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as dcp_state
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from octile import convert, nn
+from ranks import RANKS, Checks, assert_passed, mesh
 from support import assert_near, assert_same, assert_same_bits, int32
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-RANKS = 2
 
 pytestmark = pytest.mark.slow
 
-# Starting the processes takes longer than the checks, so they all run in one pair.
-CHECKS = {}
-
-
-def check(**variants):
-    """Registers a function of (folder, ...), once for each value of its one other argument."""
-
-    def register(function):
-        for name, values in variants.items() or [(None, [None])]:
-            for value in values:
-                arguments = {name: value} if name else {}
-                label = function.__name__ + (f"-{name}={value}" if name else "")
-                CHECKS[label] = functools.partial(function, **arguments)
-        return function
-
-    return register
-
-
-def run_rank(rank, folder):
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, RANKS, rank)
-    for number, (name, function) in enumerate(CHECKS.items()):
-        torch.manual_seed(0)
-        try:
-            function(folder / str(number))
-            outcome = ""
-        except Exception:
-            outcome = traceback.format_exc()
-        (folder / f"{name}.{rank}").write_text(outcome)
-    dist.destroy_process_group()
+CHECKS = Checks()
+check = CHECKS.add
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(EXAMPLES)
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")  # or transformers would give each rank a GPU
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        torch.multiprocessing.spawn(run_rank, (folder,), RANKS)
-    return folder
-
-
-@functools.cache
-def mesh():
-    return init_device_mesh("cpu", (RANKS,))
+    return CHECKS.run(tmp_path_factory.mktemp("ranks"))
 
 
 class Model(torch.nn.Module):
@@ -282,5 +235,4 @@ def transformers_own_parallelism(folder, enable_expert_parallel):
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_on_every_rank(outcomes, name):
-    failures = "".join((outcomes / f"{name}.{rank}").read_text() for rank in range(RANKS))
-    assert not failures, failures
+    assert_passed(outcomes, name)

@@ -4,6 +4,7 @@ from octile.nn._convert import convert
 from octile.nn._experts import Experts
 from octile.nn._linear import GroupedLinear, Linear
 from octile.nn._pretrained import from_pretrained
+from octile.nn._training.fsdp import gather_in_fp8
 from octile.nn._training.recipe import Recipe
 from octile.nn._training.scope import quantize_weights_once
 from octile.nn._weights.weight import Fp8Weight
@@ -16,5 +17,6 @@ __all__ = [
     "Recipe",
     "convert",
     "from_pretrained",
+    "gather_in_fp8",
     "quantize_weights_once",
 ]

@@ -7,6 +7,7 @@ import octile
 from octile import Quantized
 from octile.nn._autograd import fp8_linear
 from octile.nn._training.extras import extras_for
+from octile.nn._training.gathered import GatheredWeight, stand_in
 from octile.nn._training.recipe import Recipe
 from octile.nn._weights.format import WEIGHT_BLOCK, Format
 from octile.nn._weights.shard import Fp8Shard
@@ -21,11 +22,14 @@ def output_dtype(x: Tensor) -> torch.dtype:
 
 
 def operand(weight: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
-    """e4m3 data and their scales, or a master weight and None, in the products' order."""
+    """e4m3 data and their scales, or a master weight and None, in the products' order.
+
+    A master weight that was gathered in FP8 has its values in `extras_for`, not here.
+    """
     if isinstance(weight, Fp8Shard):
         weight = weight.as_weight()
     if not isinstance(weight, Fp8Weight):
-        return format.arrange(weight), None
+        return stand_in(weight) if type(weight) is GatheredWeight else format.arrange(weight), None
     if weight.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
             "a weight that is held in FP8 only has requires_grad set, but cannot be trained; "

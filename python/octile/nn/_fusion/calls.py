@@ -14,6 +14,7 @@ from octile.nn._fusion.gated import GatedMlp
 from octile.nn._fusion.sharing import Sharing
 from octile.nn._linear import Dense
 from octile.nn._multiply import fp8_operand, multiply_quantized, output_dtype
+from octile.nn._training.gathered import GatheredWeight
 from octile.nn._weights.format import PLAIN_DTYPES, Format
 from octile.nn._weights.weight import Fp8Weight
 
@@ -47,7 +48,7 @@ def _is_bare_layer(layer: Any) -> bool:
     return (
         _is_bare(layer)
         and type(layer).forward is _DENSE_FORWARD
-        and type(layer._parameters.get("weight")) in (Fp8Weight, Parameter)
+        and type(layer._parameters.get("weight")) in (Fp8Weight, Parameter, GatheredWeight)
     )
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from octile._runtime.visibility import is_compiling
+from octile.nn._training.gathered import GatheredWeight
 from octile.nn._training.main_grad import MainGrad, main_grads
 from octile.nn._training.operands import Operands
 from octile.nn._training.recipe import Recipe
@@ -24,6 +25,8 @@ def extras_for(weight: Tensor, format: Format, recipe: Recipe | None) -> list[Ex
     # Compiled code could neither notice a write to the weight nor set a trainer's flag.
     is_eager = not is_compiling()
     operands = scope.operands(weight, format) if is_eager and scope.depth else None
+    if type(weight) is GatheredWeight:
+        operands = weight.operands()
     if recipe is None and operands is None:
         return None
     in_bf16 = recipe is not None and recipe.bf16_weight_gradient

@@ -1,5 +1,6 @@
 """Moves FP8 weights into and out of DTensors. All processes must make the same calls."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -110,13 +111,18 @@ def _own_elements(weight: Any) -> tuple[Runs, ...]:
     return tuple(elements)
 
 
-def refresh_fsdp(model: torch.nn.Module) -> None:
-    """Makes FSDP forget the buffers that it sized for parameters that have since been replaced."""
+def fsdp_parameters(model: torch.nn.Module) -> Iterator[Any]:
+    """FSDP's record of each parameter that it has sharded."""
     for module in model.modules():
         state: Any = module._get_fsdp_state() if hasattr(module, "reshard") else None  # type: ignore[operator]
-        for parameter in getattr(getattr(state, "_fsdp_param_group", None), "fsdp_params", ()):
-            with torch.no_grad():
-                parameter.reset_sharded_param()
-            parameter._init_extensions()
-            parameter.all_gather_outputs = []
-            vars(parameter).pop("_unsharded_param", None)
+        yield from getattr(getattr(state, "_fsdp_param_group", None), "fsdp_params", ())
+
+
+def refresh_fsdp(model: torch.nn.Module) -> None:
+    """Makes FSDP forget the buffers that it sized for parameters that have since been replaced."""
+    for parameter in fsdp_parameters(model):
+        with torch.no_grad():
+            parameter.reset_sharded_param()
+        parameter._init_extensions()
+        parameter.all_gather_outputs = []
+        vars(parameter).pop("_unsharded_param", None)

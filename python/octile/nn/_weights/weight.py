@@ -85,7 +85,7 @@ def _unpickle(cls: Any, bits: Tensor, scales: Tensor, context: Any) -> Any:
 
 
 def new_block_scaled(
-    cls: type[BlockScaled], e4m3: Tensor, scales: Tensor, format: Format, dtype: torch.dtype
+    cls: type[Encoded], e4m3: Tensor, scales: Tensor, format: Format, dtype: torch.dtype
 ) -> Any:
     *leading, rows, columns = e4m3.shape
     shape = (*leading, columns, rows) if format.transposed else e4m3.shape
