@@ -36,27 +36,27 @@ def outcomes(tmp_path_factory):
 
 
 class Model(torch.nn.Module):
-    """Two ranks cut `cut` inside a block. The second pads `padded`, `grouped` and the experts."""
+    """Two ranks cut `cut` inside a block. The second pads `grouped` and the experts."""
 
     def __init__(self, recipe=None):
         from transformers.pytorch_utils import Conv1D
 
         super().__init__()
-        self.cut, self.padded = nn.Linear(40, 300), nn.Linear(300, 255)
-        self.even, self.transposed = nn.Linear(255, 256), Conv1D(136, 256)
+        self.cut, self.wide = nn.Linear(40, 300), nn.Linear(300, 512)
+        self.even, self.transposed = nn.Linear(512, 256), Conv1D(136, 256)
         self.grouped, self.experts = nn.GroupedLinear(3, 136, 24, True), nn.Experts(3, 24, 200)
         self.call_even = lambda layer, x: layer(x)
         convert(self, trainable=True, recipe=recipe)
 
     def forward(self, x):
-        x = self.transposed(self.call_even(self.even, self.padded(self.cut(x))))
+        x = self.transposed(self.call_even(self.even, self.wide(self.cut(x))))
         rows = self.grouped(x, int32([0, 9, 30] if dist.get_rank() else [20, 30, 30]))
         ids = torch.arange(2 * len(x)).view(-1, 2) % 2
         return rows + self.experts(rows, ids, torch.ones(ids.shape))
 
 
 IN_FP8 = [
-    *(f"{name}.weight" for name in ("padded", "even", "transposed", "grouped")),
+    *(f"{name}.weight" for name in ("wide", "even", "transposed", "grouped")),
     "experts.gate_up_proj",
     "experts.down_proj",
 ]
@@ -129,7 +129,7 @@ def fp8_gathering_with_checkpointing(folder, reentrant):
 @check()
 def fp8_gathering_around_compiled_layers(folder):
     pair = twins(Model())
-    for layer in (pair[0].padded, pair[0].transposed, pair[0].grouped):
+    for layer in (pair[0].wide, pair[0].transposed, pair[0].grouped):
         layer.compile(backend="aot_eager", fullgraph=True)
     assert_all_same(*map(history, pair))
 
@@ -152,7 +152,7 @@ def nothing_of_a_resharded_weight_is_kept(folder):
     saved, (model, plain) = [], twins(Model())
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         model(torch.randn(30, 40))
-    [weight] = [tensor for tensor in saved if tensor.shape == (255, 256)]
+    [weight] = [tensor for tensor in saved if tensor.shape == (512, 256)]
     assert weight.untyped_storage().nbytes() == 0
     with nn.quantize_weights_once():
         plain(torch.randn(30, 40))
@@ -163,13 +163,13 @@ def nothing_of_a_resharded_weight_is_kept(folder):
 def other_weights_are_gathered_as_before(folder, case):
     model, expected, options = Model(), [], {}
     if case == "columns":
-        options["shard_placement_fn"] = lambda p: Shard(1) if p.shape == (255, 300) else None
+        options["shard_placement_fn"] = lambda p: Shard(1) if p.shape == (512, 300) else None
         expected = IN_FP8[1:]
     elif case == "one-shard":
         options["mesh"] = init_device_mesh("cpu", (RANKS, 1), mesh_dim_names=("copies", "shards"))
     else:
-        model.embedding = torch.nn.Embedding(255, 300)
-        model.embedding.weight, expected = model.padded.weight, IN_FP8[1:]
+        model.embedding = torch.nn.Embedding(512, 300)
+        model.embedding.weight, expected = model.wide.weight, IN_FP8[1:]
     assert_all_same(*map(history, twins(model, expected, **options)))
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+import octile
 from octile import nn
 from octile.nn._training.fsdp import _Shard
 from training_support import Step, assert_all_same, captured
@@ -33,6 +34,23 @@ def test_results_keep_their_bits(device, kind):
     assert_all_same(step.results(), expected)
     with torch.no_grad():
         assert_all_same([step.forward()], expected[:1])
+
+
+@pytest.mark.parametrize("kind", ["dense", "grouped", "ragged"])
+def test_products_get_the_strides_that_their_plans_depend_on(device, kind, monkeypatch):
+    name, strides = "gemm" if kind == "dense" else "grouped_gemm", []
+    step, product = Step(kind), getattr(octile, name)
+
+    def spy(a, b, *arguments, **options):
+        strides.append(b[0].stride()[-2:])
+        return product(a, b, *arguments, **options)
+
+    monkeypatch.setattr(octile, name, spy)
+    step.results()
+    expected = strides.copy()
+    gather(step)
+    step.results()
+    assert strides == 2 * expected
 
 
 def test_it_is_compiled_and_captured(gpu):

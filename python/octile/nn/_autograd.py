@@ -15,7 +15,7 @@ import octile
 from octile.nn._training.bf16_gradient import bf16_weight_gradient
 from octile.nn._training.extras import Extras
 from octile.nn._training.group_sums import group_sums
-from octile.nn._training.operands import Pair
+from octile.nn._training.operands import Pair, with_quantizers_pitch
 from octile.nn._weights.format import WEIGHT_BLOCK
 
 
@@ -75,16 +75,17 @@ class _Fp8Linear(torch.autograd.Function):
         extras: Extras | None,
     ) -> Tensor:
         wants_x_grad, wants_weight_grad = ctx.needs_input_grad[:2]
-        in_bf16 = wants_weight_grad and extras is not None and extras.bf16_gradient
+        operands, in_bf16, main_grad = (None, False, None) if extras is None else extras
+        if not wants_weight_grad:
+            in_bf16, main_grad = False, None
         x_t: tuple[Tensor | None, Tensor | None] = (x.bfloat16() if in_bf16 else None, None)
         weight_t: Pair | tuple[None, None] = (None, None)
         weight_q: Pair
 
         if scales is not None:
             weight_q, weight_t = (weight, scales), (weight.mT, scales.mT)
-        elif extras is not None and extras.operands is not None:
-            weight_q = extras.operands[0]
-            weight_t = extras.operands[1] if wants_x_grad else weight_t
+        elif operands is not None:
+            weight_q, weight_t = operands[0], operands[1] if wants_x_grad else weight_t
         elif wants_x_grad:
             weight_q, weight_t = octile.quantize_with_transpose(
                 weight, WEIGHT_BLOCK, power_of_two=power_of_two
@@ -99,8 +100,7 @@ class _Fp8Linear(torch.autograd.Function):
 
         ctx.save_for_backward(*x_t, *weight_t, offsets)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
-        ctx.power_of_two, ctx.in_bf16 = power_of_two, in_bf16
-        ctx.main_grad = extras.main_grad if extras is not None and wants_weight_grad else None
+        ctx.settings = power_of_two, in_bf16, operands is not None, main_grad
         return _product(x_q, weight_q, bias, offsets, dtype, scales is not None)
 
     @staticmethod
@@ -108,26 +108,28 @@ class _Fp8Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x_t, x_t_scales, weight_t, weight_t_scales, offsets = ctx.saved_tensors
         x_dtype, weight_dtype, bias_dtype = ctx.dtypes
+        power_of_two, in_bf16, had_operands, main_grad = ctx.settings
         wants_x_grad, wants_weight_grad, _, wants_bias_grad = ctx.needs_input_grad[:4]
         x_grad = weight_grad = bias_grad = None
 
         if wants_bias_grad:
             bias_grad = _bias_gradient(grad, offsets).to(bias_dtype)
         grad_q, grad_t = _quantize_gradient(
-            grad, offsets, wants_x_grad, wants_weight_grad and not ctx.in_bf16, ctx.power_of_two
+            grad, offsets, wants_x_grad, wants_weight_grad and not in_bf16, power_of_two
         )
         if grad_q is not None:
+            weight_t = with_quantizers_pitch(weight_t) if had_operands else weight_t
             x_grad = _product(grad_q, (weight_t, weight_t_scales), None, offsets, x_dtype)
         del grad_q  # lowers the peak: the weight gradient is yet to be allocated
-        if ctx.main_grad is not None and (total := ctx.main_grad.target()) is not None:
+        if main_grad is not None and (total := main_grad.target()) is not None:
             if grad_t is not None:
                 _add_weight_gradient(grad_t, (x_t, x_t_scales), offsets, total)
             else:
                 total.add_(bf16_weight_gradient(grad, x_t, offsets))
-            weight_grad = ctx.main_grad.placeholder(total, weight_dtype)
+            weight_grad = main_grad.placeholder(total, weight_dtype)
         elif grad_t is not None:
             weight_grad = _weight_gradient(grad_t, (x_t, x_t_scales), offsets, weight_dtype)
-        elif ctx.in_bf16:  # `x_t` is then the input itself
+        elif in_bf16:  # `x_t` is then the input itself
             weight_grad = bf16_weight_gradient(grad, x_t, offsets).to(weight_dtype)
         return x_grad, weight_grad, None, bias_grad, None, None, None, None
 

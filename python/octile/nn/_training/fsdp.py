@@ -66,8 +66,8 @@ def _can_gather_in_fp8(parameter: Any) -> bool:
     mesh, after_forward = parameter.mesh_info, parameter.post_forward_mesh_info
     if getattr(mesh, "shard_mesh_size", 1) == 1 or after_forward not in (None, mesh):
         return False
-    shape = parameter.padded_sharded_param_size
-    has_whole_blocks = len(shape) == 3 or shape[0] % BLOCK == 0
+    shape, rows = parameter.padded_sharded_param_size, len(parameter.sharded_param)
+    has_whole_blocks = len(shape) == 3 or (shape[0] % BLOCK == 0 and rows % BLOCK == 0)
     return parameter.fsdp_placement.dim == 0 and has_whole_blocks and shape.numel() > 0
 
 
