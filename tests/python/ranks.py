@@ -1,4 +1,4 @@
-"""Runs checks in two CPU processes. Starting those takes longest, so a file's checks share a pair."""
+"""Runs checks in two CPU processes. Those are slow to start, so a file's checks share a pair."""
 
 import datetime
 import functools

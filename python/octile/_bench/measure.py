@@ -1,6 +1,7 @@
 """Checks and times one shape."""
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ from octile._bench.block import Block
 from octile._bench.moe_layer import MoeLayer
 from octile._bench.result import Result, Times, plainest
 from octile._bench.suites import RECORDED_ON, RECORDED_TRITON_US
+from octile._bench.training import TrainingStep
 from octile._measure import check, timing, workloads
 from octile._measure.context import Context, behind, kernel_in_front, quantizer_in_front
-from octile._measure.shape import LAYERS, BlockShape, Shape
+from octile._measure.shape import LAYERS, AnyShape, BlockShape, Shape, TrainShape
 from octile._runtime import planner, tuning
 from octile._runtime.text import first_line
 
@@ -32,6 +34,8 @@ class Conditions(NamedTuple):
         return {"batch_invariant": True} if self.batch_invariant else {}
 
 
+_WRONG = "wrong result"
+
 _Runs = dict[str, Callable[[int], object]]
 
 
@@ -40,7 +44,7 @@ def _passes(name: str, is_right: Callable[[], bool], dropped: dict[str, str]) ->
     try:
         if is_right():
             return True
-        dropped[name] = "wrong result"
+        dropped[name] = _WRONG
     except (RuntimeError, ValueError) as refusal:
         dropped[name] = first_line(refusal)
     return False
@@ -124,6 +128,35 @@ def _measure_layer(
     return Result(suite, shape, plan, floor_us, times[plainest(list(times))], dropped, times)
 
 
+def _measure_training(
+    suite: str, shape: TrainShape, device: torch.device, conditions: Conditions
+) -> Result:
+    step = TrainingStep(shape, device)
+    expected, forwards = step.expected(), step.contenders()
+    dropped: dict[str, str] = {}
+    for name, forward in list(forwards.items()):
+        is_right = functools.partial(step.is_right, forward, expected)
+        if not (is_right() if name == "octile" else _passes(name, is_right, dropped)):
+            del forwards[name]
+        if "octile" not in forwards or dropped.get("octile_compiled") == _WRONG:
+            raise WrongResultError(f"{name} gave a wrong result for {shape}")
+    del expected, is_right
+
+    on_gpu, floor_us = device.type == "cuda", step.floor_us()
+    peaks = {name: step.peak_bytes(forward) for name, forward in forwards.items() if on_gpu}
+    pool = None
+    if on_gpu:
+        gc.collect()  # what is left of an autograd graph would bring its stream into the capture
+        torch.cuda.empty_cache()
+        pool = torch.cuda.graph_pool_handle()
+    batches = {
+        name: timing.Batch(functools.partial(step.run, forward), 1, floor_us, on_gpu, pool)
+        for name, forward in forwards.items()
+    }
+    times = timing.race(batches, conditions.burst_us)
+    return Result(suite, shape, "", floor_us if on_gpu else None, times, dropped, {}, peaks)
+
+
 def _measure_product(
     suite: str, shape: Shape, device: torch.device, conditions: Conditions
 ) -> Result:
@@ -151,11 +184,11 @@ def _measure_product(
     return Result(suite, shape, plan, floor_us, times[plainest(list(times))], dropped, times)
 
 
-def measure(
-    suite: str, shape: Shape | BlockShape, device: torch.device, conditions: Conditions
-) -> Result:
+def measure(suite: str, shape: AnyShape, device: torch.device, conditions: Conditions) -> Result:
     if isinstance(shape, BlockShape):
         return _measure_block(suite, shape, device, conditions)
+    if isinstance(shape, TrainShape):
+        return _measure_training(suite, shape, device, conditions)
     if shape.op in LAYERS:
         return _measure_layer(suite, shape, device, conditions)
     return _measure_product(suite, shape, device, conditions)

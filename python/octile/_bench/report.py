@@ -9,11 +9,12 @@ from octile._bench.result import (
     Result,
     Times,
     drop_in_over_deep_gemm,
+    over_eager_bf16,
     over_fastest_peer,
     score,
 )
 from octile._measure.context import Context
-from octile._measure.shape import BlockShape, Shape
+from octile._measure.shape import AnyShape, BlockShape, Shape, TrainShape
 
 JSON_FORMAT = 1
 
@@ -51,6 +52,20 @@ def _grid(title: str, timed: list[tuple[Result, Times]]) -> list[str]:
         cells = [_number(result.floor_us), *(_number(times.get(name)) for name in names)]
         cells += [_number(ratio(times), "x") for ratio, _ in _RATIOS.values()]
         rows.append([str(result.shape), *cells, result.plan])
+    return _aligned(rows)
+
+
+def _memory_grid(suite: str, results: list[Result]) -> list[str]:
+    names = list(dict.fromkeys(name for result in results for name in result.peak_bytes))
+    rows = [[f"{suite}, peak memory (MB)", *names, "over bf16", ""]]
+    for result in results:
+        peaks = result.peak_bytes
+        cells = [f"{peaks[name] / 1e6:.0f}" if name in peaks else "-" for name in names]
+        rows.append([str(result.shape), *cells, _number(result.memory_over_eager_bf16(), "x"), ""])
+    return [line.rstrip() for line in _aligned(rows)]
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
     return [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:-1]), row[-1]])
@@ -62,7 +77,7 @@ def _score_lines(title: str, results: list[Result], context: Context | None) -> 
     return [
         f"{title}: {name} is {found.mean:.3f}x {peer}, "
         f"and at worst {found.worst:.2f}x, on {found.worst_shape}"
-        for name, (ratio, peer) in _RATIOS.items()
+        for name, (ratio, peer) in [*_RATIOS.items(), ("octile", (over_eager_bf16, "eager BF16"))]
         if (found := score(results, ratio, context))
     ]
 
@@ -71,6 +86,8 @@ def _suite_table(suite: str, results: list[Result]) -> str:
     lines, contexts = [], _contexts(results)
     if blocks := [(result, result.times_us) for result in results if not result.contexts]:
         lines += _grid(suite, blocks)
+    if measured := [result for result in results if result.peak_bytes]:
+        lines += _memory_grid(suite, measured)
     for context in contexts:
         title = f"{suite}, {context.value}"
         lines += _grid(title, [(each, each.contexts[context]) for each in results if each.contexts])
@@ -89,10 +106,13 @@ def table(results: list[Result]) -> str:
     return "\n\n".join(_suite_table(*item) for item in _by_suite(results).items())
 
 
-def _sizes(shape: Shape | BlockShape) -> dict[str, object]:
+def _sizes(shape: AnyShape) -> dict[str, object]:
     """Every result of format 1 has these five keys."""
     if isinstance(shape, BlockShape):
         return Shape(shape.op, 1, shape.tokens, shape.intermediate, shape.hidden)._asdict()
+    if isinstance(shape, TrainShape):
+        sizes = Shape(shape.op, shape.experts, shape.tokens, shape.intermediate, shape.hidden)
+        return sizes._asdict() | {"top_k": shape.top_k}
     return shape._asdict()
 
 
@@ -130,6 +150,7 @@ def as_json(results: list[Result], environment: dict[str, str]) -> bytes:
                 "times_us": result.times_us,
                 "speedup": over_fastest_peer(result.times_us),
                 "dropped": result.dropped,
+                "peak_bytes": result.peak_bytes,
                 "contexts": {each.value: times for each, times in result.contexts.items()},
                 "scores": {name: result.speedup(ratio) for name, (ratio, _) in _RATIOS.items()},
             }

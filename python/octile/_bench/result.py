@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octile._measure.context import Context
-from octile._measure.shape import BlockShape, Shape
+from octile._measure.shape import AnyShape
 
 DROP_IN = "octile_drop_in"
+EAGER_BF16 = "bf16"
 
 Times = dict[str, float]
 """Each contender's, in microseconds."""
@@ -25,6 +26,10 @@ def drop_in_over_deep_gemm(times: Times) -> float | None:
     return min(peers) / times[DROP_IN] if peers and DROP_IN in times else None
 
 
+def over_eager_bf16(times: Times) -> float | None:
+    return times[EAGER_BF16] / times["octile"] if EAGER_BF16 in times else None
+
+
 def plainest(contexts: list[Context]) -> Context:
     """The one whose times stand for a result where there is room for only one."""
     return max(contexts, key=list(Context).index)
@@ -33,12 +38,17 @@ def plainest(contexts: list[Context]) -> Context:
 @dataclass
 class Result:
     suite: str
-    shape: Shape | BlockShape
+    shape: AnyShape
     plan: str
     floor_us: float | None  # on a GPU
     times_us: Times  # of a block, or in the plainest of `contexts`
     dropped: dict[str, str]  # the contenders that were not timed, and why
     contexts: dict[Context, Times] = field(default_factory=dict)  # a block has none
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # of a training step, on a GPU
+
+    def memory_over_eager_bf16(self) -> float | None:
+        peaks = self.peak_bytes
+        return peaks["octile"] / peaks[EAGER_BF16] if EAGER_BF16 in peaks else None
 
     def scored_contexts(self) -> list[Context]:
         """Back to back counts only if there is nothing else."""

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from octile._measure.shape import BlockShape, Shape
+from octile._measure.shape import AnyShape, BlockShape, Shape, TrainShape
 
 
 class Suite(NamedTuple):
-    shapes: Sequence[Shape | BlockShape]
+    shapes: Sequence[AnyShape]
 
 
 # (N, K) of DeepSeek-V3's linear layers, and of its experts' two.
@@ -95,6 +95,16 @@ SUITES = {
     "moe": Suite(_expert_layers("moe", _EXPERT_LAYERS, 1, 4, 32, 256, 1024, 4096)),
     "moe_skewed": Suite(_expert_layers("moe_skewed", _EXPERT_LAYERS, 32, 256, 4096)),
     "moe_parallel": Suite(_expert_layers("moe_parallel", _EIGHTHS_OF_LAYERS, 32, 256, 4096)),
+    "train_mlp": Suite(
+        [TrainShape.of_mlp(8192, 4096, 12288), TrainShape.of_mlp(16384, 2048, 6144)]
+    ),
+    "train_moe": Suite(
+        [
+            TrainShape("train_moe", 16384, 128, 2048, 768, 8),
+            TrainShape("train_moe", 8192, 8, 7168, 2048, 4),
+            TrainShape("train_moe", 24576, 128, 1536, 256, 8),
+        ]
+    ),
 }
 
 # A persistent Triton TMA kernel on an H100 SXM, in microseconds. It is not run here, so it counts

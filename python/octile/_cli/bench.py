@@ -27,10 +27,12 @@ from octile._measure.feasibility import require_feasible
 from octile._measure.shape import (
     BLOCK_FORM,
     LAYERS,
-    BlockShape,
+    TRAIN_FORMS,
+    AnyShape,
     Shape,
     parse_block_shape,
     parse_shape,
+    parse_train_shape,
 )
 from octile._measure.workloads import BUILDERS
 from octile._runtime import tuning
@@ -42,11 +44,13 @@ _PLOT_TYPES = ("png", "svg", "pdf")
 _CONDITIONS = {Context.EARLY_RELEASE: "early_release", Context.ORDINARY: "interleaved"}
 
 
-def _shape_argument(text: str) -> Shape | BlockShape:
+def _shape_argument(text: str) -> AnyShape:
     try:
-        if text.lower().rpartition(":")[0] == "block":
+        if (op := text.lower().rpartition(":")[0]) == "block":
             return parse_block_shape(text)
-        return parse_shape(text, (*BUILDERS, *LAYERS, "block"))
+        if op in TRAIN_FORMS:
+            return parse_train_shape(text)
+        return parse_shape(text, (*BUILDERS, *LAYERS, "block", *TRAIN_FORMS))
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -63,7 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_shape_argument,
         help="your own shapes: MxNxK, wgrad:MxNxK, or OP:GxMxNxK where OP is batched, masked, "
         "contiguous, gated, k_grouped or list; LAYER:EXPERTSxTOKENSxINTERMEDIATExHIDDEN where "
-        f"LAYER is moe, moe_skewed or moe_parallel; or block:{BLOCK_FORM}",
+        f"LAYER is moe, moe_skewed or moe_parallel; block:{BLOCK_FORM}; or "
+        + " or ".join(f"{op}:{form}" for op, form in TRAIN_FORMS.items()),
     )
     parser.add_argument(
         "--overheads",
@@ -109,7 +114,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
 
 
-def _selection(arguments: argparse.Namespace, on_gpu: bool) -> list[tuple[str, Shape | BlockShape]]:
+def _selection(arguments: argparse.Namespace, on_gpu: bool) -> list[tuple[str, AnyShape]]:
     suites, shapes = arguments.suite, arguments.shape
     if not suites and not shapes:
         suites, shapes = (list(SUITES), []) if on_gpu else ([], _CPU_SHAPES)
@@ -199,9 +204,7 @@ def _describe_vllm() -> dict[str, str]:
     return {"vllm": library.version}
 
 
-def _measure(
-    suite: str, shape: Shape | BlockShape, device: torch.device, conditions: Conditions
-) -> Result:
+def _measure(suite: str, shape: AnyShape, device: torch.device, conditions: Conditions) -> Result:
     try:
         gc.collect()  # the last shape's tensors are held by cycles
         torch.cuda.empty_cache()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from octile._measure import glue, workloads
-from octile._measure.shape import LAYERS, BlockShape, Shape
+from octile._measure.shape import LAYERS, AnyShape, BlockShape, Shape, TrainShape
 from octile._operands import BLOCK, ceil_div
 from octile._runtime.native import limits, most_tiles
 
@@ -52,9 +52,13 @@ def _tensors(shape: Shape) -> _Tensors:
     )
 
 
-def _products(shape: Shape | BlockShape) -> list[Shape]:
+def _products(shape: AnyShape) -> list[Shape]:
     if isinstance(shape, BlockShape):
         return shape.products()
+    if isinstance(shape, TrainShape):
+        _, tokens, _, hidden, width, top_k = shape
+        layers = (2 * width, hidden), (hidden, width)
+        return [Shape("dense", 1, tokens * top_k, n, k) for n, k in layers]
     if shape.op not in LAYERS:
         return [shape]
     _, experts, tokens, width, hidden = shape
@@ -63,7 +67,7 @@ def _products(shape: Shape | BlockShape) -> list[Shape]:
     return [Shape("contiguous", experts, rows, n, k) for n, k in layers]
 
 
-def require_within_limits(shape: Shape | BlockShape) -> None:
+def require_within_limits(shape: AnyShape) -> None:
     most = limits()
 
     def require(count: int, what: str, limit: int) -> None:
@@ -76,6 +80,8 @@ def require_within_limits(shape: Shape | BlockShape) -> None:
     if isinstance(shape, BlockShape):
         require(shape.tokens, "tokens", glue.MOST_ROWS)
         require(shape.hidden, "hidden columns", glue.MOST_NORMED_COLUMNS)
+    elif isinstance(shape, TrainShape):
+        require(shape.experts, "groups", most.max_groups)
     elif shape.op != "batched":
         require(shape.groups, "groups", most.max_groups)
     require(max(shape[1:]), "rows or columns", most.max_extent)
@@ -109,8 +115,17 @@ def _product_bytes(shape: Shape, on_gpu: bool) -> tuple[int, int]:
     return kept + answers, max(drawing - answers, checking)
 
 
-def bytes_needed(shape: Shape | BlockShape, on_gpu: bool) -> int:
+def _training_bytes(shape: TrainShape) -> int:
+    """Roughly: the weights, their FP8 forms and two sets of gradients, and a step's rows."""
+    _, tokens, experts, hidden, width, top_k = shape
+    token_bytes = 12 * hidden + top_k * 16 * (hidden + width)
+    return (30 * experts + 16) * hidden * width + tokens * token_bytes
+
+
+def bytes_needed(shape: AnyShape, on_gpu: bool) -> int:
     """About the most memory that building and checking the shape takes at one time."""
+    if isinstance(shape, TrainShape):
+        return _training_bytes(shape)
     kept, passing = zip(*(_product_bytes(each, on_gpu) for each in _products(shape)), strict=True)
     return int(sum(kept) + max(passing))
 
@@ -132,6 +147,6 @@ def require_memory(what: object, needed_bytes: int, device: torch.device) -> Non
         )
 
 
-def require_feasible(shape: Shape | BlockShape, device: torch.device) -> None:
+def require_feasible(shape: AnyShape, device: torch.device) -> None:
     require_within_limits(shape)
     require_memory(shape, bytes_needed(shape, device.type == "cuda"), device)

@@ -1,4 +1,4 @@
-"""The sizes of a product or a decoder block, and how users write them."""
+"""The sizes of a product, a decoder block or a training step, and how users write them."""
 
 import re
 from collections.abc import Collection
@@ -8,6 +8,10 @@ PRODUCTS = ("dense", "batched", "masked", "contiguous", "gated", "wgrad", "k_gro
 LAYERS = ("moe", "moe_skewed", "moe_parallel")
 UNGROUPED = ("dense", "wgrad")
 BLOCK_FORM = "TOKENSxHIDDENxQKVxATTENTIONxINTERMEDIATE"
+TRAIN_FORMS = {
+    "train_mlp": "TOKENSxHIDDENxINTERMEDIATE",
+    "train_moe": "TOKENSxEXPERTSxHIDDENxINTERMEDIATExTOP_K",
+}
 
 
 class Shape(NamedTuple):
@@ -57,6 +61,28 @@ class BlockShape(NamedTuple):
         return sum(product.n * product.k for product in self.products())
 
 
+class TrainShape(NamedTuple):
+    """A training step of a gated MLP, which counts as one expert, or of an expert layer."""
+
+    op: str
+    tokens: int
+    experts: int
+    hidden: int
+    intermediate: int
+    top_k: int
+
+    @classmethod
+    def of_mlp(cls, tokens: int, hidden: int, intermediate: int) -> "TrainShape":
+        return cls("train_mlp", tokens, 1, hidden, intermediate, 1)
+
+    def __str__(self) -> str:
+        of_mlp = self.tokens, self.hidden, self.intermediate
+        return f"{self.op}:{'x'.join(map(str, of_mlp if self.op == 'train_mlp' else self[1:]))}"
+
+
+AnyShape = Shape | BlockShape | TrainShape
+
+
 def _sizes(text: str, form: str) -> list[int]:
     parts = [part.strip() for part in re.split("[x,]", text.lower().rpartition(":")[2])]
     if len(parts) != form.count("x") + 1 or not all(p.isdecimal() and int(p) for p in parts):
@@ -68,6 +94,15 @@ def parse_block_shape(text: str) -> BlockShape:
     shape = BlockShape(*_sizes(text, BLOCK_FORM))
     if shape.attention > shape.qkv:
         raise ValueError(f"{text!r} has an ATTENTION above its QKV, of which it is a part")
+    return shape
+
+
+def parse_train_shape(text: str) -> TrainShape:
+    op = text.lower().rpartition(":")[0]
+    sizes = _sizes(text, TRAIN_FORMS[op])
+    shape = TrainShape.of_mlp(*sizes) if op == "train_mlp" else TrainShape(op, *sizes)
+    if shape.top_k > shape.experts:
+        raise ValueError(f"{text!r} has a TOP_K above its EXPERTS, from which each token chooses")
     return shape
 
 

@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,8 +27,14 @@ class Batch:
     """Calls that cycle through the weights' copies."""
 
     def __init__(
-        self, run: Callable[[int], object], copies: int, guess_us: float, on_gpu: bool
+        self,
+        run: Callable[[int], object],
+        copies: int,
+        guess_us: float,
+        on_gpu: bool,
+        pool: Any = None,
     ) -> None:
+        """Batches with the same `pool` share the memory that their calls allocate."""
         self.calls = copies * max(1, int(min(_GRAPH_US / guess_us, _MOST_CALLS)) // copies)
         self._run = run
         self._graph = torch.cuda.CUDAGraph() if on_gpu else None
@@ -39,7 +45,7 @@ class Batch:
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
             run(0)  # cuBLAS sets up a workspace for each stream
-            self._graph.capture_begin()
+            self._graph.capture_begin(pool)
             try:
                 for call in range(self.calls):
                     run(call % copies)

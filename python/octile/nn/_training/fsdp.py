@@ -42,7 +42,8 @@ def gather_in_fp8(model: Module) -> list[str]:
     chosen = [each for each in fsdp_parameters(model) if _can_gather_in_fp8(each)]
     for parameter in chosen:
         if not isinstance(parameter, _GathersInFp8):
-            parameter.__class__ = _extended(type(parameter))
+            original: type = type(parameter)
+            parameter.__class__ = _extended(original)
     refresh_fsdp(model)
     weights = {id(parameter.sharded_param) for parameter in chosen}
     return [name for name, weight in model.named_parameters() if id(weight) in weights]
