@@ -6,7 +6,7 @@ from torch import Tensor
 from octile.nn._training.group_sums import group_bounds
 
 # What torch's grouped product takes.
-_ALIGNED_BYTES = 16
+_ALIGNED_COLUMNS = 8
 _MOST_GROUPS = 1023
 
 
@@ -20,31 +20,30 @@ def _result_shape(grad: Tensor, x: Tensor, offsets: Tensor | None) -> tuple[int,
     return *(() if offsets is None else offsets.shape), grad.shape[1], x.shape[1]
 
 
-def _aligned(matrix: Tensor) -> Tensor:
-    """Row-major, with zeros after each row where its length is not aligned."""
+def _spread(matrix: Tensor, places: Tensor, gaps: Tensor) -> Tensor:
+    """Aligned rows: the matrix's at `places`, and zeros at `gaps`."""
     rows, columns = matrix.shape
-    width = columns + -columns % (_ALIGNED_BYTES // matrix.itemsize)
-    if matrix.stride() == (columns, 1) == (width, 1) and matrix.data_ptr() % _ALIGNED_BYTES == 0:
-        return matrix
-    padded = matrix.new_zeros((rows, width))
-    padded[:, :columns] = matrix
-    return padded
+    spread = matrix.new_empty((rows + len(gaps), columns + -columns % _ALIGNED_COLUMNS))
+    spread[:, columns:] = 0
+    spread[:, :columns].index_copy_(0, places, matrix)
+    return spread.index_fill_(0, gaps, 0)
 
 
 def _grouped(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    bounds = group_bounds(offsets, len(x))
-    a, b, ends = _aligned(grad).T, _aligned(x), bounds[1:]
+    # torch's product has been known to hang on an empty group, so each gets a last row of zeros.
+    ends = group_bounds(offsets, len(x))[1:].long()
+    rows, groups = (torch.arange(len(each), device=x.device) for each in (x, ends))
+    places, gaps = rows + torch.searchsorted(ends, rows, right=True), ends + groups
+    a, b, ends = _spread(grad, places, gaps).T, _spread(x, places, gaps), (gaps + 1).int()
     parts = [torch._grouped_mm(a, b, ends[:_MOST_GROUPS])]
     for first in range(_MOST_GROUPS, len(ends), _MOST_GROUPS - 1):
         # Groups start at row 0, so the earlier ones come again as one, which is dropped.
-        parts.append(torch._grouped_mm(a, b, bounds[first : first + _MOST_GROUPS])[1:])
+        parts.append(torch._grouped_mm(a, b, ends[first - 1 :][:_MOST_GROUPS])[1:])
     sums = parts[0] if len(parts) == 1 else torch.cat(parts)
-    sums = sums[:, : grad.shape[1], : x.shape[1]].contiguous()
-    # torch does not promise to write an empty group's result.
-    return sums.masked_fill_((bounds.diff() == 0)[:, None, None], 0)
+    return sums[:, : grad.shape[1], : x.shape[1]].contiguous()
 
 
-# An op, since a compiler may choose other strides and addresses than those it traced.
+# An op, so that a compiler neither changes the operands' strides nor picks another product.
 @torch.library.custom_op("octile::bf16_weight_gradient", mutates_args=())
 def _multiply(grad: Tensor, x: Tensor, offsets: Tensor | None) -> Tensor:
     if 0 in (shape := _result_shape(grad, x, offsets)) or len(x) == 0:
