@@ -205,6 +205,36 @@ def test_a_trace_keeps_no_weight(device, tracer):
         assert_same(step.forward(traced), -before)
 
 
+def test_a_whole_scope_can_be_compiled(device):
+    def forward(x):
+        with nn.quantize_weights_once():
+            return step.layer(x)
+
+    torch.compiler.reset()
+    step = Step("dense")
+    compiled = torch.compile(forward, backend="eager", fullgraph=True)
+    assert_all_same(step.results(compiled), step.results())
+
+
+class Mlp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (torch.nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        return self.down(torch.nn.functional.silu(self.gate(x)) * self.up(x))
+
+
+@torch.no_grad()
+def test_fused_inference_shares_the_scope(device, quantized):
+    mlp, x = nn.convert(Mlp(), trainable=True).eval(), torch.randn(3, 8)
+    assert mlp._gated_mlp is not None
+    with nn.quantize_weights_once():
+        outputs = [mlp(x), mlp(x)]
+    assert len(quantized) == 3
+    assert_all_same(outputs, [mlp(x)] * 2)
+
+
 def test_a_graph_keeps_no_weight(gpu):
     step = Step("dense")
     with nn.quantize_weights_once():

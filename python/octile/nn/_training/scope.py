@@ -148,6 +148,9 @@ def quantize_weights_once() -> Iterator[None]:
 
     Compiled code, and calls that a CUDA graph captures, quantize on every call as they do outside.
     """
+    if is_compiling():
+        yield
+        return
     scope.enter()
     try:
         yield
