@@ -6,6 +6,9 @@ from torch import Tensor
 import octile
 from octile import Quantized
 from octile.nn._autograd import fp8_linear
+from octile.nn._training.extras import extras_for
+from octile.nn._training.gathered import GatheredWeight, stand_in
+from octile.nn._training.recipe import Recipe
 from octile.nn._weights.format import WEIGHT_BLOCK, Format
 from octile.nn._weights.shard import Fp8Shard
 from octile.nn._weights.weight import Fp8Weight, has_plain_blocks
@@ -19,11 +22,14 @@ def output_dtype(x: Tensor) -> torch.dtype:
 
 
 def operand(weight: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
-    """e4m3 data and their scales, or a master weight and None, in the products' order."""
+    """e4m3 data and their scales, or a master weight and None, in the products' order.
+
+    A master weight that was gathered in FP8 has its values in `extras_for`, not here.
+    """
     if isinstance(weight, Fp8Shard):
         weight = weight.as_weight()
     if not isinstance(weight, Fp8Weight):
-        return format.arrange(weight), None
+        return stand_in(weight) if type(weight) is GatheredWeight else format.arrange(weight), None
     if weight.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
             "a weight that is held in FP8 only has requires_grad set, but cannot be trained; "
@@ -49,18 +55,24 @@ def multiply(
     bias: Tensor | None,
     offsets: Tensor | None,
     dtype: torch.dtype,
+    recipe: Recipe | None,
+    parameter: Tensor,
 ) -> Tensor:
-    """The result's columns are in the model's order."""
+    """The result's columns are in the model's order. `weight` is `parameter`, or its shard."""
     data, scales = operand(weight, format)
+    extras = (scales is None and extras_for(parameter, format, recipe)) or (None, None)
+    rule = format.power_of_two
     if not format.halves:
-        return fp8_linear(rows, data, scales, bias, offsets, dtype, format.power_of_two)
-    bias, rule = gate_first(bias, format), format.power_of_two
+        return fp8_linear(rows, data, scales, bias, offsets, dtype, rule, extras[0])
+    bias = gate_first(bias, format)
     if has_plain_blocks(data, format):
-        y = fp8_linear(rows, data, scales, bias, offsets, dtype, rule)
+        y = fp8_linear(rows, data, scales, bias, offsets, dtype, rule, extras[0])
     else:
         # In one product, a block would straddle the two halves.
-        halves = zip(data.chunk(2, 1), _halves(scales), _halves(bias), strict=True)
-        y = torch.cat([fp8_linear(rows, *half, offsets, dtype, rule) for half in halves], 1)
+        halves = zip(data.chunk(2, 1), _halves(scales), _halves(bias), extras, strict=True)
+        y = torch.cat(
+            [fp8_linear(rows, w, s, b, offsets, dtype, rule, each) for w, s, b, each in halves], 1
+        )
     return torch.unflatten(y, 1, (2, -1)).mT.flatten(1) if format.interleaved else y
 
 
@@ -80,6 +92,8 @@ def multiply_quantized(
 def fp8_operand(weight: Tensor, format: Format) -> tuple[tuple[Tensor, Tensor], bool]:
     """Also tells whether the weight was in FP8 already, so that no kernel is writing it."""
     data, scales = operand(weight, format)
-    if scales is None:
-        return octile.quantize(data, WEIGHT_BLOCK, power_of_two=format.power_of_two), False
-    return (data, scales), True
+    if scales is not None:
+        return (data, scales), True
+    if (extras := extras_for(weight, format, None)) and (operands := extras[0].operands):
+        return operands[0], False
+    return octile.quantize(data, WEIGHT_BLOCK, power_of_two=format.power_of_two), False
