@@ -1,0 +1,100 @@
+"""Decides which expert layers are Octile's.
+
+A platform's `get_moe_backends` is vLLM's way to add experts. But it would offer Octile to layers of
+every format, with a warning for each refusal, and ahead of a DeepGEMM that the user asked for.
+"""
+
+from typing import Any
+
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import (
+    Fp8MoeBackend,
+    Fp8MoEKernelOracle,
+    pad_tp_shard_to_weight_blocks,
+)
+from vllm.model_executor.layers.quantization import fp8
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    kFp8Dynamic128Sym,
+    kFp8Static128BlockSym,
+)
+
+from octile._operands import BLOCK
+from octile.integrations._device import device_refusal
+from octile.integrations._ledger import EXPERTS
+from octile.integrations.vllm import shards
+from octile.integrations.vllm.experts import OctileExperts, OctileRegroupedExperts, gate_of
+from octile.integrations.vllm.settings import architectures, chosen_by, ledger
+
+_KEYS = kFp8Static128BlockSym, kFp8Dynamic128Sym
+# These put steps or kernels of their own inside vLLM's experts.
+_MODELS_WITH_OWN_EXPERTS = ("Ergo", "Glm5Next", "MuseSpark", "Zaya")
+
+
+def _refusal(config: Any) -> str | None:
+    """For a layer in Octile's format."""
+    if config.moe_backend != "auto":
+        return f"--moe-backend is {config.moe_backend}"
+    if cause := chosen_by("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM") or device_refusal():
+        return cause
+    has_own = any(name.startswith(_MODELS_WITH_OWN_EXPERTS) for name in architectures())
+    if has_own or config.qat_activation_key is not None:
+        return "the model has steps of its own in them"
+    if not gate_of(config.activation, config.swiglu_alpha, config.swiglu_beta, config.swiglu_limit):
+        return f"activation {config.activation.value}"
+    if not OctileExperts._supports_parallel_config(config.moe_parallel_config):
+        return f"all-to-all by {config.moe_parallel_config.all2all_backend}"
+    _, cause = OctileExperts.is_supported_config(
+        OctileExperts, config, *_KEYS, config.activation_format
+    )
+    return cause and cause.removeprefix("kernel does not support ")
+
+
+def _plan_shard(config: Any, block: list[int]) -> None:
+    """Runs before the experts are chosen, while the checkpoint's block size is still known."""
+    width = config.intermediate_size_per_partition
+    if list(block) != [BLOCK, BLOCK] or width % BLOCK == 0:
+        return
+    if Fp8MoEKernelOracle.maybe_skip_for_requantization_source() is not None:
+        return
+    config.octile_refusal = _refusal(config)
+    if config.octile_refusal:
+        return
+    if shards.can_regroup(config):
+        config.octile_regroups = True
+    elif shards.can_pad(config):
+        pad_tp_shard_to_weight_blocks(config, block)
+    else:
+        config.octile_refusal = f"a width of {width} on each rank"
+
+
+def _choose(oracle: Any) -> type | None:
+    config = oracle.moe_config
+    if getattr(config, "octile_regroups", False):
+        return OctileRegroupedExperts
+    if not (refusal := getattr(config, "octile_refusal", None)):
+        if (oracle.weight_key, oracle.activation_key) == _KEYS:
+            refusal = _refusal(config)
+        elif oracle.activation_key and oracle.activation_key.scale.group_shape.is_per_group():
+            refusal = "not e4m3 in 128x128 blocks"
+        else:
+            return None
+    if refusal:
+        ledger.leave(EXPERTS, refusal)
+        return None
+    return OctileExperts
+
+
+def install() -> None:
+    resolve, select = fp8.resolve_fp8_moe_weight_block_shape, Fp8MoEKernelOracle.select_oot_backend
+
+    def resolve_with_octile(config: Any, weight_block_size: Any, *args: Any, **kwargs: Any) -> Any:
+        _plan_shard(config, weight_block_size)
+        return resolve(config, weight_block_size, *args, **kwargs)
+
+    def select_with_octile(oracle: Any) -> Any:
+        if (experts := _choose(oracle)) is None:
+            return select(oracle)
+        ledger.take(EXPERTS)
+        return Fp8MoeBackend.OOT, experts
+
+    fp8.resolve_fp8_moe_weight_block_shape = resolve_with_octile
+    Fp8MoEKernelOracle.select_oot_backend = select_with_octile
