@@ -8,6 +8,9 @@ class Engine(NamedTuple):
     package: str
     tested_version: str
     entry_point_group: str
+    allow_list: str
+    """The engine's own variable, which names the plugins that it may load."""
+    empty_list_allows_none: bool
     loader_module: str
     loader_class: str
     """Its `load_model` builds the layers."""
@@ -30,6 +33,8 @@ VLLM = Engine(
     package="vllm",
     tested_version="0.36.0",
     entry_point_group="vllm.general_plugins",
+    allow_list="VLLM_PLUGINS",
+    empty_list_allows_none=True,
     loader_module="vllm.v1.worker.gpu_worker",
     loader_class="Worker",
     hooks=(
@@ -113,6 +118,8 @@ SGLANG = Engine(
     package="sglang",
     tested_version="1.0.1",
     entry_point_group="sglang.srt.plugins",
+    allow_list="SGLANG_PLUGINS",
+    empty_list_allows_none=False,
     loader_module="sglang.srt.model_executor.model_runner",
     loader_class="ModelRunner",
     hooks=(

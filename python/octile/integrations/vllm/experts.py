@@ -20,7 +20,7 @@ import octile
 from octile._operands import BLOCK
 from octile.integrations._device import device_refusal
 from octile.integrations.vllm.settings import wants_powers_of_two
-from octile.integrations.vllm.shards import Regrouping
+from octile.integrations.vllm.shards import regroup_scales, regroup_units
 
 _ACTIVATIONS = {
     MoEActivation.SILU: "silu",
@@ -153,12 +153,12 @@ class OctileRegroupedExperts(OctileExperts):
         layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, *unused: Any
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         config = layer.moe_config
-        regrouping, parts = Regrouping(config), 2 if config.is_act_and_mul else 1
+        rank, runs = config.tp_rank, 2 if config.is_act_and_mul else 1
         if config.has_bias:
-            layer.w13_bias.data.copy_(regrouping.units(layer.w13_bias.data, 1, parts))
+            layer.w13_bias.data.copy_(regroup_units(layer.w13_bias.data, rank, 1, runs))
         return (
-            regrouping.units(w13.data, 1, parts),
-            regrouping.units(w2.data, 2, 1),
-            regrouping.scales(w13_scale.data, 1, parts),
-            regrouping.scales(w2_scale.data, 2, 1),
+            regroup_units(w13.data, rank, 1, runs),
+            regroup_units(w2.data, rank, 2, 1),
+            regroup_scales(w13_scale.data, rank, 1, runs),
+            regroup_scales(w2_scale.data, rank, 2, 1),
         )

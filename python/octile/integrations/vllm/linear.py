@@ -9,7 +9,7 @@ from vllm.model_executor.kernels.linear import (
     _POSSIBLE_FP8_BLOCK_KERNELS,
     choose_scaled_mm_linear_kernel,
 )
-from vllm.model_executor.kernels.linear.fp8.block_base import FP8BlockParams, Fp8BlockLinearKernel
+from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel, FP8BlockParams
 from vllm.model_executor.layers.fusion.quant_activation import as_quantized_activation
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kFp8Dynamic128Sym,

@@ -45,25 +45,30 @@ def _refusal(config: Any) -> str | None:
     _, cause = OctileExperts.is_supported_config(
         OctileExperts, config, *_KEYS, config.activation_format
     )
-    return cause and cause.removeprefix("kernel does not support ")
+    return str(cause).removeprefix("kernel does not support ") if cause else None
 
 
-def _plan_shard(config: Any, block: list[int]) -> None:
-    """Runs before the experts are chosen, while the checkpoint's block size is still known."""
+def _plan_shard(config: Any, block: list[int]) -> Any:
+    """Runs before the experts are chosen, while the checkpoint's block size is still known.
+
+    Returns the blocks to load and how often to repeat each scale, or None for vLLM to decide.
+    """
     width = config.intermediate_size_per_partition
     if list(block) != [BLOCK, BLOCK] or width % BLOCK == 0:
-        return
+        return None
     if Fp8MoEKernelOracle.maybe_skip_for_requantization_source() is not None:
-        return
-    config.octile_refusal = _refusal(config)
-    if config.octile_refusal:
-        return
-    if shards.can_regroup(config):
+        return None
+    if refusal := _refusal(config):
+        config.octile_refusal = refusal
+    elif config.tp_size == 1:
+        return block, (1, 1)  # the checkpoint's own last block is short
+    elif shards.can_regroup(config):
         config.octile_regroups = True
     elif shards.can_pad(config):
         pad_tp_shard_to_weight_blocks(config, block)
     else:
         config.octile_refusal = f"a width of {width} on each rank"
+    return None
 
 
 def _choose(oracle: Any) -> type | None:
@@ -87,8 +92,8 @@ def install() -> None:
     resolve, select = fp8.resolve_fp8_moe_weight_block_shape, Fp8MoEKernelOracle.select_oot_backend
 
     def resolve_with_octile(config: Any, weight_block_size: Any, *args: Any, **kwargs: Any) -> Any:
-        _plan_shard(config, weight_block_size)
-        return resolve(config, weight_block_size, *args, **kwargs)
+        planned = _plan_shard(config, weight_block_size)
+        return planned or resolve(config, weight_block_size, *args, **kwargs)
 
     def select_with_octile(oracle: Any) -> Any:
         if (experts := _choose(oracle)) is None:
