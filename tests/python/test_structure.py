@@ -43,6 +43,7 @@ PYTHON_PARTS = [
     "_ops",
     "",  # the package itself
     "compat",
+    "integrations",
     "nn",
     "_measure",
     "_tune",

@@ -1,4 +1,4 @@
-"""Report the build, the devices and the tuning tables."""
+"""Report the build, the devices, the tuning tables and the serving engines."""
 
 import argparse
 import importlib.metadata
@@ -7,6 +7,7 @@ import torch
 
 from octile._runtime import tuning
 from octile._runtime.native import build_info, gpus
+from octile_plugins.status import describe_engines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,3 +49,4 @@ def run(arguments: argparse.Namespace) -> None:
         shown.append(on_cpu)
         print(f"Tuning for the CPU: {on_cpu}")
     _print_other_tables(shown, on_cpu.build)
+    print(*describe_engines(), sep="\n")
