@@ -1,0 +1,1 @@
+"""Compares stock vLLM with vLLM and the plugin. See docs/engines.md."""
