@@ -3,11 +3,12 @@
 #   make demo            quantize, multiply, and print the error and the speed
 #   make test            the C++ and Python tests (or test-cpp, test-python)
 #   make test-models     the slow tests of models: two processes, and every family of transformers
+#   make test-engines    the plugins, inside vLLM's and SGLang's own layers
 #   make test-sanitized  the host code and the CPU back end under ASan and UBSan
 #   make check-gpu       every check that needs a Hopper GPU (or only some: STEPS="random memcheck")
 #   make lint            check formatting, clang-tidy, ruff and mypy
 #   make format          apply the formatters
-#   make wheel           build a wheel in dist/
+#   make wheel           build a manylinux wheel in dist/
 #   make clean           remove what was built, but keep .venv
 
 PYTHON ?= python3
@@ -20,13 +21,19 @@ CMAKE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING \
 CONFIGURE := $(CMAKE) -B build
 BUILD := "$(BIN)/cmake" --build build --parallel $(JOBS)
 
+COMPILE_NOTHING := SKBUILD_WHEEL_CMAKE=false SKBUILD_EDITABLE_MODE=inplace
+
 # Each worker has a core, so torch's own threads would only get in the way.
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
+
+# The engines pin another torch, so they have an environment of their own.
+ENGINES := build/engines
+INSTALL_FOR_ENGINES := $(COMPILE_NOTHING) "$(BIN)/python" -m uv pip install --quiet --python $(ENGINES)
 
 CPP_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 CLANG_TIDY := xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" --quiet
 
-.PHONY: build demo test test-cpp test-python test-models test-sanitized check-gpu lint format wheel clean configure-tests
+.PHONY: build demo test test-cpp test-python test-models test-engines test-sanitized check-gpu lint format wheel clean configure-tests
 .NOTPARALLEL:
 
 # The binding goes next to the Python sources, where the editable install finds it.
@@ -50,6 +57,9 @@ test-python: build .venv/has-test
 test-models: build .venv/has-test
 	$(PYTEST) -m slow
 	"$(BIN)/python" tests/python/model_walk.py
+
+test-engines: build $(ENGINES)/ready
+	tests/engines/run.sh $(ENGINES)/bin/python
 
 test-sanitized: build .venv/has-test
 	$(CMAKE) -B build/sanitized -DOCTILE_TESTS=ON -DOCTILE_SANITIZE=ON \
@@ -75,7 +85,10 @@ format: .venv/has-lint
 	"$(BIN)/ruff" format
 
 wheel: | .venv/bin/python
-	"$(BIN)/python" -m pip wheel --no-deps --wheel-dir dist .
+	rm -rf build/wheel
+	"$(BIN)/python" -m pip install --quiet auditwheel patchelf
+	"$(BIN)/python" -m pip wheel --no-deps --wheel-dir build/wheel .
+	"$(BIN)/python" -m auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 clean:
 	rm -rf build dist python/octile/*.so
@@ -88,6 +101,13 @@ configure-tests: .venv/has-build
 
 # Installs an extra of pyproject.toml. pip compiles nothing, so the kernels are built only once.
 .venv/has-%: pyproject.toml | .venv/bin/python
-	SKBUILD_WHEEL_CMAKE=false SKBUILD_EDITABLE_MODE=inplace \
-		"$(BIN)/python" -m pip install --no-compile --editable '.[build,tools,$*]'
+	$(COMPILE_NOTHING) "$(BIN)/python" -m pip install --no-compile --editable '.[build,tools,$*]'
 	touch $@ .venv/has-build
+
+$(ENGINES)/ready: pyproject.toml $(wildcard tests/engines/*.txt) | .venv/bin/python
+	"$(BIN)/python" -m pip install --quiet uv
+	"$(BIN)/python" -m venv --clear --without-pip $(ENGINES)
+	$(INSTALL_FOR_ENGINES) --editable . -r tests/engines/requirements.txt \
+		--excludes tests/engines/not-needed.txt
+	$(INSTALL_FOR_ENGINES) --no-deps -r tests/engines/sglang.txt
+	touch $@
