@@ -81,6 +81,17 @@ def test_compressed_tensors_checkpoints():
     assert_near(layer(x), checkpoints.linear(x, weight), ROUNDING_ERROR)
 
 
+def test_e8m0_scales_eagerly_and_compiled():
+    (data, scales), x, config = matrix(256, 256), tokens(5, 256), configure()
+    weight, config.quant_config.is_scale_e8m0 = (data, scales.to(torch.float8_e8m0fnu)), True
+    layer = load(weight, config=config)
+    assert same_bits(layer.module.weight_scale_inv, weight[1])
+    eager = layer(x)
+    assert_near(eager, checkpoints.linear(x, weight), ROUNDING_ERROR)
+    layer.module = torch.compile(layer.module, fullgraph=True)
+    assert torch.equal(layer(x), eager)
+
+
 def test_a_model_trained_with_powers_of_two_gets_them():
     weight, x = matrix(256, 256), tokens(5, 256)
     layer = load(weight, config=configure(quantization=FP8 | {"scale_fmt": "ue8m0"}))

@@ -83,8 +83,9 @@ def _tokens_of(dispatched: Any) -> Operand | None:
 
 
 def _run_experts(dispatched: Any, weights: Any, config: Any) -> Any:
-    gate, tokens = _gate_of(config), _tokens_of(dispatched)
-    if not gate or tokens is None or _config_refusal(config) or not _has_octiles_format(weights):
+    is_served = _has_octiles_format(weights) and not _config_refusal(config)
+    gate, tokens = _gate_of(config), _tokens_of(dispatched) if is_served else None
+    if gate is None or tokens is None:
         return fused_experts_none_to_triton(dispatched, weights, config)
     out = dispatched.hidden_states
     if not config.inplace:

@@ -41,9 +41,9 @@ def _multiply(
     weight_bf16: Tensor | None = None,
     output: Tensor | None = None,
 ) -> Tensor | None:
-    rows = input.reshape(-1, input.shape[-1])
     if _refusal(weight, weight_scale, block_size):
         return None
+    rows = input.reshape(-1, input.shape[-1])
     if input_scale is not None and not is_quantized(rows, input_scale, 1):
         return None
     dtype = input.dtype if input_scale is None else torch.bfloat16

@@ -17,7 +17,6 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 )
 
 import octile
-from octile._operands import BLOCK
 from octile.integrations._device import device_refusal
 from octile.integrations.vllm.settings import wants_powers_of_two
 from octile.integrations.vllm.shards import regroup_scales, regroup_units
@@ -85,8 +84,7 @@ class OctileExperts(FusedMoEExpertsModular):  # type: ignore[misc]
     @property
     def expects_unquantized_inputs(self) -> bool:
         """`moe` quantizes as it routes. But tokens that cross between GPUs are best sent as FP8."""
-        travel = self.moe_config.moe_parallel_config.use_all2all_kernels
-        return not travel or list(self.block_shape) != [BLOCK, BLOCK]
+        return not self.moe_config.moe_parallel_config.use_all2all_kernels
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()

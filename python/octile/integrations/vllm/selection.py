@@ -59,33 +59,29 @@ def _plan_shard(config: Any, block: list[int]) -> Any:
     if Fp8MoEKernelOracle.maybe_skip_for_requantization_source() is not None:
         return None
     if refusal := _refusal(config):
-        config.octile_refusal = refusal
+        config.octile_choice = refusal
     elif config.tp_size == 1:
+        config.octile_choice = OctileExperts
         return block, (1, 1)  # the checkpoint's own last block is short
     elif shards.can_regroup(config):
-        config.octile_regroups = True
+        config.octile_choice = OctileRegroupedExperts
     elif shards.can_pad(config):
         pad_tp_shard_to_weight_blocks(config, block)
-    else:
-        config.octile_refusal = f"a width of {width} on each rank"
     return None
 
 
-def _choose(oracle: Any) -> type | None:
-    config = oracle.moe_config
-    if getattr(config, "octile_regroups", False):
-        return OctileRegroupedExperts
-    if not (refusal := getattr(config, "octile_refusal", None)):
-        if (oracle.weight_key, oracle.activation_key) == _KEYS:
-            refusal = _refusal(config)
-        elif oracle.activation_key and oracle.activation_key.scale.group_shape.is_per_group():
-            refusal = "not e4m3 in 128x128 blocks"
-        else:
-            return None
-    if refusal:
-        ledger.leave(EXPERTS, refusal)
-        return None
-    return OctileExperts
+def _choose(oracle: Any) -> type | str | None:
+    """The experts, or why they are not Octile's, or None if they are nothing like block FP8."""
+    config, activations = oracle.moe_config, oracle.activation_key
+    planned: type | str | None = getattr(config, "octile_choice", None)
+    if planned or not (activations and activations.scale.group_shape.is_per_group()):
+        return planned
+    # Other loaders than the one planned for may cut a short block in another way.
+    if (width := config.intermediate_size_per_partition) % BLOCK:
+        return f"a width of {width} on each rank"
+    if (oracle.weight_key, activations) != _KEYS:
+        return "not e4m3 in 128x128 blocks"
+    return _refusal(config) or OctileExperts
 
 
 def install() -> None:
@@ -96,10 +92,13 @@ def install() -> None:
         return planned or resolve(config, weight_block_size, *args, **kwargs)
 
     def select_with_octile(oracle: Any) -> Any:
-        if (experts := _choose(oracle)) is None:
-            return select(oracle)
-        ledger.take(EXPERTS)
-        return Fp8MoeBackend.OOT, experts
+        choice = _choose(oracle)
+        if isinstance(choice, type):
+            ledger.take(EXPERTS)
+            return Fp8MoeBackend.OOT, choice
+        if choice:
+            ledger.leave(EXPERTS, choice)
+        return select(oracle)
 
     fp8.resolve_fp8_moe_weight_block_shape = resolve_with_octile
     Fp8MoEKernelOracle.select_oot_backend = select_with_octile
