@@ -45,8 +45,9 @@ class Experts:
         self.biases = {name: tokens(count, shape[0]) for name, shape in shapes.items() if has_bias}
 
     def route(self, logits):
+        """A token of NaNs stands for padding, to which the engines' routers give the id -1."""
         weights, ids = logits.float().softmax(-1).topk(self.top_k)
-        return weights, ids.int()
+        return weights, ids.int().masked_fill(weights.isnan(), -1)
 
     def _project(self, name, rows, ids):
         y = oracle.grouped_product(rows, self.weights[name], ids)

@@ -8,17 +8,20 @@ import torch
 
 from checkpoints import EXPERT_ERROR, Experts, matrix, same_bits, tokens
 from test_vllm_linear import COMPRESSED
-from vllm_support import FP8, Loaded, configure
+from vllm_support import FP8, Loaded, as_rank, captured, configure
 
 # isort: split
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import layer as factory
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import select_fp8_moe_backend
 from vllm.model_executor.layers.quantization.utils import quant_utils
+from vllm.model_executor.model_loader import reload
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
 
 import octile
 import oracle
 from octile import Gate
+from stand_in_gpu import DEVICE
 from support import assert_near
 
 
@@ -34,14 +37,14 @@ def make_layer(experts, config, **options):
 def fill(layer, experts):
     """Through vLLM's loader, which takes this rank's shard."""
     routed = layer.routed_experts
-    for name, parameter in routed.named_parameters():
+    for name, parameter in list(routed.named_parameters()):
         stack, _, kind = name.partition("_")
         for part in [part for part in experts.weights if (part == "w2") == (stack == "w2")]:
             source = (
                 experts.biases[part] if kind == "bias" else experts.weights[part]["scale" in kind]
             )
             for expert, tensor in enumerate(source):
-                routed.weight_loader(parameter, tensor, name, part, expert)
+                parameter.weight_loader(parameter, tensor, name, part, expert)
     return layer
 
 
@@ -105,7 +108,8 @@ def test_compressed_tensors_checkpoints():
     assert_near(layer(x.clone(), logits), experts(x, logits), EXPERT_ERROR)
 
 
-def test_shared_experts():
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_shared_experts(is_captured):
     experts, config = Experts(), configure()
     weights = {"gate_up_proj": matrix(256, 256), "down_proj": matrix(256, 128)}
 
@@ -120,7 +124,55 @@ def test_shared_experts():
     assert layer.log[0].endswith("serves linear layers: 2, expert layers: 1.")
     hidden = oracle.gated(oracle.product(oracle.quantize(x), weights["gate_up_proj"]), Gate())
     expected = experts(x, logits) + oracle.product((hidden, None), weights["down_proj"])
-    assert_near(layer(x.clone(), logits), expected, EXPERT_ERROR)
+
+    def run():
+        return layer(x.clone(), logits)
+
+    assert_near((captured(run) if is_captured else run)(), expected, EXPERT_ERROR)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_graph_replays_with_new_routes_and_padding(ranks):
+    experts, total = Experts(), 0
+    (x, logits), real = inputs(experts, 16), slice(11)
+    for rank in range(ranks):
+        layer = load(experts, configure(enable_expert_parallel=True), (rank, ranks))
+        buffers = inputs(experts, 16)
+        replay = captured(lambda layer=layer, held=buffers: layer(held[0].clone(), held[1]))
+        for buffer, values in zip(buffers, (x, logits), strict=True):
+            buffer.fill_(torch.nan)[real] = values[real]
+        total += replay().double()
+    assert_near(total[real], experts(x[real], logits[real]), EXPERT_ERROR)
+    assert not total[real.stop :].any()
+
+
+def test_an_empty_batch():
+    experts = Experts()
+    assert load(experts)(*inputs(experts, 0)).shape == (0, experts.hidden)
+
+
+def test_reloaded_weights_reach_calls_and_graphs():
+    """At this width, the second rank's hidden units are reordered each time."""
+    old, new = (Experts(384, count=4, has_bias=True) for _ in range(2))
+    (x, logits), called, replayed = inputs(old), 0, 0
+    for rank in (0, 1):
+        config = configure()
+
+        def build(config=config):
+            layer = make_layer(old, config)
+            reload.record_metadata_for_reloading(layer)
+            return fill(layer, old)
+
+        layer = Loaded(build, config, rank, 2)
+        replay = captured(lambda layer=layer: layer(x.clone(), logits))
+        with as_rank(rank, 2), set_current_vllm_config(config), torch.device(DEVICE):
+            reload.initialize_layerwise_reload(layer.module)
+            fill(layer.module, new)
+            reload.finalize_layerwise_reload(layer.module, config.model_config)
+        replayed += replay().double()
+        called += layer(x.clone(), logits).double()
+    assert_near(called, new(x, logits), EXPERT_ERROR)
+    assert torch.equal(replayed, called)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import checkpoints
 from checkpoints import matrix, tokens
 from stand_in_gpu import DEVICE, IS_NEEDED
-from vllm_support import Loaded, configure
+from vllm_support import Loaded, captured, configure
 
 # isort: split
 from vllm import envs, ir
@@ -69,12 +69,10 @@ def serve(folder, is_compiled):
     compiled = {"compilation_config": {"cudagraph_mode": "NONE"}}
     config = configure(folder, **(compiled if is_compiled else eager))
 
-    def build():
-        model = initialize_model(config)
-        model.load_weights(safetensors.torch.load_file(folder / "model.safetensors").items())
-        return model
-
-    return Loaded(build, config)
+    weights = safetensors.torch.load_file(folder / "model.safetensors").items()
+    return Loaded(
+        lambda: initialize_model(config), config, fill=lambda model: model.load_weights(weights)
+    )
 
 
 def count_steps(run):
@@ -121,6 +119,11 @@ def test_logits_agree_with_transformers_in_fp32(tmp_path, settings, is_compiled,
         error, counted = count_steps(lambda count=count: error_at(count))
         assert error < LOGIT_ERROR
         assert counted == steps
+
+    ids, positions = torch.zeros(16, dtype=torch.int64).to(DEVICE), torch.arange(16).to(DEVICE)
+    replay = captured(lambda: model(ids, positions))
+    ids.random_(256)
+    assert torch.equal(replay(), model(ids, positions))
 
 
 def test_graphs_with_and_without_octile_are_cached_apart(monkeypatch):

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 import stand_in_gpu
-from stand_in_gpu import DEVICE
+from stand_in_gpu import DEVICE, IS_NEEDED
 
 stand_in_gpu.install_for_vllm()
 
@@ -21,11 +21,12 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models import registry
-from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.utils.torch_utils import current_stream, set_default_torch_dtype
 from vllm.v1.worker import workspace
 from vllm.v1.worker.gpu_worker import Worker
 
 registry._run_in_subprocess = lambda inspect: inspect()  # another process would have no device
+STREAM = None if IS_NEEDED else current_stream()  # a worker leaves the default stream too
 
 RANK = "octile_plugins.loading._rank"
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -68,16 +69,33 @@ def as_rank(rank, size):
         yield
 
 
+def captured(run):
+    """A function that replays `run` from a CUDA graph, or on the CPU just calls it."""
+    run()
+    if IS_NEEDED:
+        return run
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=STREAM):
+        result = run()
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay
+
+
 class Loaded:
     """What `build` returns, made inside `Worker.load_model`, and Octile's lines in the log."""
 
-    def __init__(self, build, config=None, rank=0, size=1):
+    def __init__(self, build, config=None, rank=0, size=1, fill=lambda module: None):
         self.config, self._place = config or configure(), (rank, size)
         self.config.compilation_config.static_forward_context.clear()
 
         def load_model(**unused):
             with set_default_torch_dtype(self.config.model_config.dtype), torch.device(DEVICE):
                 self.module = build()
+            fill(self.module)
             process_weights_after_loading(
                 self.module, self.config.model_config, torch.device(DEVICE)
             )

@@ -34,3 +34,8 @@ def test_the_verdict(capsys):
     assert not report("dense", stock, arm([100, 100], logit_error=0.04))
     assert not report("dense", stock, arm([100, 100], log))
     assert not report("dense", stock, {"log": log})
+
+
+def test_an_engine_that_was_stopped_still_gives_its_logit_error(capsys):
+    assert not report("dense", {"log": []}, {"log": [], "logit_error": 0.04})
+    assert "logit error nan 0.0400" in " ".join(capsys.readouterr().out.split())

@@ -1,6 +1,7 @@
 """One side of the comparison: a real vLLM engine, in a process that compare.py starts.
 
-It writes `ready`, waits for a line on its input, and then writes `times.json` and `logits.pt`.
+It checks its logits, warms up, and waits for a line on its input before it times anything. Each
+result is saved at once, so that it outlasts a process that is killed.
 """
 
 import collections
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from tools.engines.models import CHECK, logit_error
 
 # Sequences, and the tokens in each prompt.
 DECODES = {"decode 1": (1, 16), "decode 16": (16, 16), "decode 64": (64, 16)}
@@ -84,24 +87,33 @@ def _log_probabilities(llm: Any, check: dict[str, Any]) -> torch.Tensor:
     )
 
 
-def main(model: Path, folder: Path, options: dict[str, Any]) -> None:
+def main(model: Path, results: Path, options: dict[str, Any]) -> None:
+    facts: dict[str, Any] = {}
+
+    def save(**news: Any) -> None:
+        facts.update(news)
+        draft = results.with_suffix(".draft")
+        draft.write_text(json.dumps(facts, indent=1))
+        draft.replace(results)
+
     started = time.monotonic()
-    import vllm
+    from vllm import LLM, __version__
     from vllm.utils.flashinfer import has_flashinfer
 
-    llm = vllm.LLM(str(model), **options)
-    facts = {"ready_s": time.monotonic() - started, "vllm": vllm.__version__}
-    facts |= {"gpu": torch.cuda.get_device_name(), "flashinfer": has_flashinfer()}
+    while not (model / CHECK).exists():  # the checkpoint's last file
+        time.sleep(0.1)
+    llm = LLM(str(model), **options)
+    save(ready_s=time.monotonic() - started, vllm=__version__)
+    save(gpu=torch.cuda.get_device_name(), flashinfer=has_flashinfer())
+    check = torch.load(model / CHECK)
+    save(logit_error=logit_error(_log_probabilities(llm, check), check["logits"]))
     steps = {name: (shape, _DECODE_STEPS) for name, shape in DECODES.items()}
     steps |= {name: (shape, 0) for name, shape in PREFILLS.items()}
     for step in steps.values():
         _run(llm, *step)  # whatever is compiled on first use
-    (folder / "ready").touch()
-    if not sys.stdin.readline():
-        return
-    facts["steps"] = {name: _measure(llm, *step) for name, step in steps.items()}
-    (folder / "times.json").write_text(json.dumps(facts, indent=1))
-    torch.save(_log_probabilities(llm, torch.load(model / "check.pt")), folder / "logits.pt")
+    save(is_warm=True)
+    if sys.stdin.readline():
+        save(steps={name: _measure(llm, *step) for name, step in steps.items()})
 
 
 if __name__ == "__main__":

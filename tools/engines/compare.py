@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tools.engines.models import MODELS, logit_error, write_checkpoint
+from tools.engines.models import CHECK, MODELS, write_checkpoint
 
 _OPTIONS = {
     "skip_tokenizer_init": True,
@@ -37,24 +37,25 @@ _WARM_UPS = ("enable_jit_warmup", "enable_flashinfer_autotune", "enable_cutedsl_
 def _prepare(folder: Path, settings: dict[str, Any]) -> None:
     """The checkpoint, and FP32 logits of 128 tokens after a prefill and three decode steps."""
     reference, vocabulary = write_checkpoint(folder, settings, "cuda"), settings["vocab_size"]
-    prompts, continuations = torch.randint(vocabulary, (64, 32)), torch.randint(vocabulary, (64,))
+    prompts, continuations = torch.randint(vocabulary, (64, 16)), torch.randint(vocabulary, (64,))
     ids = torch.randperm(vocabulary)[:128]
     text = torch.cat([prompts, continuations[:, None].expand(-1, 3)], 1)
     logits = reference(text.to(reference.device)).logits[:, -4:].cpu()[..., ids]
     check = {"prompts": prompts, "continuations": continuations, "ids": ids, "logits": logits}
-    torch.save(check, folder / "check.pt")
+    torch.save(check, folder / CHECK)
 
 
 class Arm:
     def __init__(self, model: Path, name: str, arguments: argparse.Namespace) -> None:
         self.model, self.name = model, name
-        self._folder = model / name
-        self._folder.mkdir()
         self._log = arguments.out / f"{model.name}_{name}.log"
+        self._results = self._log.with_suffix(".json")
+        for earlier in (self._log, self._results):
+            earlier.unlink(missing_ok=True)
         self._options = _OPTIONS | arguments.options
         self._variables = {
             "OCTILE_PLUGINS": str(int(name == "octile")),
-            "VLLM_CACHE_ROOT": str(self._folder / "cache"),  # each starts cold
+            "VLLM_CACHE_ROOT": str(model.with_name(self._log.stem)),  # each starts cold
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that the profiler sees the worker
             "VLLM_NO_USAGE_STATS": "1",
         }
@@ -68,7 +69,7 @@ class Arm:
             command = [sys.executable, "-m", "tools.engines.arm", str(self.model)]
             with self._log.open("w") as log:
                 self._process = subprocess.Popen(
-                    [*command, str(self._folder), json.dumps(self._options)],
+                    [*command, str(self._results), json.dumps(self._options)],
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
@@ -77,7 +78,7 @@ class Arm:
         return self._process
 
     def wait_until_ready(self) -> None:
-        while self.start().poll() is None and not (self._folder / "ready").exists():
+        while self.start().poll() is None and "is_warm" not in self.results():
             time.sleep(0.1)
 
     def stop(self) -> None:
@@ -85,43 +86,62 @@ class Arm:
             self._process.kill()
             self._process.wait()
 
-    def measure(self) -> dict[str, Any]:
-        """As much as it got done."""
+    def measure(self) -> None:
         self.wait_until_ready()
         self.start().communicate(b"go\n")
-        lines = self._log.read_text(errors="replace").splitlines()
-        result: dict[str, Any] = {"log": [line for line in lines if "] Octile" in line]}
-        if (times := self._folder / "times.json").exists():
-            result |= json.loads(times.read_text())
-        if (logits := self._folder / "logits.pt").exists():
-            expected = torch.load(self.model / "check.pt")["logits"]
-            result["logit_error"] = logit_error(torch.load(logits), expected)
-        else:
-            print(f"{self._log} ends:", *lines[-20:], sep="\n", file=sys.stderr)
-        return result
+        if "steps" not in self.results():
+            print(f"{self._log} ends:", *self._lines()[-20:], sep="\n", file=sys.stderr)
+
+    def _lines(self) -> list[str]:
+        return self._log.read_text(errors="replace").splitlines() if self._log.exists() else []
+
+    def results(self) -> dict[str, Any]:
+        """As much as it has got done."""
+        saved = json.loads(self._results.read_text()) if self._results.exists() else {}
+        return {"log": [line for line in self._lines() if "] Octile" in line], **saved}
+
+
+def _print_steps(stock: dict[str, Any], octile: dict[str, Any]) -> None:
+    ratios = []
+    for name in stock:
+        theirs, ours = stock[name]["us"], octile[name]["us"]
+        ratios.append(theirs / ours)
+        print(f"{name + ', us':18}{theirs:8.0f}{ours:10.0f}{ratios[-1]:8.2f}")
+    print(f"{'geometric mean':36}{statistics.geometric_mean(ratios):8.2f}")
 
 
 def report(model: str, stock: dict[str, Any], octile: dict[str, Any]) -> bool:
     """Returns whether Octile served the model, with logits at least as close as stock vLLM's."""
-    if "steps" not in stock or "steps" not in octile:
-        print(f"\n{model}: an engine failed")
-        return False
-    flashinfer = "with" if stock["flashinfer"] else "without"
-    print(f"\n{model}, on {stock['gpu']}: vLLM {stock['vllm']} {flashinfer} FlashInfer")
+    title = model
+    if "gpu" in stock:
+        flashinfer = "with" if stock["flashinfer"] else "without"
+        title += f", on {stock['gpu']}: vLLM {stock['vllm']} {flashinfer} FlashInfer"
+    print(f"\n{title}")
     print(*octile["log"] or ["Octile's plugin did not load: see `octile info`"], sep="\n")
     print(f"{'':16}{'stock':>10}{'Octile':>10}{'ratio':>8}")
-    rows = {
-        f"{name}, us": (step["us"], octile["steps"][name]["us"])
-        for name, step in stock["steps"].items()
-    }
-    for name, (theirs, ours) in rows.items():
-        print(f"{name:18}{theirs:8.0f}{ours:10.0f}{theirs / ours:8.2f}")
-    mean = statistics.geometric_mean(theirs / ours for theirs, ours in rows.values())
-    print(f"{'geometric mean':36}{mean:8.2f}")
-    print(f"{'ready, s':18}{stock['ready_s']:8.0f}{octile['ready_s']:10.0f}")
-    errors = [arm.get("logit_error", float("nan")) for arm in (stock, octile)]
+    ready, errors = (
+        [arm.get(name, float("nan")) for arm in (stock, octile)]
+        for name in ("ready_s", "logit_error")
+    )
+    print(f"{'ready, s':18}{ready[0]:8.0f}{ready[1]:10.0f}")
     print(f"{'logit error':18}{errors[0]:8.4f}{errors[1]:10.4f}")
+    if "steps" not in stock or "steps" not in octile:
+        print("An engine stopped before its steps were timed.")
+        return False
+    _print_steps(stock["steps"], octile["steps"])
     return any("serves linear" in line for line in octile["log"]) and errors[1] <= errors[0]
+
+
+def _run(arms: list[Arm], together: bool) -> None:
+    for arm in arms if together else ():
+        arm.start()  # vLLM is imported while the checkpoints are written
+    for model in dict.fromkeys(arm.model for arm in arms):
+        _prepare(model, MODELS[model.name])
+        torch.cuda.empty_cache()
+    for arm in arms if together else ():
+        arm.wait_until_ready()
+    for arm in arms:
+        arm.measure()
 
 
 def main() -> int:
@@ -139,24 +159,21 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    results: dict[str, dict[str, Any]] = {name: {} for name in arguments.models}
     with tempfile.TemporaryDirectory() as scratch:
-        arms = []
-        for name in results:
-            _prepare(Path(scratch, name), MODELS[name])
-            torch.cuda.empty_cache()
-            arms += [Arm(Path(scratch, name), side, arguments) for side in ("stock", "octile")]
+        pairs = {
+            name: [Arm(Path(scratch, name), side, arguments) for side in ("stock", "octile")]
+            for name in arguments.models
+        }
+        arms = [arm for pair in pairs.values() for arm in pair]
         try:
-            for action in (Arm.start, Arm.wait_until_ready) if arguments.together else ():
-                for arm in arms:
-                    action(arm)
-            for arm in arms:
-                results[arm.model.name][arm.name] = arm.measure()
-                (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
+            _run(arms, arguments.together)
+        except KeyboardInterrupt:
+            print("Interrupted. These are the results so far.")
         finally:
             for arm in arms:
                 arm.stop()
-    return int(not all([report(name, **sides) for name, sides in results.items()]))  # noqa: C419
+    verdicts = [report(name, *map(Arm.results, pair)) for name, pair in pairs.items()]
+    return int(not all(verdicts))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
     | {"norm_topk_prob": True},
 }
+CHECK = "check.pt"  # beside a checkpoint: some prompts, and their logits in FP32
 _BLOCK = 128
 
 
