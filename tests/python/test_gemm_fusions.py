@@ -31,7 +31,7 @@ def assert_as_if_quantized_first(x, w, **rule):
 
 @pytest.mark.parametrize("dtype", PLAIN_DTYPES)
 @pytest.mark.parametrize("m", [1, 2, 3, 8, 16, 17, 200])
-@pytest.mark.parametrize(("n", "k"), [(200, 0), (7, 100), (136, 1368), (576, 7168)])
+@pytest.mark.parametrize(("n", "k"), [(200, 0), (7, 100), (72, 256), (136, 1368), (576, 7168)])
 def test_unquantized_rows_give_the_bits_of_quantized_ones(device, dtype, m, n, k):
     assert_as_if_quantized_first(torch.randn(m, k).to(dtype), weights(n, k))
 
@@ -44,8 +44,9 @@ def test_unquantized_rows_under_every_split(device, m):
             assert_as_if_quantized_first(x, w)
 
 
-def test_a_row_is_quantized_in_the_product_itself(gpu):
-    octile.gemm(torch.randn(1, 2048).bfloat16(), weights(2048, 2048))
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 2048, 2048), (4, 64, 512), (16, 7, 128)])
+def test_few_rows_are_quantized_in_the_product_itself(gpu, m, n, k):
+    octile.gemm(torch.randn(m, k).bfloat16(), weights(n, k))
     assert planner.kernels()[planner.last_plan().kernel].layout == "quantizing"
 
 
@@ -78,6 +79,15 @@ VIEWS = {
 def test_unquantized_views(device, view):
     x = VIEWS[view](torch.randn(3, 5, 384).bfloat16())
     assert_as_if_quantized_first(x, weights(72, x.shape[-1]))
+
+
+@pytest.mark.parametrize("k", [0, 200, 2048])
+def test_scattered_rows_are_planned_as_one_matrix(device, k):
+    x, w = torch.randn(3, 4, 5, 6, k).bfloat16()[:, :3, :4, :5], weights(72, k)
+    assert_as_if_quantized_first(x, w)
+    residual = torch.randn(5, 4, 3, 3, 72).permute(3, 2, 1, 0, 4)
+    options = {"residual": residual, "out_dtype": torch.float32}
+    assert_same(octile.gemm(x, w, **options), octile.gemm(octile.quantize(x), w, **options))
 
 
 def test_unquantized_batches_groups_and_gates(device):
