@@ -4,6 +4,19 @@ from octile.nn._convert import convert
 from octile.nn._experts import Experts
 from octile.nn._linear import GroupedLinear, Linear
 from octile.nn._pretrained import from_pretrained
+from octile.nn._training.fsdp import gather_in_fp8
+from octile.nn._training.recipe import Recipe
+from octile.nn._training.scope import quantize_weights_once
 from octile.nn._weights.weight import Fp8Weight
 
-__all__ = ["Experts", "Fp8Weight", "GroupedLinear", "Linear", "convert", "from_pretrained"]
+__all__ = [
+    "Experts",
+    "Fp8Weight",
+    "GroupedLinear",
+    "Linear",
+    "Recipe",
+    "convert",
+    "from_pretrained",
+    "gather_in_fp8",
+    "quantize_weights_once",
+]
