@@ -154,6 +154,18 @@ def test_either_input_alone_gets_its_gradient(device, needy):
     assert arguments[needy].grad.any()
 
 
+def test_bf16_gradients_of_the_choices_weights_in_any_strides(device):
+    layer = nn.Experts(COUNT, HIDDEN, 128, dtype=torch.bfloat16)
+    x, ids, mix = inputs()
+    x, grad = x.bfloat16(), torch.randn(TOKENS, HIDDEN).bfloat16()
+    ids, mix = ids.T.contiguous().T, mix.T.contiguous().T.requires_grad_()
+    [actual] = torch.autograd.grad(layer(x, ids, mix), mix, grad)
+    with torch.no_grad():
+        alone = [layer(x, ids, weights.expand(TOKENS, 2)) for weights in torch.eye(2)]
+    expected = torch.stack([(y.double() * grad).sum(1) for y in alone], 1)
+    assert_near(actual, expected, 2**-8)  # each product is rounded to BF16
+
+
 @pytest.mark.parametrize("trainable", [False, True])
 def test_other_derivatives_raise(device, trainable):
     layer, (x, *routing) = nn.Experts(COUNT, HIDDEN, 64, trainable=trainable), inputs()
