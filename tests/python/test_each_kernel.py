@@ -23,6 +23,17 @@ def test_gemm_kernel(back_end, kernel):
         run_apart(case, back_end)
 
 
+@pytest.mark.parametrize("kernel", [name for name in GEMM_KERNELS if "outer" in name])
+def test_scales_at_the_end_of_shared_memory(back_end, kernel):
+    case = gemm_cases(PlainDraw(0), GEMM_KERNELS[kernel], 272, back_end)[-1]
+    assert (case.plan.output_buffer, case.plan.k_splits, case.plan.stages) == (
+        planner.IN_STAGES,
+        1,
+        3,
+    )
+    run_apart(case, back_end)
+
+
 @pytest.mark.parametrize("kernel", FLAT_KERNELS)
 def test_gemm_kernel_on_flat_groups(back_end, kernel):
     multicasting_or_not = flat_cases(PlainDraw(0), FLAT_KERNELS[kernel], back_end)
