@@ -27,6 +27,7 @@ def _under(prefix: str, *names: str) -> list[str]:
 
 _VLLM_LINEAR = "vllm.model_executor.kernels.linear"
 _VLLM_LAYERS = "vllm.model_executor.layers"
+_VLLM_LOADERS = "vllm.model_executor.model_loader"
 
 VLLM = Engine(
     name="vLLM",
@@ -90,12 +91,23 @@ VLLM = Engine(
             "Fp8MoeBackend.OOT",
             "Fp8MoEKernelOracle",
             "pad_tp_shard_to_weight_blocks(config, weight_block_size)",
+            "refine_fp8_moe_block_shape(config, weight_block_size)",
             "resolve_fp8_moe_weight_block_shape(config, weight_block_size, activation_key, "
             "is_checkpoint_fp8_serialized)",
             "convert_to_fp8_moe_kernel_format(experts_cls, layer, w13, w2, w13_scale, w2_scale, "
             "w13_input_scale, w2_input_scale)",
         ),
         f"{_VLLM_LAYERS}.quantization.fp8:resolve_fp8_moe_weight_block_shape",
+        f"{_VLLM_LAYERS}.fused_moe.routed_experts:RoutedExperts.weight_loader",
+        "vllm.model_executor.utils:is_sparse_patch_load()",
+        *_under(
+            f"{_VLLM_LOADERS}.",
+            "sharded_state_loader:ShardedStateLoader.save_model(model, path, pattern, max_size)",
+            "tensorizer_loader:TensorizerLoader.save_model(model, tensorizer_config, model_config)",
+            "reload.inplace:get_parameter_for_reload(model, name)",
+            "reload.layerwise:finalize_layerwise_processing(model, model_config)",
+            "reload.lifecycle:begin_direct_reload",
+        ),
         *_under(
             "vllm.compilation.passes.pass_manager:PostGradPassManager.",
             "configure(config)",

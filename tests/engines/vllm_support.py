@@ -101,7 +101,8 @@ class Loaded:
             )
 
         worker = Worker(self.config, local_rank=0, rank=rank, distributed_init_method="")
-        worker.model_runner, worker._pp_transport = SimpleNamespace(load_model=load_model), ...
+        worker.model_runner = SimpleNamespace(load_model=load_model, get_model=lambda: self.module)
+        worker._pp_transport = ...
         worker._scoped_allocator_max_split = lambda **unused: contextlib.nullcontext()
         logger = logging.getLogger("vllm.octile")
         with as_rank(rank, size), mock.patch.object(logger, "handle") as handle:

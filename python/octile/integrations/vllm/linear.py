@@ -21,7 +21,7 @@ from octile._operands import BLOCK
 from octile.integrations import _ops
 from octile.integrations._device import device_refusal
 from octile.integrations._ledger import LINEAR
-from octile.integrations.vllm import compilation
+from octile.integrations.vllm import compilation, transfers
 from octile.integrations.vllm.settings import chosen_by, ledger, wants_powers_of_two
 
 _KERNELS = _POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA]
@@ -31,7 +31,8 @@ def _refusal(config: Any) -> str | None:
     keys = config.weight_quant_key, config.activation_quant_key
     if keys != (kFp8Static128BlockSym, kFp8Dynamic128Sym):
         return "not e4m3 in 128x128 blocks"
-    return chosen_by("VLLM_USE_DEEP_GEMM", "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER")
+    chosen = chosen_by("VLLM_USE_DEEP_GEMM", "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER")
+    return chosen or transfers.sharing_refusal()
 
 
 def _verdict(refusal: str | None) -> tuple[bool, str | None]:

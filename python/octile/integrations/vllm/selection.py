@@ -20,7 +20,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 from octile._operands import BLOCK
 from octile.integrations._device import device_refusal
 from octile.integrations._ledger import EXPERTS
-from octile.integrations.vllm import shards
+from octile.integrations.vllm import shards, transfers
 from octile.integrations.vllm.experts import OctileExperts, OctileRegroupedExperts, gate_of
 from octile.integrations.vllm.settings import architectures, chosen_by, ledger
 
@@ -34,6 +34,8 @@ def _refusal(config: Any) -> str | None:
     if config.moe_backend != "auto":
         return f"--moe-backend is {config.moe_backend}"
     if cause := chosen_by("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM") or device_refusal():
+        return cause
+    if cause := transfers.sharing_refusal():
         return cause
     has_own = any(name.startswith(_MODELS_WITH_OWN_EXPERTS) for name in architectures())
     if has_own or config.qat_activation_key is not None:
@@ -58,15 +60,18 @@ def _plan_shard(config: Any, block: list[int]) -> Any:
         return None
     if Fp8MoEKernelOracle.maybe_skip_for_requantization_source() is not None:
         return None
-    if refusal := _refusal(config):
+    if refusal := _refusal(config) or transfers.shard_refusal(config):
         config.octile_choice = refusal
-    elif config.tp_size == 1:
+        return None
+    transfers.enable()
+    if config.tp_size == 1:
         config.octile_choice = OctileExperts
         return block, (1, 1)  # the checkpoint's own last block is short
-    elif shards.can_regroup(config):
+    if shards.can_regroup(config):
         config.octile_choice = OctileRegroupedExperts
     elif shards.can_pad(config):
         pad_tp_shard_to_weight_blocks(config, block)
+        config.octile_is_padded = True
     return None
 
 

@@ -44,3 +44,17 @@ def regroup_scales(scales: Tensor, rank: int, axis: int, runs: int) -> Tensor:
     halves = regroup_units(scales, rank, axis, runs, half=1).movedim(axis, 1)
     kept: Tensor = halves.unflatten(1, (runs, -1))[:, :, ::2, ::2]
     return kept.flatten(1, 2).movedim(1, axis).contiguous()
+
+
+def restore_units(tensor: Tensor, rank: int, axis: int, runs: int, half: int = _HALF) -> Tensor:
+    """Undoes `regroup_units`."""
+    return regroup_units(tensor, rank, axis, runs, -half)
+
+
+def refine_scales(scales: Tensor, config: Any, block: int, axis: int, runs: int) -> Tensor:
+    """`[E, rows, columns]`, from Octile's blocks and order to vLLM's smaller blocks and order."""
+    coarse, repeats = scales.movedim(axis, 1).unflatten(1, (runs, -1)), BLOCK // block
+    fine = coarse.repeat_interleave(repeats, 2).repeat_interleave(repeats, 3)
+    rows, columns = config.intermediate_size_per_partition // block, config.hidden_dim // block
+    kept = fine[:, :, :rows, :columns].flatten(1, 2).movedim(1, axis)
+    return restore_units(kept, config.tp_rank, axis, runs, half=1).contiguous()
