@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 
 import checkpoints
@@ -30,6 +31,7 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_loader.loader import ShardedStateLoader
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
@@ -52,6 +54,7 @@ def server(rank=0, size=1, splits_experts=False, **flags):
     split, whole = ("moe_ep", "moe_tp") if splits_experts else ("moe_tp", "moe_ep")
     place = {f"{name}_rank": rank for name in ("tp", "attn_tp", split)} | {f"{whole}_rank": 0}
     place |= {f"{name}_size": size for name in ("tp", "attn_tp", split)} | {f"{whole}_size": 1}
+    place |= {"pp_rank": 0}
     with (
         runtime_context.get_context().override_server_args(**flags),
         runtime_context.get_parallel().override(tp_group=group, **place),
@@ -261,3 +264,41 @@ def test_batch_invariant_mode(monkeypatch, is_invariant):
         load_linear(matrix(128, 256))[0](tokens(5, 256))
         run(load_experts(experts)[0], experts, *inputs(experts))
     assert [spy.call_args.kwargs["batch_invariant"] for spy in spies.values()] == [is_invariant] * 2
+
+
+def pass_through_files(source, target, folder):
+    """Returns what SGLang's saver wrote. Its loader writes in place, as weight updates do."""
+    ShardedStateLoader.save_model(source, str(folder))
+    loader = ShardedStateLoader(SimpleNamespace(model_loader_extra_config=None))
+    loader._load_sharded_state_files(target, SimpleNamespace(is_lm_only=False), str(folder), {})
+    [path] = folder.iterdir()
+    return safetensors.torch.load_file(path, DEVICE)
+
+
+def test_a_saved_linear_layer_has_the_checkpoints_bits(tmp_path):
+    weight, x = matrix(256, 256), tokens(5, 256)
+    with server():
+        source, target = load_linear(weight)[0], load_linear(matrix(256, 256))[0]
+        target(x)
+        saved = pass_through_files(source, target, tmp_path)
+        assert_near(target(x)[0], checkpoints.linear(x, weight), ROUNDING_ERROR)
+    assert saved.keys() == {"weight", "weight_scale_inv"}
+    assert same_bits(saved["weight"], weight[0])
+    assert same_bits(saved["weight_scale_inv"], weight[1])
+
+
+def test_saved_experts_have_the_checkpoints_bits(tmp_path_factory):
+    experts, total = Experts(), 0
+    x, logits = inputs(experts)
+    for rank in (0, 1):
+        with server(rank, 2):
+            source, target = load_experts(experts)[0], load_experts(Experts())[0]
+            run(target, experts, x, logits)
+            saved = pass_through_files(source, target, tmp_path_factory.mktemp("rank"))
+            total += run(target, experts, x, logits).double()
+        for part, name in enumerate(["weight", "weight_scale_inv"]):
+            gate, up, down = (experts.weights[each][part] for each in ("w1", "w3", "w2"))
+            gate_up = torch.cat([gate.chunk(2, 1)[rank], up.chunk(2, 1)[rank]], 1)
+            assert same_bits(saved[f"w13_{name}"], gate_up)
+            assert same_bits(saved[f"w2_{name}"], down.chunk(2, 2)[rank])
+    assert_near(total, experts(x, logits), EXPERT_ERROR)
