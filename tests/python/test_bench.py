@@ -64,8 +64,9 @@ def test_a_block_that_leaves_out_a_step_is_wrong(back_end, monkeypatch, step):
 def test_every_contender_is_timed_on_a_block(bench, back_end):
     [result] = bench("--shape", str(SMALL_BLOCK))["results"]
     with_glue = ["octile_drop_in"] * (back_end == "cuda")
-    ours = [name for name in result["times_us"] if not name.startswith("deepgemm")]
-    assert ours == ["octile", "octile_gated", *with_glue]
+    if with_glue and peers.deep_gemm():
+        with_glue += ["deepgemm", "deepgemm_pdl"]
+    assert list(result["times_us"]) == ["octile", "octile_gated", *with_glue]
     assert (result["shape"], result["contexts"]) == ("block:5x256x384x128x256", {})
 
 
