@@ -112,6 +112,9 @@ struct Routing {
   int expected_rows = 0;
   /// Write zeros to every row of `out` that belongs to no group. Otherwise those are left alone.
   bool zero_unused = false;
+  /// With offsets or indices: int32 `[M]`. Row r is then row `gather[r]` of `a` `[T, K]`, or zeros
+  /// if there is no such row.
+  std::optional<TensorView> gather{};
 };
 
 /// Multiplies each group of `a`'s rows by its expert in `b` `[G, N, K]`. Bad routing values are
@@ -125,6 +128,9 @@ size_t grouped_gemm_scratch_bytes(const Operand& a, const Operand& b, const Rout
 /// Throws `InvalidArgument` naming the first value that `grouped_gemm` would clamp or skip, apart
 /// from the padding id -1. `routing.values` must be a copy on the CPU. `rows` is M, or max_m.
 void check_routing(const Routing& routing, int groups, int64_t rows);
+
+/// The same for `Routing::gather`, into an `a` of `tokens` rows.
+void check_gather(const TensorView& gather, int64_t tokens);
 
 /// The same for the offsets of `grouped_wgrad`, whose padded groups must fit in `k`.
 void check_wgrad_offsets(const TensorView& offsets, int64_t k);

@@ -11,8 +11,13 @@ namespace octile {
 /// The most experts that one token can choose.
 inline constexpr int kMaxTopK = 256;
 
-struct RouteOptions : LaunchOptions {
+struct SortOptions : LaunchOptions {
   /// int32 `[all experts]`: each id's expert on this device, or -1 if it is elsewhere.
+  std::optional<TensorView> expert_map;
+};
+
+struct RouteOptions : LaunchOptions {
+  /// As in `SortOptions`.
   std::optional<TensorView> expert_map;
   /// As in `quantize`.
   float amax_floor = 0.0F;
@@ -33,6 +38,17 @@ struct RoutedTokens {
 /// as -1, are dropped. BF16, FP16 and FP32 tokens are quantized; e4m3 ones keep their bits.
 void moe_route(const Operand& x, const TensorView& topk_ids, const RoutedTokens& out,
                const RouteOptions& options = {});
+
+/// Which row each choice gets, and which token each row reads. All are contiguous int32.
+struct SortedChoices {
+  TensorView offsets;  ///< `[E]`, as in `RoutedTokens`.
+  TensorView rows;     ///< `[T, top_k]`, as in `RoutedTokens`.
+  TensorView tokens;   ///< `[T * top_k]`: each row's token, or -1, for `Routing::gather`.
+};
+
+/// `moe_route` without the copies.
+void moe_sort(const TensorView& topk_ids, const SortedChoices& out,
+              const SortOptions& options = {});
 
 /// `out[t] = sum over j of topk_weights[t, j] * y[rows[t, j]]`, added in FP32 in the order of j and
 /// rounded once. Choices whose row is outside `y` `[R, H]` are left out. `rows` is contiguous

@@ -7,6 +7,7 @@ from octile._operands import Choices as Choices
 from octile._operands import Gate as Gate
 from octile._operands import Quantized as Quantized
 from octile._operands import RoutedTokens as RoutedTokens
+from octile._operands import SortedChoices as SortedChoices
 from octile._ops.fused import *  # noqa: F403
 from octile._ops.gemm import *  # noqa: F403
 from octile._ops.gemm_list import *  # noqa: F403

@@ -49,6 +49,16 @@ class RoutedTokens(NamedTuple):
     """int32 `[T, top_k]`: each choice's row, or -1 if it was dropped, for `moe_combine`."""
 
 
+class SortedChoices(NamedTuple):
+    """Which row each choice gets, and which token each row reads."""
+
+    offsets: Tensor
+    """As in `RoutedTokens`. So is `rows`."""
+    rows: Tensor
+    tokens: Tensor
+    """int32 `[T * top_k]`: each row's token, or -1 if it is unused, for `grouped_gemm`."""
+
+
 class Choices(NamedTuple):
     """Each token's experts and their weights, in the order in which `moe` takes them."""
 

@@ -65,10 +65,11 @@ struct Groups {
   int64_t routing_stride = 1;
   int alignment = 1;
   bool zero_padding = false;
-  bool zero_unused = false;       // whether the results that no group covers are zeroed
-  bool skips_empty_sums = false;  // a group with no K would only add zeros
-  bool holds_lengths = false;     // with kKOffsets: the groups' lengths, instead of their ends
-  bool is_sorted = false;         // whether those with the tallest tiles are worked on first
+  bool zero_unused = false;        // whether the results that no group covers are zeroed
+  bool skips_empty_sums = false;   // a group with no K would only add zeros
+  bool holds_lengths = false;      // with kKOffsets: the groups' lengths, instead of their ends
+  bool is_sorted = false;          // whether those with the tallest tiles are worked on first
+  bool halves_last_round = false;  // whether its tiles are cut in two, if that employs idle CTAs
 
   [[nodiscard]] OCTILE_PORTABLE bool is_routed() const { return grouping != Grouping::kUniform; }
   [[nodiscard]] OCTILE_PORTABLE int value(int group) const {

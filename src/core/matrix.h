@@ -39,6 +39,14 @@ struct Matrix {
     return has_aligned_rows(lesser(kVecSize * element_bytes(dtype), 16));
   }
 
+  /// The part from a row and a column on. A matrix without data stays so.
+  [[nodiscard]] OCTILE_PORTABLE Matrix from(int row, int col) const {
+    Matrix part = *this;
+    if (data != nullptr)
+      part.data = static_cast<uint8_t*>(data) + offset(0, row, col) * element_bytes(dtype);
+    return part;
+  }
+
   [[nodiscard]] OCTILE_PORTABLE Matrix transposed() const {
     return {data, group_stride, col_stride, row_stride, dtype};
   }

@@ -38,6 +38,7 @@ Routing read_routing(Arguments& args) {
     args.checker().fail("got ", given, " of offsets, indices and counts; pass just one");
   routing.alignment =
       args.get_or("alignment", routing.kind == Routing::Kind::kOffsets ? 1 : kBlock);
+  args.read("gather", routing.gather);
   args.read("zero_padding", routing.zero_padding);
   routing.expected_rows = args.get_or("expected_rows", 0);
   // A new output with gaps between its heads starts as zeros.
@@ -67,6 +68,8 @@ OCTILE_OPERATION(grouped_gemm) {
     const ValuesOnHost values(routing.values, options.stream);
     routing.values = values.view();
     check_routing(routing, product.groups.count, product.problem.m);
+    if (routing.gather)
+      check_gather(ValuesOnHost(*routing.gather, options.stream).view(), a.data.size(0));
   }
   return run_with_scratch(args, product, options);
 }

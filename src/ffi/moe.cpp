@@ -9,11 +9,21 @@ namespace octile::detail {
 namespace {
 
 /// For a validated call.
-void check_values(const TensorView& topk_ids, const TokenRouting& routing, const auto& options) {
+void check_values(const TensorView& topk_ids, const Sorting& sorting, const auto& options) {
   const ValuesOnHost ids(topk_ids, options.stream);
-  const int experts = routing.sorting.topk.experts;
+  const int experts = sorting.topk.experts;
   if (!options.expert_map) return check_topk_ids(ids.view(), experts);
   check_topk_ids(ids.view(), experts, ValuesOnHost(*options.expert_map, options.stream).view());
+}
+
+TensorView read_offsets(Arguments& args) {
+  const Checker check = args.checker();
+  const auto experts = args.get<int64_t>("num_experts");
+  if (experts < 0) check.fail("num_experts is ", experts, "; it must not be negative");
+  const TensorView all_experts{.rank = 1, .shape = {check.group_count("num_experts", experts)}};
+  const TensorView offsets = args.result("out.offsets");
+  if (args.results() == Results::kGiven) check.shape("offsets", offsets, all_experts);
+  return offsets;
 }
 
 /// Whether `text` is the second of two words.
@@ -72,26 +82,34 @@ OCTILE_OPERATION(moe) {
   finish_execution(args, options);
   const ExpertLayer layer =
       validate_moe(x, w_gate_up, w_down, topk_ids, topk_weights, out, options);
-  if (checks_values) check_values(topk_ids, layer.routing, options);
+  if (checks_values) check_values(topk_ids, layer.routing.sorting, options);
   return run_with_scratch(args, layer, options);
+}
+
+OCTILE_OPERATION(moe_sort) {
+  const TensorView topk_ids = args.tensor("topk_ids");
+  const SortedChoices out{read_offsets(args), args.result("out.rows"), args.result("out.tokens")};
+  SortOptions options;
+  args.read("expert_map", options.expert_map);
+  const bool checks_values = args.get<bool>("check_routing");
+  args.finish(options);
+  if (checks_values) check_values(topk_ids, validate_sort(topk_ids, out, options), options);
+  moe_sort(topk_ids, out, options);
+  return {};
 }
 
 OCTILE_OPERATION(moe_route) {
   const Operand x = args.operand("x");
   const TensorView topk_ids = args.tensor("topk_ids");
-  const Checker check = args.checker();
-  const auto experts = args.get<int64_t>("num_experts");
-  if (experts < 0) check.fail("num_experts is ", experts, "; it must not be negative");
-  const TensorView all_experts{.rank = 1, .shape = {check.group_count("num_experts", experts)}};
-  const RoutedTokens out{args.quantized_result("out.tokens"), args.result("out.offsets"),
-                         args.result("out.rows")};
-  if (args.results() == Results::kGiven) check.shape("offsets", out.offsets, all_experts);
+  const TensorView offsets = read_offsets(args);
+  const RoutedTokens out{args.quantized_result("out.tokens"), offsets, args.result("out.rows")};
   RouteOptions options{.zero_unused = args.results() == Results::kNew};
   args.read("expert_map", options.expert_map);
   read_scale_rule(args, options);
   const bool checks_values = args.get<bool>("check_routing");
   args.finish(options);
-  if (checks_values) check_values(topk_ids, validate_route(x, topk_ids, out, options), options);
+  if (checks_values)
+    check_values(topk_ids, validate_route(x, topk_ids, out, options).sorting, options);
   moe_route(x, topk_ids, out, options);
   return {};
 }

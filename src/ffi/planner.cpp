@@ -45,7 +45,7 @@ Plan plan_from(const Integers& fields) {
 Integers last_request() { return as_integers(all_fields(plan_probe().last_request)); }
 
 void assume_request(const Integers& fields) {
-  assign_integers(all_fields(plan_probe().last_request), fields);
+  assign_integers(all_fields(plan_probe().last_request = {}), fields);
 }
 
 Integers last_plan() { return as_integers(plan_fields(plan_probe().last_selected.plan)); }

@@ -20,17 +20,18 @@ namespace {
 /// Points unquantized tokens at room for their quantized copy, and returns the job that makes it.
 Quantization quantize_tokens_into(Product& product, Scratch& scratch) {
   Problem& problem = product.problem;
+  const int rows = problem.stored_tokens();
   const bool has_counts = product.groups.grouping == Grouping::kCounts;
   Quantization job{
       .input = problem.tokens,
       .groups = has_counts ? product.groups : Groups{},
       .matrices = has_counts || problem.tokens.group_stride != 0 ? product.groups.count : 1,
-      .transposed_cols = problem.m,
+      .transposed_cols = rows,
       .rule = *std::exchange(product.token_rule, std::nullopt)};
-  job.groups.extent = {problem.m, problem.k};
+  job.groups.extent = {rows, problem.k};
   job.groups.zero_unused = false;
   const auto take = [&](int64_t cols, DType dtype) {
-    const int64_t size = problem.m * cols;
+    const int64_t size = rows * cols;
     return Matrix{scratch.take(job.matrices * size * element_bytes(dtype)),
                   job.matrices > 1 ? size : 0, cols, 1, dtype};
   };
@@ -44,7 +45,10 @@ void run_quantized(const Product& product, const Scratch& scratch,
                    const ExecutionOptions& options) {
   if (!product.device.is_cuda()) {
     const PlanRequest request = request_for(product, kNominalHardware, options);
-    return cpu::run(product, select_plan(request).plan, request.sorts_groups());
+    const Plan plan = select_plan(request).plan;
+    Product planned = product;
+    planned.groups = scheduled(product.groups, request, plan);
+    return cpu::run(planned, plan);
   }
   const Gpu gpu(product.device.index);
   const PlanRequest request = request_for(product, gpu.hardware(options.stream), options);
@@ -61,7 +65,7 @@ void quantize_and_run(Product product, Scratch scratch, const ExecutionOptions& 
   const Gpu gpu(product.device.index);
   const PlanRequest request = request_for(product, gpu.hardware(options.stream), options);
   const SelectedPlan selected = select_plan(request);
-  const PlainTokens tokens{job.input, product.problem.k, job.rule};
+  const TokenRows tokens{job.input, product.problem.k, job.rule};
   const std::optional<Plan> fused =
       tokens.can_be_quantized_in_kernel() ? quantizing_plan(selected.plan, request) : std::nullopt;
   if (fused) {
@@ -71,7 +75,7 @@ void quantize_and_run(Product product, Scratch scratch, const ExecutionOptions& 
   run(Checker("gemm"), job, product.device, options);
   // The quantizer lets the product start only once all earlier kernels have ended.
   ExecutionOptions behind_quantizer = options;
-  behind_quantizer.constant_weights |= product.problem.k > 0;
+  behind_quantizer.constant_weights |= job.blocks().count() > 0;
   launch(gpu, product, request, selected, scratch, behind_quantizer);
 }
 

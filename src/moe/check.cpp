@@ -18,6 +18,22 @@ void check_choice_count(const Checker& check, std::string_view name, const Tenso
   }
 }
 
+/// For ids whose type and rank have been checked.
+TopkIds check_choices(Checker& check, const TensorView& topk_ids, int64_t hidden, int experts,
+                      const std::optional<TensorView>& map) {
+  check_choice_count(check, "topk_ids", topk_ids, hidden);
+  TopkIds topk{as_matrix(topk_ids), static_cast<int>(topk_ids.size(0)),
+               static_cast<int>(topk_ids.size(1)), experts};
+  if (map) {
+    check.tensor("expert_map", *map, {DType::kInt32});
+    check.rank("expert_map", *map, 1, 1, "[all experts]");
+    topk.map = as_matrix(*map);
+    topk.map_size = static_cast<int>(map->size(0));
+    topk.has_map = true;
+  }
+  return topk;
+}
+
 /// Everything but where the results go.
 template <class Options>
 TokenRouting check_tokens_and_choices(Checker& check, const Operand& x, const TensorView& topk_ids,
@@ -33,17 +49,7 @@ TokenRouting check_tokens_and_choices(Checker& check, const Operand& x, const Te
     check.fail("topk_ids has shape ", ShapeOf{topk_ids}, " but x has shape ", ShapeOf{x.data},
                "; topk_ids must be [", x.data.size(0), ", top_k]");
   }
-  check_choice_count(check, "topk_ids", topk_ids, x.data.size(1));
-  TopkIds topk{as_matrix(topk_ids), static_cast<int>(topk_ids.size(0)),
-               static_cast<int>(topk_ids.size(1)), experts};
-  if (const auto& map = options.expert_map) {
-    check.tensor("expert_map", *map, {DType::kInt32});
-    check.rank("expert_map", *map, 1, 1, "[all experts]");
-    topk.map = as_matrix(*map);
-    topk.map_size = static_cast<int>(map->size(0));
-    topk.has_map = true;
-  }
-  return {.sorting = {topk},
+  return {.sorting = {check_choices(check, topk_ids, x.data.size(1), experts, options.expert_map)},
           .hidden = static_cast<int>(x.data.size(1)),
           .input = {as_matrix(x.data), check_scales(check, {"x", "x's scales"}, x).scales()},
           .rule = check_scale_rule(check, options.amax_floor, options.power_of_two)};
@@ -88,6 +94,14 @@ int* check_contiguous_ints(Checker& check, std::string_view name, const TensorVi
   return static_cast<int*>(tensor.data);
 }
 
+void take_offsets_and_rows(Checker& check, const TensorView& offsets, const TensorView& rows,
+                           const TensorView& topk_ids, Sorting& sorting) {
+  sorting.offsets = check_contiguous_ints(check, "offsets", offsets, 1, "[experts]");
+  sorting.topk.experts = check.group_count("offsets", offsets.size(0));
+  sorting.rows = check_contiguous_ints(check, "rows", rows, 2, "[tokens, top_k]");
+  check.shape("rows", rows, topk_ids);
+}
+
 /// One of the layer's two products, over a row for each choice.
 Product check_experts(Checker& check, OperandNames names, const Operand& weights,
                       std::string_view bias_name, const std::optional<TensorView>& bias,
@@ -110,15 +124,26 @@ Product check_experts(Checker& check, OperandNames names, const Operand& weights
 
 }  // namespace
 
+Sorting validate_sort(const TensorView& topk_ids, const SortedChoices& out,
+                      const SortOptions& options) {
+  Checker check("moe_sort");
+  check.tensor("topk_ids", topk_ids, {DType::kInt32, DType::kInt64});
+  check.rank("topk_ids", topk_ids, 2, 2, "[tokens, top_k]");
+  Sorting job{check_choices(check, topk_ids, /*hidden=*/0, /*experts=*/0, options.expert_map)};
+  take_offsets_and_rows(check, out.offsets, out.rows, topk_ids, job);
+  job.tokens = check_contiguous_ints(check, "tokens", out.tokens, 1, "[tokens * top_k]");
+  check.shape("tokens", out.tokens, {.rank = 1, .shape = {job.topk.count()}});
+  check.all_apart({{"offsets", &out.offsets}, {"rows", &out.rows}, {"tokens", &out.tokens}},
+                  {{"topk_ids", &topk_ids}, {"expert_map", address_of(options.expert_map)}});
+  return job;
+}
+
 TokenRouting validate_route(const Operand& x, const TensorView& topk_ids, const RoutedTokens& out,
                             const RouteOptions& options) {
   Checker check("moe_route");
   TokenRouting job = check_tokens_and_choices(check, x, topk_ids, /*experts=*/0, options);
   job.zero_unused = options.zero_unused;
-  job.sorting.offsets = check_contiguous_ints(check, "offsets", out.offsets, 1, "[experts]");
-  job.sorting.topk.experts = check.group_count("offsets", out.offsets.size(0));
-  job.sorting.rows = check_contiguous_ints(check, "rows", out.rows, 2, "[tokens, top_k]");
-  check.shape("rows", out.rows, topk_ids);
+  take_offsets_and_rows(check, out.offsets, out.rows, topk_ids, job.sorting);
   job.output = check_per_row_output(check, {"tokens", "tokens' scales"}, out.tokens,
                                     matrix_shape(job.sorting.topk.count(), job.hidden));
   check.all_apart({{"tokens", &out.tokens.data},

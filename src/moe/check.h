@@ -15,6 +15,8 @@ struct ExpertLayer {
   Combination combination;
 };
 
+Sorting validate_sort(const TensorView& topk_ids, const SortedChoices& out,
+                      const SortOptions& options);
 TokenRouting validate_route(const Operand& x, const TensorView& topk_ids, const RoutedTokens& out,
                             const RouteOptions& options);
 Combination validate_combine(const TensorView& y, const TensorView& rows,

@@ -9,10 +9,10 @@
 #include "runtime/parallel.h"
 
 namespace octile::detail::cpu {
-namespace {
 
 void sort(const Sorting& job) {
   const TopkIds& topk = job.topk;
+  if (job.tokens != nullptr) std::fill_n(job.tokens, topk.count(), -1);
   std::vector<int> counts(topk.experts);
   for (int choice = 0; choice < topk.count(); ++choice) {
     if (const int expert = topk.expert(choice); expert >= 0) ++counts[expert];
@@ -22,8 +22,11 @@ void sort(const Sorting& job) {
   for (int choice = 0; choice < topk.count(); ++choice) {
     const int expert = topk.expert(choice);
     job.rows[choice] = expert >= 0 ? job.offsets[expert]++ : -1;
+    if (expert >= 0 && job.tokens != nullptr) job.tokens[job.rows[choice]] = choice / topk.top_k;
   }
 }
+
+namespace {
 
 void route_block(const TokenRouting& job, int token, int block) {
   const int first_col = block * kBlock;

@@ -5,6 +5,7 @@
 
 namespace octile::detail::cpu {
 
+void sort(const Sorting& job);
 void route(const TokenRouting& job);
 void combine(const Combination& job);
 

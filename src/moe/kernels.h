@@ -2,6 +2,7 @@
 #pragma once
 
 #include "moe/steps.h"
+#include "moe/weights_ahead.h"
 #include "octile/moe.h"
 #include "runtime/hardware.h"
 #include "runtime/kernel.h"
@@ -38,12 +39,15 @@ struct TokenPieces {
   }
 };
 
-/// The grid is TokenPieces and then, if it sorts, a warp for each expert.
+/// The grid is TokenPieces and then, if it sorts, a warp for each expert. Last come CTAs that each
+/// ask L2 for a chunk of the first experts that were chosen.
 struct RouteParams {
   static constexpr int kMostChoicesToSort = 512;
 
   TokenRouting job;
   bool sorts;
+  WeightsAhead weights;
+  int chunks_per_expert;
 };
 extern const Kernel<RouteParams> kRouteTokensKernel;
 

@@ -37,6 +37,23 @@ OCTILE_DEVICE void write_offsets(const Sorting& sorting, int cta) {
   if (lane_index() == 0) sorting.offsets[expert] = end_row;
 }
 
+/// The first product takes the experts in their order, and memory would idle until it starts.
+OCTILE_DEVICE void prefetch_weights(const RouteParams& params, int cta) {
+  const TopkIds& topk = params.job.sorting.topk;
+  if (warp_index() != 0) return;
+  int expert = -1;
+  for (int rank = 0; rank <= cta / params.chunks_per_expert; ++rank) {
+    int least = topk.experts;
+#pragma unroll 4
+    for (int choice = lane_index(); choice < topk.count(); choice += kWarpSize) {
+      if (const int key = sorting_key(topk, choice); key > expert) least = lesser(least, key);
+    }
+    expert = __reduce_min_sync(kAllLanes, least);
+  }
+  if (expert < topk.experts && lane_index() == 0)
+    params.weights.with_chunk(expert, cta % params.chunks_per_expert, prefetch_range_to_l2);
+}
+
 /// For each of a token's choices, the row to write and an unused row to zero. Either may be -1.
 struct Rows {
   int used[kMaxTopK];
@@ -117,8 +134,12 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
   const auto [token, col] = pieces.locate(blockIdx.x, threadIdx.x);
   wait_for_previous_kernel();
   let_next_kernel_start(pdl);
-  if (token >= pieces.tokens)
-    return write_offsets(job.sorting, static_cast<int>(blockIdx.x - pieces.count()));
+  if (token >= pieces.tokens) {
+    const int cta = static_cast<int>(blockIdx.x - pieces.count());
+    const int offset_ctas = ceil_div(job.sorting.topk.experts, kWarps);
+    return cta < offset_ctas ? write_offsets(job.sorting, cta)
+                             : prefetch_weights(params, cta - offset_ctas);
+  }
 
   const int count = job.hidden - col;
   Part part;

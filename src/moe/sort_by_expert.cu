@@ -23,6 +23,7 @@ struct Counts {
   int by_cta[kBuckets];
   int first_rows[kBuckets];  // of this CTA's choices
   int warp_totals[kWarps];
+  int end_row;  // of this cluster's experts
 };
 
 OCTILE_DEVICE int first_expert() { return cluster_index() * SortGrid::kExpertsPerCluster; }
@@ -80,16 +81,25 @@ OCTILE_DEVICE void place_buckets(const Sorting& job, Counts& counts, int bucket)
       end_in_warp + warp_sum(lane_index() < warp ? counts.warp_totals[lane_index()] : 0);
   if (bucket == 0 || bucket >= kBuckets) return;
   counts.first_rows[bucket] = end - from_here;
+  if (bucket == kBuckets - 1) counts.end_row = end;
   const int expert = first_expert() + bucket - 1;
   if (cluster_rank() == 0 && expert < job.topk.experts) job.offsets[expert] = end;
 }
 
-OCTILE_DEVICE void place_choices(const Sorting& job, const int* first_rows, int* passed) {
+OCTILE_DEVICE void place_choices(const Sorting& job, const Counts& counts, int* passed) {
+  // The last cluster knows where the rows in use end.
+  const bool marks_unused = job.tokens != nullptr && cluster_index() == cluster_count() - 1;
   for_each_choice(job.topk, [&](int choice, int bucket) {
     const bool is_ours = 0 < bucket && bucket < kBuckets;
     const unsigned alike = __match_any_sync(kAllLanes, bucket);
     const int ahead = __popc(alike & ((1U << lane_index()) - 1));
-    if (is_ours) job.rows[choice] = first_rows[bucket] + passed[bucket] + ahead;
+    if (is_ours) {
+      const int row = counts.first_rows[bucket] + passed[bucket] + ahead;
+      job.rows[choice] = row;
+      if (job.tokens != nullptr) job.tokens[row] = choice / job.topk.top_k;
+    }
+    if (marks_unused && counts.end_row <= choice && choice < job.topk.count())
+      job.tokens[choice] = -1;
     __syncwarp();
     if (is_ours && ahead == 0) passed[bucket] += __popc(alike);
     __syncwarp();
@@ -118,7 +128,7 @@ __global__ void __launch_bounds__(SortGrid::kThreads, 1)
   place_buckets(job, counts, own_bucket);
   __syncthreads();
   cluster_arrive();
-  place_choices(job, counts.first_rows, warp_counts);
+  place_choices(job, counts, warp_counts);
   __syncwarp();
   cluster_wait();  // until no CTA still reads our counts
 }

@@ -38,6 +38,7 @@ struct Sorting {
   TopkIds topk;
   int* offsets = nullptr;  // each expert's end row
   int* rows = nullptr;     // each choice's, or -1
+  int* tokens = nullptr;   // if wanted: each row's, or -1
 };
 
 /// Sorts, and copies each token to its choices' rows as e4m3.

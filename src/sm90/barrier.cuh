@@ -82,4 +82,13 @@ OCTILE_DEVICE void store_remote(uint32_t address, float4 values, uint32_t barrie
       : "memory");
 }
 
+/// The same for 8 bytes.
+OCTILE_DEVICE void store_remote(uint32_t address, float2 values, uint32_t barrier_address) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+      :
+      : "r"(address), "f"(values.x), "f"(values.y), "r"(barrier_address)
+      : "memory");
+}
+
 }  // namespace octile::detail

@@ -34,6 +34,7 @@ CPP_FOLDERS = [
     "gemm/sm90",
     "gemm",
     "moe",
+    "moe/few_tokens",
     "router",
     "fused",
     "ffi",

@@ -28,9 +28,10 @@ def new_product(
     dtype: Any,
     head_splits: HeadSplits | None = None,
     gate: Gate | None = None,
+    gather: Tensor | None = None,
 ) -> Any:
     tokens = data_of(a)
-    *leading, _ = tokens.shape
+    leading = tokens.shape[:-1] if gather is None else gather.shape
     columns = data_of(b).shape[-2]
     if gate is not None:
         columns = activated_columns(columns, gate)
@@ -105,6 +106,7 @@ def grouped_gemm(
     offsets: Tensor | None = None,
     indices: Tensor | None = None,
     counts: Tensor | None = None,
+    gather: Tensor | None = None,
     alignment: int | None = None,
     zero_padding: bool = False,
     expected_rows: int | None = None,
@@ -129,6 +131,8 @@ def grouped_gemm(
         offsets: `[G]` end rows in `a` `[M, K]`.
         indices: `[M]` expert ids for `a` `[M, K]`. Rows with a negative id are skipped.
         counts: `[G]` rows in use in `a` `[G, max_m, K]`.
+        gather: `[M]`, with offsets or indices. Row `r` is then row `gather[r]` of `a` `[T, K]`, or
+            zeros if there is no such row. No copy is made.
         alignment: With offsets, each group starts at the previous end rounded up to a multiple of
             this (default 1). Otherwise it matters only to `zero_padding` (default 128).
         zero_padding: Write zeros from each group's end up to a multiple of `alignment`.
@@ -137,7 +141,7 @@ def grouped_gemm(
             first bad value. Without this, bad values are clamped or skipped.
     """
     refuse_accumulating("grouped_gemm", accumulate)
-    result: Out = new_product(a, b, out_dtype, head_splits, gate)
+    result: Out = new_product(a, b, out_dtype, head_splits, gate, gather)
     return result
 
 

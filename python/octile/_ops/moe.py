@@ -1,11 +1,11 @@
 """A whole layer of experts, the two steps around its products, and its router's choices."""
 
 from octile._frameworks import DType, Tensor, empty
-from octile._operands import BLOCK, SWIGLU, Choices, Gate, Operand, RoutedTokens, data_of
+from octile._operands import BLOCK, SWIGLU, Choices, Gate, Operand, RoutedTokens, SortedChoices, data_of
 from octile._ops.quantize import new_quantized
 from octile._runtime.operation import operation
 
-__all__ = ["moe", "moe_choose", "moe_combine", "moe_route"]
+__all__ = ["moe", "moe_choose", "moe_combine", "moe_route", "moe_sort"]
 
 
 def _new_sums(like: Tensor, shape: tuple[int, ...], dtype: DType | None) -> Tensor:
@@ -128,6 +128,22 @@ def moe_route(
         empty(data, (num_experts,), "routing"),
         empty(data, (tokens, top_k), "routing"),
     )
+
+
+@operation
+def moe_sort(
+    topk_ids: Tensor,
+    num_experts: int,
+    *,
+    expert_map: Tensor | None = None,
+    check_routing: bool = False,
+    out: SortedChoices | None = None,
+    pdl: bool = True,
+) -> SortedChoices:
+    """`moe_route` without the copies: pass its `tokens` to `grouped_gemm` as `gather`."""
+    tokens, top_k = topk_ids.shape
+    shapes = (num_experts,), (tokens, top_k), (tokens * top_k,)
+    return SortedChoices(*[empty(topk_ids, shape, "routing") for shape in shapes])
 
 
 @operation

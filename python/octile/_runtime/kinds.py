@@ -19,6 +19,7 @@ from octile._operands import (
     Pair,
     Quantized,
     RoutedTokens,
+    SortedChoices,
 )
 
 Fields = tuple[Any, ...]
@@ -213,6 +214,9 @@ RESULTS: dict[object, Kind] = {
     ),
     RoutedTokens: _parts(
         RoutedTokens, "a RoutedTokens", {".tokens": _PAIR, ".offsets": _TENSOR, ".rows": _TENSOR}
+    ),
+    SortedChoices: _parts(
+        SortedChoices, "a SortedChoices", dict.fromkeys((".offsets", ".rows", ".tokens"), _TENSOR)
     ),
     Choices: _parts(Choices, "an (ids, weights) pair", {".ids": _TENSOR, ".weights": _TENSOR}),
     Sequence[Tensor]: _list_of(_TENSOR),

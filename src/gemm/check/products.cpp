@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "gemm/check/routing.h"
 #include "gemm/check/weights.h"
@@ -172,13 +173,15 @@ const TensorView* out_scales(const GemmOptions& options) {
 
 void check_out_apart_from_inputs(const Checker& check, const Operand& a, const Operand& b,
                                  const TensorView& out, const GemmOptions& options,
-                                 Named routing = {}) {
+                                 std::initializer_list<Named> routing = {}) {
   const auto check_input = [&](std::string_view name, const TensorView& input) {
     check.apart("out", out, name, input);
     if (options.quantized_out) check.apart("out's scales", *out_scales(options), name, input);
   };
   for_each_input(a, b, options, check_input);
-  if (routing.tensor != nullptr) check_input(routing.name, *routing.tensor);
+  for (const auto& [name, tensor] : routing) {
+    if (tensor != nullptr) check_input(name, *tensor);
+  }
 }
 
 /// A flat operand, with the shape that its scales say it has once its groups are padded.
@@ -219,6 +222,11 @@ void check_batches_match(const Checker& check, const TensorView& a, const Tensor
 
 double most_tiles(double rows, double cols) {
   return std::ceil(rows / kLeastTileRows) * std::ceil(cols / 32);
+}
+
+bool can_gather_from(const Matrix& tokens, int64_t rows, int64_t k) {
+  const int64_t pitch = std::max(tokens.row_stride, round_up(k, kBlock));  // in place, or copied
+  return static_cast<double>(rows) * static_cast<double>(pitch) <= 0x1p35;
 }
 
 void validate_tile_count(const Checker& check, double tiles, int tile_rows) {
@@ -300,6 +308,20 @@ Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing&
                 .alignment = routing.alignment,
                 .zero_padding = routing.zero_padding};
 
+  TensorView rows = a.data;  // as the product sees them
+  if (routing.gather) {
+    if (routing.kind == Routing::Kind::kCounts) {
+      check.fail("got gather as well as counts; use offsets or indices");
+    }
+    check.rank("a", a.data, 2, 2, "[T, K] with gather");
+    check.rank("gather", *routing.gather, 1, 1, "[M]");
+    check.routing("gather", *routing.gather, routing.gather->size(0), "a row of a for each row");
+    if (!can_gather_from(as_matrix(a.data), a.data.size(0), a.data.size(-1))) {
+      check.fail("a has shape ", ShapeOf{a.data}, " and rows ", a.data.stride(0),
+                 " elements apart; gather reaches 2^35 elements, so split the call");
+    }
+    rows.shape[0] = routing.gather->size(0);
+  }
   RowTiles row_tiles{};
   if (routing.kind == Routing::Kind::kCounts) {
     check_batches_match(check, a.data, b.data);
@@ -310,12 +332,12 @@ Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing&
     check.rank("a", a.data, 2, 2, "[M, K] with offsets");
     check.routing("offsets", routing.values, groups.count, "the end row of each group");
     take_routing(groups, Grouping::kOffsets, routing.values);
-    row_tiles = {groups.count + most_tiles(static_cast<double>(a.data.size(0)), 1)};
+    row_tiles = {groups.count + most_tiles(static_cast<double>(rows.size(0)), 1)};
   } else {
     check.rank("a", a.data, 2, 2, "[M, K] with indices");
-    check.routing("indices", routing.values, a.data.size(0), "an expert id for each row");
+    check.routing("indices", routing.values, rows.size(0), "an expert id for each row");
     take_routing(groups, Grouping::kRuns, routing.values);
-    row_tiles = {static_cast<double>(a.data.size(0)), 1};  // if no two neighbours have the same id
+    row_tiles = {static_cast<double>(rows.size(0)), 1};  // if no two neighbours have the same id
   }
   constexpr int kMaxAlignment = 1 << 16;
   if (routing.alignment < 1 || routing.alignment > kMaxAlignment) {
@@ -334,8 +356,15 @@ Product validate_grouped_gemm(const Operand& a, const Operand& b, const Routing&
         "got zero_padding for a quantized output, whose padding has no scales; leave it out");
   }
 
-  Problem problem = builder.build(a.data, row_tiles);
-  check_out_apart_from_inputs(check, a, b, out, options, {"the routing", &routing.values});
+  Problem problem = builder.build(rows, row_tiles);
+  check_out_apart_from_inputs(
+      check, a, b, out, options,
+      {{"the routing", &routing.values}, {"gather", address_of(routing.gather)}});
+  if (routing.gather) {
+    const Matrix indices = as_matrix(*routing.gather);
+    problem.gather = {static_cast<const int*>(indices.data), indices.col_stride,
+                      std::exchange(problem.m, static_cast<int>(rows.size(0)))};
+  }
   groups.zero_unused = routing.zero_unused && !is_empty(out);
   if (groups.count == 0) problem.k = 0;  // there are no weights to describe
   groups.extent = problem.extent();
@@ -374,7 +403,7 @@ Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorV
   const Problem problem = builder.build({.rank = 3, .shape = {groups.count, m}},
                                         even_row_tiles(groups.count, groups.count * m),
                                         /*is_grouped_over_k=*/true);
-  check_out_apart_from_inputs(check, a, b, out, options, {"offsets", &offsets});
+  check_out_apart_from_inputs(check, a, b, out, options, {{"offsets", &offsets}});
   if (problem.k % kBlock != 0 && !offsets_are_lengths) {
     check.fail("a and b have K = ", problem.k, ", so their groups are not padded to multiples of ",
                kBlock, "; make them with quantize_transposed(x, offsets=offsets)");

@@ -42,6 +42,8 @@ Product validate_grouped_wgrad(const Operand& a, const Operand& b, const TensorV
 Problem validate_list_problem(Checker& check, const Operand& a, const Operand& b,
                               const TensorView& out, const OutputOptions& options);
 
+/// The gathering loader holds a row's place in 32 bits, in units of 16 bytes.
+bool can_gather_from(const Matrix& tokens, int64_t rows, int64_t k);
 void validate_execution(const Checker& check, const ExecutionOptions& options);
 
 inline constexpr int kLeastTileRows = 16;

@@ -37,6 +37,19 @@ void check_routing(const Routing& routing, int groups, int64_t rows) {
   }
 }
 
+void check_gather(const TensorView& gather, int64_t tokens) {
+  detail::Checker check("check_routing");
+  check.rank("gather", gather, 1, 1, "[M]");
+  check.routing("gather", gather, gather.size(0), "a row of a for each row");
+  if (gather.device.is_cuda()) check.fail("gather is on ", gather.device, "; copy it to the cpu");
+  for (int64_t i = 0; i < gather.size(0); ++i) {
+    const int value = static_cast<const int*>(gather.data)[i * gather.stride(0)];
+    if (value < -1 || value >= tokens) {
+      check.fail("gather[", i, "] is ", value, "; it must be -1 to ", tokens - 1);
+    }
+  }
+}
+
 void check_wgrad_offsets(const TensorView& offsets, int64_t k) {
   const detail::Checker check("check_routing");
   check.rank("offsets", offsets, 1, 1, "[G]");

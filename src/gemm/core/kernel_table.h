@@ -101,10 +101,20 @@ struct KernelShape {
   [[nodiscard]] constexpr bool can_split_k() const {
     return !is_list && left_rows() * right_rows() <= 128 * 192;
   }
+  /// Whether the scheduler may cut its tiles in two. Others are one slab high, or are not routed.
+  [[nodiscard]] constexpr bool can_halve_tiles() const {
+    return layout == Layout::kPerBlock && !is_list && left_rows() > kSlabRows;
+  }
   /// Whether it is also compiled as a OneTileConfig. Larger tiles take too long to gain by that.
   [[nodiscard]] constexpr bool has_one_tile_form() const {
     return !is_list && epilogue == EpilogueKind::kPlain &&
            left_rows() * right_rows() <= 128 * 192 && (layout == Layout::kPerBlock || swapped());
+  }
+  /// Whether it is also compiled as a GatheringConfig. A few tiles of each height are enough.
+  [[nodiscard]] constexpr bool has_gathering_form() const {
+    if (is_list || quantizes_tokens) return false;
+    return swapped() || (layout == Layout::kPerBlock && !has_short_scale_runs &&
+                         width % kBlock == 0 && warpgroups <= 2);
   }
   /// Among how many of the CTAs that split K the warps' outputs are dealt.
   [[nodiscard]] constexpr int output_owners(int k_splits) const {

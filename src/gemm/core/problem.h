@@ -15,6 +15,20 @@ OCTILE_PORTABLE constexpr int k_per_stage(DType operands) {
   return kStageRowBytes / element_bytes(operands);
 }
 
+/// Which of the stored tokens each row of a product reads.
+struct RowGather {
+  const int* indices = nullptr;  // or row r reads token r
+  int64_t stride = 1;
+  int tokens = 0;
+
+  [[nodiscard]] OCTILE_PORTABLE bool is_used() const { return indices != nullptr; }
+  /// -1 for a row of zeros.
+  [[nodiscard]] OCTILE_PORTABLE int token(int row) const {
+    const int index = indices[row * stride];
+    return 0 <= index && index < tokens ? index : -1;
+  }
+};
+
 /// Tokens are the rows of `a` and of the output. Weights are the rows of `b`, the output's columns.
 struct Problem {
   int m = 0;
@@ -26,7 +40,11 @@ struct Problem {
   Scales token_scales;
   Scales weight_scales;
   Output output;
+  RowGather gather;
 
+  [[nodiscard]] OCTILE_PORTABLE int stored_tokens() const {
+    return gather.is_used() ? gather.tokens : m;
+  }
   [[nodiscard]] OCTILE_PORTABLE int weight_rows() const { return parts_of(epilogue) * n; }
   [[nodiscard]] OCTILE_PORTABLE Extent extent() const {
     return {m, n, ceil_div(k, k_per_stage(weights.dtype))};

@@ -3,6 +3,9 @@
 //
 // Sorted groups are dealt in passes, one for each height class. Then clusters get much the same
 // work, and neighbours, which read the same weights, stay in step.
+//
+// The host does not know routed groups' sizes, so a few jobs more than it planned for can add a
+// round that leaves most clusters idle. The scheduler then gives each of those jobs to two.
 #pragma once
 
 #include "core/groups.h"
@@ -18,11 +21,12 @@ struct GridPosition {
 };
 
 /// Yields one CTA's tiles. All lanes call it together; each watches one group of the window.
-template <class Lanes>
+template <class Lanes, bool kCanHalve = true>
 class Scheduler {
  public:
   OCTILE_PORTABLE Scheduler(const Groups& groups, const Tiling& tiling, GridPosition position)
-      : reader_(groups),
+      : groups_(groups),
+        reader_(groups),
         tiling_(tiling),
         position_(position),
         is_sorted_(groups.is_sorted),
@@ -37,6 +41,7 @@ class Scheduler {
   /// Moves on to the next tile. Returns false when there is none.
   OCTILE_PORTABLE bool advance() {
     job_ += position_.clusters;
+    if (may_halve() && job_ >= position_.clusters) share_short_round();
     while (job_ >= window_end_) {
       if (reader_.done() && !start_next_pass()) return false;
       group_ = reader_.next();
@@ -59,13 +64,35 @@ class Scheduler {
   }
 
   [[nodiscard]] OCTILE_PORTABLE Tile tile() const {
-    Tile tile = tiling_.tile_of(group_, {job_ - group_jobs_.begin, job_, position_.clusters},
+    Tile tile = tiling_.tile_of(group_, {job_ - group_jobs_.begin, job_, position_.clusters, half_},
                                 position_.rank);
-    tile.is_last = reader_.done() && classes_left_ == 0 && job_ + position_.clusters >= window_end_;
+    const int jobs_to_come = window_end_ - (job_ + position_.clusters - position_.cluster);
+    const int turns_to_come =
+        may_halve() && is_short(jobs_to_come) ? 2 * jobs_to_come : jobs_to_come;
+    tile.is_last = reader_.done() && classes_left_ == 0 && turns_to_come <= position_.cluster;
     return tile;
   }
 
  private:
+  [[nodiscard]] OCTILE_PORTABLE bool may_halve() const {
+    return kCanHalve && groups_.halves_last_round;
+  }
+  [[nodiscard]] OCTILE_PORTABLE bool is_short(int round_jobs) const {
+    return round_jobs > 0 && 2 * round_jobs <= position_.clusters;
+  }
+
+  /// The jobs are counted only once the first is under way.
+  OCTILE_PORTABLE void share_short_round() {
+    const int round_begin = job_ - position_.cluster;
+    if (round_begin == position_.clusters && half_ < 0) {
+      for (GroupReader<Lanes> reader(groups_); !reader.done();)
+        all_jobs_ += Lanes::sum(tiling_.jobs(reader.next().extent));
+    }
+    if (half_ >= 0 || !is_short(all_jobs_ - round_begin)) return;
+    job_ = round_begin + position_.cluster / 2;
+    half_ = position_.cluster % 2;
+  }
+
   OCTILE_PORTABLE bool start_next_pass() {
     if (classes_left_ == 0) return false;
     class_ = classes_left_ & -classes_left_;
@@ -83,6 +110,7 @@ class Scheduler {
     return bit == class_ ? jobs : 0;
   }
 
+  const Groups& groups_;
   GroupReader<Lanes> reader_;
   Tiling tiling_;
   GridPosition position_;
@@ -91,6 +119,8 @@ class Scheduler {
   unsigned class_ = 1;
   unsigned classes_left_ = 0;
   int job_;
+  int half_ = -1;
+  int all_jobs_ = 0;
   int window_end_ = 0;
   Group group_;
   Span group_jobs_{0, 0};

@@ -113,6 +113,7 @@ struct Job {
   int in_group;
   int overall;    // counting through all groups
   int per_round;  // how many jobs are dealt out at a time
+  int half = -1;  // 0 or 1, if two clusters each take half of its rows
 };
 
 /// Cuts groups into jobs. A job is one tile for each CTA of a cluster.
@@ -154,8 +155,14 @@ struct Tiling {
   [[nodiscard]] OCTILE_PORTABLE Tile tile_of(const Group& group, Job job, int rank) const {
     const Extent& extent = group.extent;
     const Place place = place_of(locate(job, job_rows(extent), job_cols(extent)), rank);
-    const Span rows = rows_of(extent, row_units(extent)[place.row]);
+    Span units = row_units(extent)[place.row];
     Span k{0, extent.k_blocks};
+    if (job.half >= 0) {
+      const int middle = (units.begin + units.end + 1) / 2;
+      units = job.half == 0 ? Span{units.begin, middle} : Span{middle, units.end};
+      if (units.size() == 0) k.end = 0;
+    }
+    const Span rows = rows_of(extent, units);
     if (cluster.k_splits > 1) k = EvenShares::of(extent.k_blocks, cluster.k_splits)[place.split];
     return tile_at(group, rows, place.col, k);
   }

@@ -131,8 +131,7 @@ std::vector<RowRun> find_row_runs(const RowIds& ids) {
 
 }  // namespace
 
-void run(Product product, const Plan& plan, bool sorts_groups) {
-  product.groups.is_sorted = sorts_groups;
+void run(Product product, const Plan& plan) {
   std::vector<std::byte> padded;
   if (product.flat_k) {
     Scratch sizer;

@@ -8,7 +8,7 @@
 
 namespace octile::detail::cpu {
 
-void run(Product product, const Plan& plan, bool sorts_groups);
+void run(Product product, const Plan& plan);
 void run_list(std::span<const Problem> problems, const Plan& plan);
 
 }  // namespace octile::detail::cpu

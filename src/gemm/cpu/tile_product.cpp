@@ -111,11 +111,16 @@ void TileProduct::load_block(const Problem& problem, const Tile& tile, int k_blo
   std::array<float, kBlock> values{};
   for (int i = 0; i < tile.rows; ++i) {
     const int row = tile.first_row + i;
-    decode_row(problem.tokens, problem.tokens.offset(tile.group, row, first_k), depth,
-               values.data());
+    const int token = problem.gather.is_used() ? problem.gather.token(row) : row;
+    if (token < 0) {
+      values = {};
+    } else {
+      decode_row(problem.tokens, problem.tokens.offset(tile.group, token, first_k), depth,
+                 values.data());
+    }
     float* lane = &tokens_[i / kPanelRows * kPanelRows * kBlock + i % kPanelRows];
     for (int k = 0; k < depth; ++k) lane[k * kPanelRows] = values[k];
-    token_scales_[i] = problem.token_scales.at(tile.group, row, k_block);
+    token_scales_[i] = token < 0 ? 0.0F : problem.token_scales.at(tile.group, token, k_block);
   }
   for (int i = 0; i < halves_ * tile.cols; ++i) {
     const int half = i / tile.cols;

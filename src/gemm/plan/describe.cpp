@@ -11,6 +11,7 @@ std::string describe(const PlanRequest& request) {
   text << kGroupings.at(static_cast<size_t>(request.grouping)) << " groups=" << request.groups
        << " rows=" << request.rows << " cols=" << request.cols << " k_blocks=" << request.k_blocks;
   text << " output_bytes=" << request.output_bytes;
+  if (request.gathers) text << " gathered";
   if (request.batch_invariant) text << " batch_invariant";
   if (request.num_sms > 0) text << " num_sms=" << request.num_sms;
   return text.str();

@@ -17,10 +17,10 @@ auto plan_fields(auto& plan) {
                   fetch_ahead);
 }
 
-/// All but the hardware.
+/// All but the hardware and `gathers`.
 auto request_fields(auto& request) {
   auto& [hardware, grouping, groups, rows, cols, k_blocks, operands, output_bytes, weight_scales,
-         batch_invariant, num_sms, epilogue, has_few_rows, row_alignment] = request;
+         batch_invariant, num_sms, epilogue, has_few_rows, row_alignment, gathers] = request;
   return std::tie(grouping, groups, rows, cols, k_blocks, operands, output_bytes, weight_scales,
                   batch_invariant, num_sms, epilogue, has_few_rows, row_alignment);
 }

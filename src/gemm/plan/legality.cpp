@@ -44,6 +44,7 @@ bool is_legal(const Plan& plan, const PlanRequest& request) {
                            plan.prefetch_blocks >= 0 && plan.handover_blocks >= 0;
   if (!well_formed || !kernel_serves(plan.shape(), request)) return false;
   if (request.hardware.clusters[cluster.size()] == 0) return false;
+  if (request.gathers && cluster.cols > 1) return false;  // only TMA can multicast
   if (!divides_operands(cluster, plan.shape().tile())) return false;
   if (!within(plan.stages, least_stages(plan), kMaxStages)) return false;
   if (!can_buffer_output(plan, request)) return false;
@@ -56,7 +57,7 @@ bool is_legal(const Plan& plan, const PlanRequest& request) {
 bool kernel_serves(const KernelShape& shape, const PlanRequest& request) {
   return !shape.quantizes_tokens && shape.is_list == (request.grouping == Grouping::kList) &&
          shape.operands == request.operands && shape.epilogue == request.epilogue &&
-         suits_scales(shape, request);
+         suits_scales(shape, request) && (!request.gathers || shape.has_gathering_form());
 }
 
 bool divides_operands(const ClusterShape& cluster, const TileShape& tile) {

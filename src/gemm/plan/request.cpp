@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "runtime/knob.h"
 #include "sm90/tensor_map.h"
 
 namespace octile::detail {
@@ -14,14 +15,6 @@ int row_alignment(const Problem& problem) {
   if (!tma_can_address(weights, problem.weight_rows())) return kStageRowBytes;  // once repacked
   return static_cast<int>(
       std::gcd(weights.row_stride * element_bytes(weights.dtype), kStageRowBytes));
-}
-
-WeightScales weight_scales_of(const Problem& problem, int up_scale_row) {
-  const Scales& scales = problem.weight_scales;
-  if (scales.differ_within_block()) return WeightScales::kPerRow;
-  if (scales.values.row_stride == 0 || up_scale_row % kLongScaleRun == 0)
-    return WeightScales::kPerBlock;
-  return up_scale_row % kShortScaleRun == 0 ? WeightScales::kInShortRuns : WeightScales::kPerRow;
 }
 
 PlanRequest single_group_request(const Problem& problem, const Hardware& hardware,
@@ -38,10 +31,19 @@ PlanRequest single_group_request(const Problem& problem, const Hardware& hardwar
           .batch_invariant = options.batch_invariant,
           .num_sms = fills_part ? hardware.sms : options.num_sms,
           .epilogue = problem.epilogue,
-          .row_alignment = row_alignment(problem)};
+          .row_alignment = row_alignment(problem),
+          .gathers = problem.gather.is_used()};
 }
 
 }  // namespace
+
+WeightScales weight_scales_of(const Problem& problem, int up_scale_row) {
+  const Scales& scales = problem.weight_scales;
+  if (scales.differ_within_block()) return WeightScales::kPerRow;
+  if (scales.values.row_stride == 0 || up_scale_row % kLongScaleRun == 0)
+    return WeightScales::kPerBlock;
+  return up_scale_row % kShortScaleRun == 0 ? WeightScales::kInShortRuns : WeightScales::kPerRow;
+}
 
 PlanRequest request_for(const Product& product, const Hardware& hardware,
                         const ExecutionOptions& options) {
@@ -67,6 +69,17 @@ PlanRequest request_for(const Product& product, const Hardware& hardware,
     request.rows = std::min(request.rows, product.expected_rows);
   }
   return request;
+}
+
+Groups scheduled(Groups groups, const PlanRequest& request, const Plan& plan) {
+  // Counting the jobs holds up the second tile, unless the first is long or the groups are few.
+  constexpr int kGroupsPerBlock = 8;
+  groups.is_sorted = request.sorts_groups();
+  groups.halves_last_round =
+      request.has_unequal_rows() && plan.shape().can_halve_tiles() && plan.cluster.rows == 1 &&
+      plan.cluster.k_splits == 1 && plan.output_buffer != OutputBuffer::kInStages &&
+      groups.count <= kGroupsPerBlock * request.k_blocks && knob("K_HALVE", 1);
+  return groups;
 }
 
 PlanRequest request_for(std::span<const Problem> problems, const Hardware& hardware,

@@ -17,6 +17,8 @@ enum class WeightScales : int {
   kInShortRuns,  // in blocks, where up's first row is not a multiple of kLongScaleRun
 };
 
+WeightScales weight_scales_of(const Problem& problem, int up_scale_row);
+
 /// Everything that a plan depends on.
 struct PlanRequest {
   Hardware hardware;
@@ -37,6 +39,8 @@ struct PlanRequest {
   /// The bytes, up to 128, that divide the weights' row stride. With fewer, rows straddle L2's
   /// lines.
   int row_alignment = kStageRowBytes;
+  /// It only rules plans out, so tuning tables do not record it.
+  bool gathers = false;
 
   static constexpr int kFewRows = kSlabRows;
 
@@ -78,6 +82,9 @@ PlanRequest request_for(const Product& product, const Hardware& hardware,
 /// For a list, which is planned as so many typical problems as make up the same work.
 PlanRequest request_for(std::span<const Problem> problems, const Hardware& hardware,
                         const ExecutionOptions& options);
+
+/// The groups, with the scheduler's settings for this plan.
+Groups scheduled(Groups groups, const PlanRequest& request, const Plan& plan);
 
 struct SelectedPlan {
   Plan plan;

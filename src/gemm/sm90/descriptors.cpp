@@ -79,20 +79,24 @@ void note_alignment(Output& output) {
                       heads_are_multiples_of(output, kVecSize) && output.head_gap % kVecSize == 0;
 }
 
+void encode_weights(Descriptors& descriptors, const Gpu& gpu, const Problem& problem, int groups,
+                    const Plan& plan) {
+  const KernelShape& shape = plan.shape();
+  encode_operand(descriptors.weight_maps, descriptors.weight_boxes, gpu,
+                 operand_geometry(problem.weights, groups, problem.weight_rows(), problem.k),
+                 problem.weights.dtype, weight_heights(problem, shape.tile().cols, !shape.is_list),
+                 plan.cluster.rows, plan.fetch_ahead);
+}
+
 void encode_descriptors(Descriptors& descriptors, const Gpu& gpu, const Problem& problem,
                         int groups, const Plan& plan, bool rows_are_known) {
   descriptors.describe(problem, suits_tma_store(problem, plan.shape()));
-  const Tiling tiling = plan.tiling();
-  if (problem.k > 0) {
+  if (problem.k > 0) encode_weights(descriptors, gpu, problem, groups, plan);
+  if (problem.k > 0 && !problem.gather.is_used()) {
     encode_operand(descriptors.token_maps, descriptors.token_boxes, gpu,
                    operand_geometry(problem.tokens, groups, problem.m, problem.k),
-                   problem.tokens.dtype, token_heights(problem, tiling, rows_are_known),
+                   problem.tokens.dtype, token_heights(problem, plan.tiling(), rows_are_known),
                    plan.cluster.cols, plan.fetch_ahead);
-    encode_operand(descriptors.weight_maps, descriptors.weight_boxes, gpu,
-                   operand_geometry(problem.weights, groups, problem.weight_rows(), problem.k),
-                   problem.weights.dtype,
-                   weight_heights(problem, tiling.tile.cols, !plan.shape().is_list),
-                   plan.cluster.rows, plan.fetch_ahead);
   }
   if (descriptors.has_output_map) {
     gpu.encode(descriptors.output_map, output_geometry(problem, groups),

@@ -13,6 +13,8 @@ CompiledKernel register_line() noexcept {
   CompiledKernel line{register_kernel(gemm_kernel<Config<kKernel>>, SharedMemory::kDynamic)};
   if constexpr (kKernels[kKernel].has_one_tile_form())
     line.one_tile = register_kernel(gemm_kernel<OneTileConfig<kKernel>>, SharedMemory::kDynamic);
+  if constexpr (kKernels[kKernel].has_gathering_form())
+    line.gathering = register_kernel(gemm_kernel<GatheringConfig<kKernel>>, SharedMemory::kDynamic);
   return line;
 }
 

@@ -12,7 +12,9 @@ inline constexpr int kGemmShards = OCTILE_SHARDS;
 
 struct CompiledKernel {
   Kernel<GemmParams> general;
-  Kernel<GemmParams> one_tile;  // if the line has that form
+  // If the line has these forms.
+  Kernel<GemmParams> one_tile;
+  Kernel<GemmParams> gathering;
 };
 
 template <int kShard>

@@ -11,6 +11,7 @@
 #include "gemm/sm90/kernels.h"
 #include "gemm/sm90/setup/flat_maps.h"
 #include "gemm/sm90/setup/setup.h"
+#include "runtime/knob.h"
 
 namespace octile::detail {
 namespace {
@@ -83,19 +84,24 @@ size_t setup_bytes(Product product) {
 
 void launch(const Gpu& gpu, Product product, const PlanRequest& request,
             const SelectedPlan& selected, Scratch scratch, const ExecutionOptions& options,
-            const PlainTokens& plain_tokens) {
+            const TokenRows& token_rows) {
   GemmParams params{};
   params.first_round = first_round(product, request, selected.plan);
   params.pace = prefetch_pace(request, selected.plan);
-  params.plain_tokens = plain_tokens;
+  params.token_rows = token_rows;
   Setup setup(product, scratch);
+  params.knobs[0] = knob("K_NOFENCE", 0);
+  params.knobs[1] = knob("K_NOADD", 0);
+  params.knobs[2] = knob("K_STCS", 0);
+  if (knob("K_FIRST", -1) >= 0) params.pace.first_blocks = knob("K_FIRST", -1);
+  if (const Problem& problem = product.problem; problem.gather.is_used())
+    params.token_rows = {.values = problem.tokens, .k = problem.k, .gather = problem.gather};
   note_alignment(product.problem.output);
   const Grouping grouping = product.groups.grouping;
   encode_descriptors(params.descriptors, gpu, product.problem, product.groups.count, selected.plan,
                      grouping == Grouping::kUniform || grouping == Grouping::kKOffsets);
   params.descriptors.streams_output = request.streams_output();
-  params.groups = product.groups;
-  params.groups.is_sorted = request.sorts_groups();
+  params.groups = scheduled(product.groups, request, selected.plan);
   params.activation = product.activation;
   params.constant_routing = product.has_ready_weights_and_routing;
   const bool are_weights_copied = setup.repacks.weights || setup.unflattenings;
@@ -114,10 +120,12 @@ void launch_gemm(const Gpu& gpu, GemmParams& params, const SelectedPlan& selecte
   params.shared = plan.shared();
   const Grid grid{int64_t{plan.clusters} * plan.cluster.size(), plan.shape().threads(),
                   plan.cluster.size(), shared_bytes_to_ask_for(plan)};
-  if (selected.specialized != nullptr)
-    return gpu.launch_by_handle(selected.specialized, grid, &params, options);
   const CompiledKernel kernel =
       compiled_kernel(plan.kernel, std::make_integer_sequence<int, kGemmShards>{});
+  if (params.token_rows.gather.is_used())
+    return gpu.launch(kernel.gathering, grid, params, options);
+  if (selected.specialized != nullptr)
+    return gpu.launch_by_handle(selected.specialized, grid, &params, options);
   if (const std::optional<Grid> tiles = grid_of_tiles(params.groups, plan))
     return gpu.launch(kernel.one_tile, *tiles, params, options);
   gpu.launch(kernel.general, grid, params, options);

@@ -13,7 +13,7 @@ size_t setup_bytes(Product product);
 
 void launch(const Gpu& gpu, Product product, const PlanRequest& request,
             const SelectedPlan& selected, Scratch scratch, const ExecutionOptions& options,
-            const PlainTokens& plain_tokens = {});
+            const TokenRows& token_rows = {});
 
 /// `params` needs its descriptors or list, and its groups.
 void launch_gemm(const Gpu& gpu, GemmParams& params, const SelectedPlan& selected,

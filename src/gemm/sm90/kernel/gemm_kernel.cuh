@@ -5,6 +5,7 @@
 // The math warps may leave a large tile's output for the feeder to store: see output_boxes.cuh.
 #pragma once
 
+#include "gemm/sm90/kernel/gather_loader.cuh"
 #include "gemm/sm90/kernel/mainloop.cuh"
 #include "gemm/sm90/kernel/quantize_tokens.cuh"
 #include "gemm/sm90/kernel/scale_loader.cuh"

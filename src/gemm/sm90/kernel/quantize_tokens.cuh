@@ -15,7 +15,7 @@ namespace octile::detail {
 template <class Config, DType kType>
 class TokenQuantizer {
  public:
-  OCTILE_DEVICE TokenQuantizer(const PlainTokens& tokens, const Tile& tile)
+  OCTILE_DEVICE TokenQuantizer(const TokenRows& tokens, const Tile& tile)
       : tokens_(tokens), tile_(tile), row_shift_(cuda::std::bit_width(tile.rows - 1U)) {}
 
   OCTILE_DEVICE void run() const {
@@ -73,7 +73,7 @@ class TokenQuantizer {
     }
   }
 
-  const PlainTokens& tokens_;
+  const TokenRows& tokens_;
   Tile tile_;
   int row_shift_;  // the rows are counted up to a power of two
 };
@@ -82,7 +82,7 @@ class TokenQuantizer {
 template <class Config>
 OCTILE_DEVICE void quantize_tokens(const GemmParams& params, const Tile& tile) {
   static_assert(Config::kSwapped);
-  const PlainTokens& tokens = params.plain_tokens;
+  const TokenRows& tokens = params.token_rows;
   tokens.values.dtype == DType::kBFloat16
       ? TokenQuantizer<Config, DType::kBFloat16>(tokens, tile).run()
       : TokenQuantizer<Config, DType::kFloat16>(tokens, tile).run();

@@ -38,7 +38,7 @@ OCTILE_DEVICE void put_scale(ScaleTerms& place, float scale) {
 
 /// One lane's part in gathering an operand's scales for a tile: kCount of them, kStep rows apart.
 /// Rows past the tile's edge get stale scales, which meet only outputs that are never stored.
-template <int kCount, int kStep, int kRound>
+template <int kCount, int kStep, int kRound, bool kIsIndexed = false>
 class ScaleGather {
   static constexpr int kPasses = ceil_div(kCount, kScaleLanes);
 
@@ -50,13 +50,20 @@ class ScaleGather {
     Vector passes[kPasses];
   };
 
+  /// `indices` counts only with kIsIndexed.
   OCTILE_DEVICE ScaleGather(const ScaleSource& source, int group, int first_row, int rows,
-                            int first_block)
+                            int first_block, const RowGather& indices = {})
       : source_(source), lane_rows_(rows - lane() * kStep) {
     const void* data = source.data != nullptr ? source.data : &kUnitScales;
 #pragma unroll
     for (int pass = 0; pass < lesser(int{kPasses}, 2); ++pass) {
-      const int row = (first_row + (pass * kScaleLanes + lane()) * kStep) >> source.row_shift;
+      int row = first_row + (pass * kScaleLanes + lane()) * kStep;
+      if constexpr (kIsIndexed) {
+        // A row of zeros keeps the scale of 0 that a Round starts with.
+        row = has_row(pass) ? indices.token(row) : -1;
+        if (row < 0) absent_passes_ |= 1 << pass;
+      }
+      row >>= source.row_shift;
       next_[pass] = static_cast<const uint8_t*>(data) + group * source.group_bytes +
                     row * source.row_bytes + first_block * source.block_bytes;
     }
@@ -67,7 +74,7 @@ class ScaleGather {
   OCTILE_DEVICE void load(Round& round, int blocks) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      if (pass * kScaleLanes * kStep >= lane_rows_) continue;
+      if (kIsIndexed ? absent_passes_ >> pass & 1 : !has_row(pass)) continue;
       // Two passes cover 128 rows, so this step is right for 1x128 and for 128x128 scales.
       const uint8_t* address = next_[pass % 2] + pass / 2 * source_.bytes_per_128_rows;
       Vector& vector = round.passes[pass];
@@ -103,9 +110,12 @@ class ScaleGather {
   }
 
  private:
-  static_assert(kPasses <= 2 || 2 * kScaleLanes * kStep == kBlock);
+  static_assert(kPasses <= 2 || (2 * kScaleLanes * kStep == kBlock && !kIsIndexed));
 
   OCTILE_DEVICE static int lane() { return static_cast<int>(threadIdx.x % kScaleLanes); }
+  [[nodiscard]] OCTILE_DEVICE bool has_row(int pass) const {
+    return pass * kScaleLanes * kStep < lane_rows_;
+  }
 
   template <ScaleAccess kAccess>
   [[nodiscard]] OCTILE_DEVICE bool is_e8m0() const {
@@ -113,7 +123,8 @@ class ScaleGather {
   }
 
   const ScaleSource& source_;
-  int lane_rows_;  // from this lane's first row to the tile's edge
+  int lane_rows_;          // from this lane's first row to the tile's edge
+  int absent_passes_ = 0;  // a bit for each
   const uint8_t* next_[lesser(kPasses, 2)];
 };
 
@@ -128,7 +139,7 @@ class TileScales {
         skipped_(uniform(tile.k_blocks > 0 ? tile.first_k_block % kRound : 0)),
         blocks_(uniform(skipped_ + tile.k_blocks)),
         tokens_(descriptors_.token_scales, tile.group, tile.first_row, tile.rows,
-                tile.first_k_block - skipped_),
+                tile.first_k_block - skipped_, params.token_rows.gather),
         weights_(gather_weights(tile, 0)),
         up_(gather_weights(tile, params.activation.up_scale_row)) {}
 
@@ -159,7 +170,7 @@ class TileScales {
   static constexpr int kSpareRegisters = Config::kProducerRegisters - (Config::kIsOuter ? 28 : 22);
   static constexpr int kLongestRound = kSpareRegisters / (2 * kPasses);
   static constexpr int kRound = kLongestRound >= 4 ? 4 : kLongestRound >= 2 ? 2 : 1;
-  using Tokens = ScaleGather<Config::kTileRows, 1, kRound>;
+  using Tokens = ScaleGather<Config::kTileRows, 1, kRound, Config::kGathers>;
   using Weights = ScaleGather<kPartScales, kRowsPerWeightScale, kRound>;
 
   struct Round {
@@ -236,7 +247,7 @@ OCTILE_DEVICE void load_scales(const GemmParams& params, Tiles<Config> tiles, in
     scales.fill(stage);
     // These warps are a few stages ahead of the math, and have the time.
     const Output& output = Config::descriptors(params, tile).output;
-    if (output.adds()) prefetch_addend<Config, kScaleLanes>(output, tile);
+    if (output.adds() && params.knobs[1] == 0) prefetch_addend<Config, kScaleLanes>(output, tile);
     if (Config::kScaleWarpsZeroRows) zero_padding<Config, kScaleWarps>(params, tile, warp);
     if (Config::kHasOneTile) break;
     tiles.pop_as_warp();

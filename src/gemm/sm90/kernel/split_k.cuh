@@ -63,7 +63,7 @@ class SplitK {
     for (int i = 0; i < kQuads; ++i) {
       const float* sum = quad(sums, i);
       store_remote(address + i * kWarpSize * sizeof(float4),
-                   {detached(sum[0]), detached(sum[1]), detached(sum[2]), detached(sum[3])},
+                   float4{detached(sum[0]), detached(sum[1]), detached(sum[2]), detached(sum[3])},
                    barrier);
     }
   }

@@ -40,7 +40,8 @@ OCTILE_DEVICE void feed_tiles(const GemmParams& params, TileCursor tiles) {
     params.constant_routing ? __threadfence() : wait_for_previous_kernel();
     prefetch_routing(groups, prefetch_to_l1);
   }
-  Scheduler<WarpLanes> scheduler(groups, tiling_of<Config>(params), own_position());
+  Scheduler<WarpLanes, Config::kCanHalveTiles> scheduler(groups, tiling_of<Config>(params),
+                                                         own_position());
   if (!groups.is_routed()) {
     scheduler.skip_first(uniform(tiles.current().is_last));
     tiles.skip();

@@ -7,6 +7,7 @@
 namespace octile::detail {
 
 struct TmaLoader;
+struct GatherLoader;
 
 template <int kKernel>
 struct Config {
@@ -24,11 +25,13 @@ struct Config {
   static constexpr bool kHasShortScaleRuns = kShape.has_short_scale_runs;
   static constexpr bool kIsList = kShape.is_list;
   static constexpr bool kHasOneTile = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kHasActivation = kShape.epilogue != EpilogueKind::kPlain;
   static constexpr int kParts = Epilogue::kParts;
   static constexpr bool kQuantizesTokens = kShape.quantizes_tokens;
   static constexpr bool kWarpsShareBlocks = kShape.warps_share_blocks();
   static constexpr bool kCanSplitK = kShape.can_split_k();
+  static constexpr bool kCanHalveTiles = kShape.can_halve_tiles();
   static constexpr bool kFeederCanStore = kShape.feeder_can_store();
   template <DType kOutput>
   static constexpr bool kCanStoreByTma = kShape.can_store_by_tma(kOutput);
@@ -129,6 +132,13 @@ struct OneTileConfig : Config<kKernel> {
     plan.output_buffer = OutputBuffer::kInStages;
     return plan;
   }
+};
+
+/// For tokens that are picked by index.
+template <int kKernel>
+struct GatheringConfig : Config<kKernel> {
+  using Loader = GatherLoader;
+  static constexpr bool kGathers = true;
 };
 
 template <class Config>

@@ -114,11 +114,12 @@ struct PrefetchPace {
   int block_cycles;  // for each further one
 };
 
-/// For a kernel that quantizes them itself.
-struct PlainTokens {
+/// For the kernels that read them without TMA: to quantize them, or to gather them.
+struct TokenRows {
   Matrix values;
   int k;
   ScaleRule rule;
+  RowGather gather;
 
   [[nodiscard]] bool can_be_quantized_in_kernel() const {
     return element_bytes(values.dtype) == 2 && values.has_aligned_vec8s() && k % kVecSize == 0;
@@ -140,7 +141,8 @@ struct GemmParams {
   const Descriptors* list;  // one for each group, in place of `descriptors`
   ActivationParams activation;
   FlatMaps flat_maps;
-  PlainTokens plain_tokens;
+  TokenRows token_rows;
+  int knobs[6];
 };
 
 }  // namespace octile::detail

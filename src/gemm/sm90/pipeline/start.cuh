@@ -9,7 +9,6 @@ namespace octile::detail {
 /// cycles for each.
 template <class Config>
 OCTILE_DEVICE void init_barriers(const GemmParams& params, int warp) {
-  constexpr int kLoaders = Config::Loader::kArrivals + kScaleWarps;
   const int stage_count = Config::shared(params).stages;
   const int readers = Config::kMathWarps * Config::plan(params).cluster.sharers();
   auto* stages = reinterpret_cast<typename Config::Stage*>(&header() + 1);
@@ -18,14 +17,14 @@ OCTILE_DEVICE void init_barriers(const GemmParams& params, int warp) {
     if (warp == Config::kMathWarps - 1) init(header().loader_started, 1);
 #pragma unroll 1
     for (int stage = warp; stage < stage_count; stage += Config::kMathWarps) {
-      init(stages[stage].full, kLoaders);
+      init(stages[stage].full, Config::Loader::kStageArrivals + kScaleWarps);
       init(stages[stage].empty, readers);
     }
     if constexpr (!Config::kHasOneTile) {
 #pragma unroll 1
       for (int slot = warp; slot < Header::kTileSlots; slot += Config::kMathWarps) {
         init(header().tiles[slot].full, 1);
-        init(header().tiles[slot].empty, Config::kMathWarps + kLoaders);
+        init(header().tiles[slot].empty, Config::kMathWarps + kScaleWarps + 1);
       }
       if (Config::kFeederCanStore && warp == 1) init(header().output_slots_empty, 1);
       // Without routing, the feeder is writing the first tile, and `publish_header` covers that.

@@ -33,7 +33,7 @@ int copy_ctas(const Gpu& gpu, const ExecutionOptions& options) {
 }  // namespace
 
 Repacks::Repacks(Problem& problem, int groups, Scratch& scratch)
-    : tokens(plan_repack(problem.tokens, groups, problem.m, problem.k, scratch)),
+    : tokens(plan_repack(problem.tokens, groups, problem.stored_tokens(), problem.k, scratch)),
       weights(plan_repack(problem.weights, groups, problem.weight_rows(), problem.k, scratch)) {}
 
 void Repacks::launch(const Gpu& gpu, const ExecutionOptions& options) const {

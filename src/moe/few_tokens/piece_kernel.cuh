@@ -1,0 +1,247 @@
+// The roles in a kernel that multiplies pieces, as params.h describes them:
+//
+//     weight loader, token loader, scale loaders --stages--> math warps --inbox--> finishing warp
+//
+// A Job says what its pieces are, and what is made of their sums. Every warp makes its own:
+//
+//     piece(index)       where a piece's operands are
+//     weights_are_ready  as soon as the CTA starts, or only once the previous kernel has ended
+//     finish(inbox)      for one warp of the cluster
+#pragma once
+
+#include "gemm/sm90/kernel/mainloop.cuh"
+#include "gemm/sm90/kernel/operand_boxes.cuh"
+#include "gemm/sm90/kernel/scale_loader.cuh"
+#include "moe/few_tokens/params.h"
+#include "moe/few_tokens/token_block.cuh"
+
+namespace octile::detail {
+
+struct PieceConfig : OneTileConfig<kPieceKernel> {
+  using Stage = PieceStage;
+  struct Loader {
+    static constexpr int kStageArrivals = 2;  // the weights' and the token's
+  };
+  /// The token's scales then come with it, and not from the scale loaders.
+  static constexpr bool kQuantizesTokens = true;
+};
+
+struct Piece {
+  int expert;  // -1 if there is nothing to multiply
+  int token_row;
+  int first_weight_row;
+  int first_scale_row;
+  int cols;
+};
+
+/// The sums of all a job's units, in its first CTA.
+class Inbox {
+ public:
+  OCTILE_DEVICE explicit Inbox(const PieceParams& params) : params_(params) {}
+
+  /// For a math warp. The token is the first column of its wgmmas.
+  OCTILE_DEVICE void send(int unit, int warp, const PieceConfig::SlabSums& sums) const {
+    if (lane_index() % 4 != 0) return;
+    UnitSums::Pair& place = units()[unit].lanes[warp * kLanesPerStrip + lane_index() / 4];
+    if (cluster_rank() == 0) {
+      place = {sums[0], sums[2]};
+    } else {
+      store_remote(address_in_cta(&place, 0), float2{sums[0], sums[2]},
+                   address_in_cta(&header().inbox_full[warp], 0));
+    }
+  }
+
+  /// For a math warp that has sent all its units.
+  OCTILE_DEVICE void close(int warp) const {
+    if (cluster_rank() != 0) return;
+    const int remote_units = params_.units - params_.units_of_rank[0].size();
+    __syncwarp();
+    if (lane_index() == 0) {
+      arrive_expecting(header().inbox_full[warp],
+                       remote_units * kLanesPerStrip * int{sizeof(UnitSums::Pair)});
+    }
+  }
+
+  OCTILE_DEVICE static void wait_until_full() {
+#pragma unroll
+    for (int warp = 0; warp < PieceConfig::kMathWarps; ++warp)
+      wait_for_cluster(header().inbox_full[warp], 0);
+  }
+
+  /// Which of a piece's columns the lane's `i`-th sum belongs to.
+  OCTILE_DEVICE static int own_col(int i) {
+    return own_strip() * kWarpRows + i * kLanesPerStrip + lane_index() % kLanesPerStrip;
+  }
+
+  /// Over the whole of K.
+  [[nodiscard]] OCTILE_DEVICE UnitSums::Pair sums_of(int piece) const {
+    const UnitSums* parts = units() + piece * params_.k_splits;
+    int first = own_strip();
+    if (params_.first_parts <= 2 || first >= params_.first_parts) first = 0;
+    UnitSums::Pair total = parts[first].lanes[lane_index()];
+#pragma unroll 1
+    for (int other = 0; other < params_.k_splits - 1; ++other) {
+      const UnitSums::Pair part = parts[other < first ? other : other + 1].lanes[lane_index()];
+      total = {total.sums[0] + part.sums[0], total.sums[1] + part.sums[1]};
+    }
+    return total;
+  }
+
+ private:
+  static constexpr int kLanesPerStrip = kWarpSize / PieceConfig::kMathWarps;
+
+  OCTILE_DEVICE static int own_strip() { return lane_index() / kLanesPerStrip; }
+  [[nodiscard]] OCTILE_DEVICE UnitSums* units() const {
+    return reinterpret_cast<UnitSums*>(shared_base() + params_.gemm.shared.stages_end);
+  }
+
+  const PieceParams& params_;
+};
+
+/// Applies a column's scale and bias, if there are any.
+OCTILE_DEVICE float with_column_terms(float sum, const Output& output, int expert, int col) {
+  if (!output.has_column_terms()) return sum;
+  return finish_sum(sum, output.column_scales.load_or(1.0F, expert, 0, col),
+                    output.bias.load_or(0.0F, expert, 0, col), 1.0F);
+}
+
+/// The K blocks of this CTA's units, counting through all the job's pieces.
+OCTILE_DEVICE Span own_blocks(const PieceParams& params) {
+  const auto start_of = [&](int unit) {
+    const auto [piece, part] = params.by_k_splits.divide(unit);
+    return static_cast<int>(piece) * params.gemm.groups.extent.k_blocks +
+           params.blocks_of_part[part].begin;
+  };
+  const Span units = params.units_of_rank[cluster_rank()];
+  return {start_of(units.begin), start_of(units.end)};
+}
+
+/// Calls `visit(piece, tile)` for each piece that this CTA multiplies some of. The tile has that
+/// range of K, and the weights' rows as its columns.
+template <class Job, class Visit>
+OCTILE_DEVICE void for_each_own_piece(const PieceParams& params, const Job& job, Visit visit) {
+  const Span blocks = own_blocks(params);
+#pragma unroll 1
+  for (int next = blocks.begin; next < blocks.end;) {
+    const auto [index, first] = params.by_k_blocks.divide(next);
+    const Piece piece = job.piece(static_cast<int>(index));
+    const int count =
+        lesser(params.gemm.groups.extent.k_blocks - static_cast<int>(first), blocks.end - next);
+    next += count;
+    if (piece.expert < 0) continue;
+    visit(piece, Tile{.group = piece.expert,
+                      .rows = 1,
+                      .first_col = piece.first_weight_row,
+                      .cols = piece.cols,
+                      .first_k_block = static_cast<int>(first),
+                      .k_blocks = count});
+  }
+}
+
+template <class Job>
+OCTILE_DEVICE void load_weights(const PieceParams& params, const Job& job) {
+  StageCursor<PieceStage> stage(params.gemm.shared);
+  for_each_own_piece(params, job, [&](const Piece& /*piece*/, const Tile& tile) {
+    const WeightBoxes<PieceConfig, false> weights(params.gemm, tile);
+#pragma unroll 1
+    for (int block = 0; block < tile.k_blocks; ++block, stage.advance()) {
+      stage.wait_until_empty();
+      if (elect_one()) {
+        arrive_expecting(stage->full, weights.bytes());
+        weights.load(stage->left, k_of<PieceConfig>(tile, block), stage->full);
+      }
+      __syncwarp();
+    }
+  });
+}
+
+template <class Job>
+OCTILE_DEVICE void load_weight_scales(const PieceParams& params, const Job& job) {
+  StageCursor<PieceStage> stage(params.gemm.shared);
+  for_each_own_piece(params, job, [&](const Piece& piece, Tile tile) {
+    tile.first_col = piece.first_scale_row;
+    TileScales<PieceConfig>(params.gemm, tile).fill(stage);
+  });
+}
+
+/// The warp reads several blocks at once, and then puts each into its stage.
+template <class Job>
+OCTILE_DEVICE void load_tokens(const PieceParams& params, const Job& job) {
+  constexpr int kBlocksAtOnce = kWarpSize / TokenBlock::kLanes;
+  StageCursor<PieceStage> stage(params.gemm.shared);
+  const Span blocks = own_blocks(params);
+#pragma unroll 1
+  for (int first = blocks.begin; first < blocks.end; first += kBlocksAtOnce) {
+    const int own = first + lane_index() / TokenBlock::kLanes;
+    const auto [index, k_block] = params.by_k_blocks.divide(lesser(own, blocks.end - 1));
+    const Piece piece = job.piece(static_cast<int>(index));
+    const bool exists = own < blocks.end && piece.expert >= 0;
+    const TokenBlock block =
+        Job::read_token(params, piece.token_row, static_cast<int>(k_block), exists ? params.k : 0);
+#pragma unroll 1
+    for (unsigned lanes = __ballot_sync(kAllLanes, exists); lanes != 0; stage.advance()) {
+      const unsigned next_lanes = (lanes & -lanes) * ((1U << TokenBlock::kLanes) - 1);
+      lanes -= next_lanes;
+      stage.wait_until_empty();
+      if (next_lanes >> lane_index() & 1) block.store(*stage);
+      fence_shared_for_async_reads();
+      __syncwarp();
+      if (lane_index() == 0) arrive(stage->full);
+    }
+  }
+}
+
+template <class Job>
+OCTILE_DEVICE void multiply_units(const PieceParams& params, const Job& job, int warp) {
+  Mainloop<PieceConfig> mainloop(params.gemm, warp);
+  const Inbox inbox(params);
+  const Span units = params.units_of_rank[cluster_rank()];
+#pragma unroll 1
+  for (int unit = units.begin; unit < units.end; ++unit) {
+    const auto [index, part] = params.by_k_splits.divide(unit);
+    const bool exists = job.piece(static_cast<int>(index)).expert >= 0;
+    PieceConfig::Sums sums;
+    mainloop.run({.rows = 1,
+                  .cols = kPieceCols,
+                  .k_blocks = exists ? params.blocks_of_part[part].size() : 0},
+                 sums);
+    inbox.send(unit, warp, sums[0]);
+  }
+  inbox.close(warp);
+}
+
+template <class Job>
+__global__ void __launch_bounds__(PieceConfig::kThreads, PieceConfig::kCtasPerSm)
+    piece_kernel(const __grid_constant__ PieceParams params, bool pdl) {
+  constexpr int kTokenWarp = PieceConfig::kMathWarps + kScaleWarps;
+  const int warp = warp_index();
+  if (warp < PieceConfig::kMathWarps) {
+    init_barriers<PieceConfig>(params.gemm, warp);
+  } else if (warp == kTokenWarp && lane_index() == 0) {
+    prefetch_map(params.gemm.descriptors.weight_maps[0]);
+  }
+  __syncwarp();
+  publish_header<PieceConfig>(params.gemm);
+  wait_for_headers<PieceConfig>(params.gemm);
+  // L1 may still hold older choices from the same addresses. The wait discards them, and where
+  // there is no need to wait, so does the fence.
+  Job::kNeedsOnlyTokensFromPrevious ? __threadfence() : wait_for_previous_kernel();
+  const Job job(params);
+
+  if (warp < PieceConfig::kMathWarps) {
+    multiply_units(params, job, warp);
+  } else if (warp < kTokenWarp) {
+    load_weight_scales(params, job);
+    if (warp == PieceConfig::kMathWarps && cluster_rank() == 0) job.finish(Inbox(params));
+  } else if (warp == kTokenWarp) {
+    wait_for_previous_kernel();
+    let_next_kernel_start(pdl && params.gemm.knobs[3] == 0);
+    load_tokens(params, job);
+    let_next_kernel_start(pdl);
+  } else {
+    load_weights(params, job);
+    job.after_weights();
+  }
+}
+
+}  // namespace octile::detail
