@@ -23,6 +23,7 @@ ffi::Array<Record> describe_kernels() {
                        {"tile_rows", shape.tile().rows},
                        {"tile_cols", shape.tile().cols},
                        {"is_list", shape.is_list},
+                       {"can_gather", shape.has_gathering_form()},
                        {"operands", operands.str()},
                        {"epilogue", name_of(shape.epilogue)}});
   }

@@ -52,6 +52,8 @@ struct Schedule {
         tiling(random_tiling(random)),
         grid(random.one_in(2) ? random.between(1, 4) : random.between(1, 140)) {
     groups.is_sorted = grouping != Grouping::kUniform && seed % 2 == 1;
+    groups.halves_last_round = grouping != Grouping::kUniform && seed % 4 >= 2 &&
+                               tiling.cluster.rows * tiling.cluster.k_splits == 1;
     const auto clusters = static_cast<int>(grid.size());
     for (int cluster = 0; cluster < clusters; ++cluster) {
       for (int rank = 0; rank < tiling.cluster.size(); ++rank) {
@@ -207,6 +209,27 @@ TEST_P(Scheduling, ClusterPartnersAgree) {
       ASSERT_NO_FATAL_FAILURE(check_cluster(cluster, schedule.tiling.cluster)) << "seed " << seed;
     }
   }
+}
+
+TEST(Halving, AShortLastRoundIsSharedWithIdleClusters) {
+  const std::array ends{512, 640, 740, 760};
+  const Groups groups{.grouping = Grouping::kOffsets,
+                      .count = 4,
+                      .extent = {760, 128, 9},
+                      .routing = ends.data(),
+                      .halves_last_round = true};
+  std::vector<std::tuple<int, int, int>> second_tiles;
+  for (int cluster = 0; cluster < 5; ++cluster) {
+    Scheduler<SingleLane> scheduler(groups, {.tile = {128, 128, 64}, .band = 1}, {cluster, 5, 0});
+    ASSERT_TRUE(scheduler.advance());
+    if (!scheduler.advance()) continue;
+    const Tile tile = scheduler.tile();
+    second_tiles.emplace_back(tile.first_row, tile.rows, tile.k_blocks);
+    EXPECT_TRUE(tile.is_last);
+    EXPECT_FALSE(scheduler.advance());
+  }
+  const decltype(second_tiles) expected{{640, 64, 9}, {704, 36, 9}, {740, 20, 9}, {760, 0, 0}};
+  EXPECT_EQ(second_tiles, expected);
 }
 
 auto all_of(const Tile& tile) {

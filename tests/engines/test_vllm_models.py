@@ -164,7 +164,7 @@ GRAPHS = {
     "an FP32 weight": (lambda x, layer: layer(norm(x, torch.float32)), []),
     "a norm over some columns": (lambda x, layer: layer(norm(x, variance_size=128)), []),
     "swiglu": (lambda x, layer: layer(swiglu(x)), ["gate_quantize"]),
-    "swiglu of a product": (lambda x, layer: layer(swiglu(layer(x))), ["gated_linear"]),
+    "swiglu of a product": (lambda x, layer: layer(swiglu(layer(x))), ["gate_quantize"]),
     "a product that is needed too": (
         lambda x, layer: layer(swiglu(y := layer(x))) + y,
         ["gate_quantize"],

@@ -6,9 +6,11 @@ from cases.case import run_apart
 from cases.draw import PlainDraw
 from cases.families import (
     FLAT_KERNELS,
+    GATHERING_KERNELS,
     GEMM_KERNELS,
     OTHER_FAMILIES,
     flat_cases,
+    gathering_cases,
     gemm_cases,
     other_case,
 )
@@ -32,6 +34,12 @@ def test_scales_at_the_end_of_shared_memory(back_end, kernel):
         3,
     )
     run_apart(case, back_end)
+
+
+@pytest.mark.parametrize("kernel", GATHERING_KERNELS)
+def test_gathering_kernel(back_end, kernel):
+    for case in gathering_cases(PlainDraw(0), GATHERING_KERNELS[kernel], 272, back_end):
+        run_apart(case, back_end)
 
 
 @pytest.mark.parametrize("kernel", FLAT_KERNELS)

@@ -11,7 +11,8 @@ from tools.engines.models import logit_error
 
 
 def test_overlapping_kernels_count_once():
-    assert busy_us([(20, 25, "c"), (0, 10, "a"), (2, 4, "inside"), (8, 12, "b")]) == 17
+    spans = [(20, 25, "a"), (0, 10, "a"), (2, 4, "inside"), (8, 12, "b")]
+    assert busy_us(spans) == {"a": 15, "b": 2}
 
 
 def test_the_logit_error_ignores_a_shift_of_each_row():

@@ -12,6 +12,7 @@ from cases.memory import bits
 from cases.operations import (
     ACCUMULATING,
     GROUPS_OF_ROWS,
+    LAYERS,
     OPERATIONS,
     PRODUCTS,
     SCALED_PRODUCTS,
@@ -57,7 +58,8 @@ def test_garbage_in_padding(back_end, operation):
 
 
 @pytest.mark.parametrize(
-    "operation", [*GROUPS_OF_ROWS, "moe", "moe_route", "quantize_counts", "transpose_groups"]
+    "operation",
+    [*GROUPS_OF_ROWS, *LAYERS, "moe_sort", "moe_route", "quantize_counts", "transpose_groups"],
 )
 def test_bad_routing_values(back_end, operation):
     """With three groups of 105 rows in all, the value 3 is an id too large or an end that falls."""

@@ -215,6 +215,29 @@ def test_is_its_steps_to_the_bit(device, dtype, tokens):
     assert_same(octile.moe(*arguments, out=x), actual)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "hidden", "width"),
+    [(1, 8, 7168, 256), (1, 2, 256, 4096), (2, 1, 192, 7168), (3, 9, 2048, 768), (4, 8, 1040, 208)],
+)
+def test_few_tokens_split_their_sums_as_the_steps_do(device, tokens, top_k, hidden, width, dtype):
+    """Values that are not exact, so that the order of a sum shows."""
+    x = octile.quantize(torch.randn(tokens, hidden))
+    weights = [
+        octile.quantize(torch.randn(9, rows, k) / k**0.5, (128, 128))
+        for rows, k in ((2 * width, hidden), (hidden, width))
+    ]
+    ids, mix = torch.rand(tokens, 9).topk(top_k).indices, torch.rand(tokens, top_k)
+    gate = octile.Gate(quantized_apart=False)
+    tokens, offsets, rows = octile.moe_route(x, ids, 9)
+    activations = octile.grouped_gemm(
+        tokens, weights[0], offsets=offsets, gate=gate, out_dtype=octile.Quantized
+    )
+    y = octile.grouped_gemm(activations, weights[1], offsets=offsets, out_dtype=dtype)
+    actual = octile.moe(x, *weights, ids, mix, gate=gate, out_dtype=dtype)
+    assert_same(actual, octile.moe_combine(y, rows, mix))
+
+
 @pytest.mark.parametrize("tokens", [2, 90])
 def test_every_plan_of_the_second_product(device, tokens):
     """It alone reads its routing, and loads its weights, before the previous kernel has ended."""
@@ -311,7 +334,7 @@ def test_a_graph_replays_with_new_routing(gpu, tokens):
             assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize(("tokens", "launches"), [(4, 4), (2000, 5)])
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (4, 2), (40, 4), (2000, 5)])
 def test_launches_and_scratch(gpu, tokens, launches):
     arguments = (
         torch.randn(tokens, 512).bfloat16(),

@@ -6,9 +6,11 @@ import torch
 from cases.draw import InexactDraw
 from cases.families import (
     FLAT_KERNELS,
+    GATHERING_KERNELS,
     GEMM_KERNELS,
     OTHER_FAMILIES,
     flat_cases,
+    gathering_cases,
     gemm_cases,
     other_case,
 )
@@ -46,6 +48,12 @@ def check_repeats(case, device):
 @pytest.mark.parametrize("kernel", GEMM_KERNELS)
 def test_gemm_kernel(gpu_back_end, kernel):
     for case in gemm_cases(InexactDraw(0), GEMM_KERNELS[kernel], 1040, gpu_back_end):
+        check_repeats(case, gpu_back_end)
+
+
+@pytest.mark.parametrize("kernel", GATHERING_KERNELS)
+def test_gathering_kernel(gpu_back_end, kernel):
+    for case in gathering_cases(InexactDraw(0), GATHERING_KERNELS[kernel], 1040, gpu_back_end):
         check_repeats(case, gpu_back_end)
 
 

@@ -183,6 +183,21 @@ CASES = {
         ),
         lambda m: (torch.randn(m, 20).bfloat16(), torch.rand(20), torch.rand(m, 1)),
     ),
+    "sort": (
+        "moe_sort",
+        lambda ids: octile.moe_sort(ids, 5),
+        lambda m: (torch.randint(-1, 5, (m, 3)),),
+    ),
+    "gather": (
+        "grouped_gemm",
+        lambda a, b, ends, rows: octile.grouped_gemm(a, b, offsets=ends, gather=rows),
+        lambda m: (
+            per_row(m, 256),
+            per_block(2, 128, 256),
+            torch.tensor([m, 3 * m]).int(),
+            torch.randint(-1, m, (3 * m,)).int(),
+        ),
+    ),
     "route": (
         "moe_route",
         lambda x, ids: octile.moe_route(x, ids, 5),

@@ -136,6 +136,7 @@ def writers():
         (lambda *both, **out: octile.GemmList(*both, **out).run(), ([a], [a]), {}),
         (octile.moe, (x, per_block(1, 256, 128), experts, ids, mix), {}),
         (octile.moe_choose, (x, 2), {}),
+        (octile.moe_sort, (ids, 1), {}),
         (octile.moe_route, (x, ids, 1), {}),
         (octile.moe_combine, (x, ids, mix), {}),
         (octile.quantize, (x,), {}),

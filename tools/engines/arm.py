@@ -24,12 +24,14 @@ _DECODE_STEPS = 39
 Span = tuple[float, float, str]
 
 
-def busy_us(spans: list[Span]) -> float:
-    """The time in which any kernel runs. With dependent launch they overlap."""
-    busy, covered = 0.0, float("-inf")
-    for start, end, _ in sorted(spans):
+def busy_us(spans: list[Span]) -> dict[str, float]:
+    """By name, the time by which kernels keep the GPU busy. With dependent launch they overlap, and
+    that time counts once, for the kernel that started first."""
+    busy, covered = collections.defaultdict[str, float](float), float("-inf")
+    for start, end, name in sorted(spans):
         if end > covered:
-            busy, covered = busy + end - max(start, covered), end
+            busy[name[:100]] += end - max(start, covered)
+            covered = end
     return busy
 
 
@@ -57,15 +59,12 @@ def _trace(llm: Any, shape: tuple[int, int], decodes: int) -> list[Span]:
 
 def _measure(llm: Any, shape: tuple[int, int], decodes: int) -> dict[str, Any]:
     """A decode step is what generating adds to the prefill alone."""
-    whole = _trace(llm, shape, decodes)
-    prefill = _trace(llm, shape, 0) if decodes else []
-    steps, kernels = max(decodes, 1), collections.defaultdict[str, float](float)
-    for sign, spans in ((1, whole), (-1, prefill)):
-        for start, end, name in spans:
-            kernels[name[:100]] += sign * (end - start) / steps
+    whole = busy_us(_trace(llm, shape, decodes))
+    prefill = busy_us(_trace(llm, shape, 0) if decodes else [])
+    kernels = {name: (whole[name] - prefill[name]) / max(decodes, 1) for name in whole | prefill}
     ranked = sorted(kernels.items(), key=lambda item: -item[1])
     return {
-        "us": (busy_us(whole) - busy_us(prefill)) / steps,
+        "us": sum(kernels.values()),
         "kernels": {name: round(us, 1) for name, us in ranked if us >= 0.5},
     }
 

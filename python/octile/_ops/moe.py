@@ -1,7 +1,16 @@
 """A whole layer of experts, the two steps around its products, and its router's choices."""
 
 from octile._frameworks import DType, Tensor, empty
-from octile._operands import BLOCK, SWIGLU, Choices, Gate, Operand, RoutedTokens, SortedChoices, data_of
+from octile._operands import (
+    BLOCK,
+    SWIGLU,
+    Choices,
+    Gate,
+    Operand,
+    RoutedTokens,
+    SortedChoices,
+    data_of,
+)
 from octile._ops.quantize import new_quantized
 from octile._runtime.operation import operation
 

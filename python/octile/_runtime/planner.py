@@ -42,6 +42,7 @@ class Kernel(NamedTuple):
     tile_rows: int
     tile_cols: int
     is_list: bool
+    can_gather: bool
     operands: str
     epilogue: str
 

@@ -51,29 +51,6 @@ def linear(
 
 
 @_op
-def gated_linear(
-    x: Tensor,
-    x_scales: Tensor | None,
-    weight: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    power_of_two: bool,
-    batch_invariant: bool,
-    activation: str,
-) -> tuple[Tensor, Tensor]:
-    """`linear` and then `gate_quantize`, with no rounding between them."""
-    return octile.gemm(
-        _operand(x, x_scales),
-        (weight, scales),
-        bias,
-        out_dtype=octile.Quantized,
-        gate=octile.Gate(activation=activation, quantized_apart=False),
-        power_of_two=power_of_two,
-        batch_invariant=batch_invariant,
-    )[:]
-
-
-@_op
 def gate_quantize(x: Tensor, activation: str, power_of_two: bool) -> tuple[Tensor, Tensor]:
     return octile.gate_quantize(x, octile.Gate(activation=activation), power_of_two=power_of_two)[:]
 

@@ -1,4 +1,4 @@
-"""Cases of moe, moe_route and moe_combine."""
+"""Cases of moe, moe_sort, moe_route and moe_combine."""
 
 import numpy as np
 import torch
@@ -59,6 +59,24 @@ def _sums(draw, memory, total, dtype):
 def with_residual(kind, build, draw, *sizes):
     draw.fix(residual=kind)
     return build(draw, *sizes)
+
+
+def sort(draw, tokens, top_k, experts):
+    memory = Memory(draw)
+    ids, expert_map, local = _choices(draw, tokens, top_k, experts)
+    offsets, rows = oracle.route(local, experts)
+    sources = torch.full((tokens * top_k,), -1)
+    sources[rows[rows >= 0]] = (rows >= 0).nonzero()[:, 0]
+    return Case(
+        memory,
+        octile.moe_sort,
+        topk_ids=memory.input(ids),
+        num_experts=experts,
+        out=tuple(memory.int32_output(part) for part in (offsets, rows, sources)),
+        expert_map=optional_input(memory, expert_map),
+        **_checking(draw, ids, expert_map, experts),
+        **operands.launch_options(draw),
+    )
 
 
 def route(draw, tokens, top_k, experts, hidden, dtype):

@@ -64,6 +64,25 @@ def gemm_cases(draw, kernel, k, device):
     return [on_two_sms[True, False], *(kinds[kind] for kind in sorted(kinds, reverse=True))]
 
 
+GATHERING_KERNELS = {
+    name: index for name, index in GEMM_KERNELS.items() if planner.kernels()[index].can_gather
+}
+
+
+def gathering_cases(draw, kernel, k, device):
+    """On two SMs, so that every ring wraps, with and without multicast."""
+    shape = planner.kernels()[kernel]
+    sizes, n = [3 * shape.tile_rows + 5, 0, 3, shape.tile_rows], 2 * shape.tile_cols + 64
+    case = products.gathering(products.grouped, draw, "offsets", sizes, n, k, shape.epilogue)
+    case.arguments = {**case.arguments, "num_sms": 2}
+    plan = _under_each_kind_of_plan(case, kernel, case.image.to(device, copy=True))[
+        False, False
+    ].plan
+    cases = [copy.copy(case), copy.copy(case)]
+    cases[0].plan, cases[1].plan = plan, plan._replace(cluster_rows=2, clusters=1)
+    return cases
+
+
 FLAT_KERNELS = {
     name: index
     for name, index in GEMM_KERNELS.items()
@@ -94,6 +113,14 @@ def _unaligned_product(draw, m, n, k):
     placed = [(memory.contiguous_input(to_e4m3(x)), memory.input(scales)) for x, scales in (a, b)]
     out = memory.output(product(a, b), torch.bfloat16)
     return Case(memory, octile.gemm, a=placed[0], b=placed[1], out=out)
+
+
+def _in_a_short_last_round(draw, k):
+    """Seven jobs for five CTAs. Of the last two, one has no second half."""
+    case = products.grouped(draw, "offsets", [512, 128, 100, 20], 128, k)
+    kernel = next(i for name, i in GEMM_KERNELS.items() if name.endswith("per_block_128x128"))
+    case.plan = planner.Plan(kernel, 1, 1, 1, 5, 3, planner.FOR_FEEDER, 1, 0, 1, 0, 0)
+    return case
 
 
 _SIZES = [3, 0, 70, 130, 1]
@@ -139,7 +166,12 @@ _OTHERS = {
         for size in (5, 15, 31, 63, 127, 255)
     },
     "choose_softmax": (router.choose, 5, 40, 1, 100, "softmax"),
+    "sort_for_gathering": (experts.sort, 700, 8, 300),
     "moe": (experts.layer, 40, 4, 6, 256, 192, torch.bfloat16),
+    "moe_gathering": (experts.layer, 140, 4, 6, 256, 192, torch.bfloat16),
+    "moe_one_token": (experts.layer, 1, 9, 6, 2064, 192, torch.bfloat16),
+    "moe_few_tokens": (experts.layer, 4, 8, 3, 1040, 1168, E4M3),
+    "halved_tiles": (_in_a_short_last_round, 272),
 }
 OTHER_FAMILIES = list(_OTHERS)
 

@@ -52,7 +52,16 @@ def _transpose_groups(draw, groups, m, n, k):
     return quantizers.transpose_groups(draw, _ragged(draw, groups, m), k, BF16)
 
 
+def _layer_of_few(dtype, draw, groups, m, n, k):
+    return experts.layer(draw, min(m, 3), 3, groups, k, n + -n % 16, dtype)
+
+
+def _layer_of_many(dtype, draw, groups, m, n, k):
+    return experts.layer(draw, m, 8, groups, k, n, dtype)
+
+
 _ROUTED = {routing: partial(_grouped, routing) for routing in products.ROUTINGS}
+_ROUTED["gather"] = partial(products.gathering, _ROUTED["offsets"])
 _UNGATED = {"dense": _dense, "batched": products.batched, **_ROUTED}
 _GEMMS = {
     **_UNGATED,
@@ -62,7 +71,12 @@ _GEMMS = {
     "flat_wgrad": partial(_wgrad, flat=True),
     "list": partial(_list, E4M3),
 }
-_SCALED_PRODUCTS = {**_GEMMS, "moe": partial(_layer, BF16), "moe_e4m3": partial(_layer, E4M3)}
+_LAYERS = {
+    name + suffix: partial(build, dtype)
+    for name, build in {"moe": _layer, "moe_few": _layer_of_few, "moe_many": _layer_of_many}.items()
+    for suffix, dtype in {"": BF16, "_e4m3": E4M3}.items()
+}
+_SCALED_PRODUCTS = {**_GEMMS, **_LAYERS}
 _PRODUCTS = {
     **_SCALED_PRODUCTS,
     "bfloat16_list": partial(_list, BF16),
@@ -74,6 +88,7 @@ _PRODUCTS = {
 }
 _BUILDERS = {
     **_PRODUCTS,
+    "moe_sort": lambda draw, groups, m, n, k: experts.sort(draw, m, 2, groups),
     "moe_route": lambda draw, groups, m, n, k: experts.route(draw, m, 2, groups, k, BF16),
     "moe_combine": _combine,
     "moe_combine_residual": partial(experts.with_residual, "apart", _combine),
@@ -91,6 +106,7 @@ _BUILDERS = {
 }
 
 OPERATIONS, PRODUCTS, SCALED_PRODUCTS = list(_BUILDERS), list(_PRODUCTS), list(_SCALED_PRODUCTS)
+LAYERS = list(_LAYERS)
 ACCUMULATING = [*_GEMMS, "bfloat16_list"]
 GROUPS_OF_ROWS = [*_ROUTED, *(f"gated_{routing}" for routing in _ROUTED)]
 

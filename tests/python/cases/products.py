@@ -1,5 +1,6 @@
 """Cases of gemm, grouped_gemm, grouped_wgrad and gemm_list."""
 
+import numpy as np
 import torch
 
 import octile
@@ -165,11 +166,33 @@ def _padding_after_groups(ids, alignment):
     return (ids < 0) & (last_used >= rows // alignment * alignment)
 
 
+def _gathered(draw, rows, k):
+    """Stored tokens, an index for each row, and the operand that the product then sees."""
+    count = draw.pick(rows // 2 + 1, rows // 2 + 1, 2 * rows, 1, 0)
+    stored = operand(draw, count, k)
+    values = spoiled(draw, draw.integers(-1, count, rows, dtype=np.int32).tolist(), count)
+    indices = torch.tensor(values, dtype=torch.int32)
+    with_zeros = torch.nn.functional.pad(oracle.values(stored), (0, 0, 0, 1))
+    seen = with_zeros[indices.masked_fill((indices < 0) | (indices >= count), count)]
+    return stored, indices, (seen, None)
+
+
+def gathering(build, draw, *sizes, **options):
+    draw.fix(gathers=True)
+    return build(draw, *sizes, **options)
+
+
 def grouped(draw, routing, sizes, n, k, epilogue="plain"):
     memory, groups = Memory(draw), len(sizes)
     alignment = draw.option("alignment", draw.pick(1, 1, 1, 8, 24, 128 if groups < 10 else 2))
     values, ids = ROUTINGS[routing](draw, sizes, alignment)
-    a = operand(draw, *ids.shape, k)
+    if routing != "counts" and draw.option("gathers", draw.chance(0.3)):
+        stored, indices, a = _gathered(draw, len(ids), k)
+        unread = ~torch.isin(torch.arange(len(stored[0])), indices[ids >= 0])
+        tokens = {**_place_tokens(draw, memory, stored, unread), "gather": memory.input(indices)}
+    else:
+        a = operand(draw, *ids.shape, k)
+        tokens = _place_tokens(draw, memory, a, ids < 0)
     b, plain_b, gate = activated_weights(draw, epilogue, groups, n, k)
     if routing == "counts":
         sums = oracle.product(a, plain_b).masked_fill(ids[..., None] < 0, torch.nan)
@@ -188,7 +211,7 @@ def grouped(draw, routing, sizes, n, k, epilogue="plain"):
         alignment=alignment,
         zero_padding=zeroed is not None,
         expected_rows=draw.option("expected_rows", draw.pick(None, None, 0, 1, 40, 512)),
-        **_epilogue(draw, memory, sums, gate, _place_tokens(draw, memory, a, ids < 0), zeroed),
+        **_epilogue(draw, memory, sums, gate, tokens, zeroed),
         **operands.execution_options(draw),
     )
 

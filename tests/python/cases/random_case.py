@@ -147,6 +147,10 @@ def _route(draw):
     return experts.route(draw, *_choice_sizes(draw, 300), draw.pick(E4M3, *PLAIN_DTYPES))
 
 
+def _sort(draw):
+    return experts.sort(draw, draw.size(3000), draw.size(draw.pick(4, 8, 20)), draw.size(600))
+
+
 def _combine(draw):
     return experts.combine(draw, *_choice_sizes(draw, 100), draw.pick(*PLAIN_DTYPES))
 
@@ -169,10 +173,24 @@ def _layer(draw):
     return experts.layer(draw, *sizes, draw.pick(E4M3, *PLAIN_DTYPES))
 
 
+def _few_tokens(draw):
+    """Mostly in sizes that the two kernels for them take."""
+
+    def elements_of(count, hidden, width):
+        return 3 * count * hidden * width
+
+    count, *widths = _sizes(draw, elements_of, 9, *draw.pick((700, 400), (4000, 100), (100, 2500)))
+    widths = [size + -size % draw.pick(16, 16, 8) for size in widths]
+    tokens, top_k = draw.between(1, 4), draw.pick(8, 8, draw.between(1, 10), 32)
+    dtype = draw.pick(torch.bfloat16, torch.float16, E4M3)
+    return experts.layer(draw, tokens, top_k, count, *widths, dtype)
+
+
 _GROUPED = [functools.partial(_grouped, routing) for routing in products.ROUTINGS]
 _PLANNED = [_dense, _dense, _batched, *_GROUPED, _wgrad, _list] * 2
 # The layer's two products have no plan in common, so none can be forced.
-_UNPLANNED = [_quantize, _transpose, _dequantize, _fused, _choose, _route, _combine, _layer, _layer]
+_UNPLANNED = [_quantize, _transpose, _dequantize, _fused, _choose, _route, _combine]
+_UNPLANNED += [_sort, _layer, _layer, _few_tokens, _few_tokens]
 
 
 def random_case(seed):

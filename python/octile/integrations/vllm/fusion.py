@@ -11,7 +11,6 @@ import torch
 from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, map_arg
 
-from octile._operands import BLOCK
 from octile.integrations import _ops
 
 _aten = torch.ops.aten
@@ -140,21 +139,9 @@ def _input_of_swiglu(node: Node) -> Node | None:
     return None
 
 
-def _fuse_with_product(gating: Node) -> None:
-    sums, activation, power_of_two = _arguments(gating, _ops.gate_quantize)
-    product, results = _arguments(sums, _ops.linear), _results(gating)
-    if not product or len(sums.users) > 1 or not results or product[_POWER_OF_TWO] != power_of_two:
-        return
-    if _value(gating)[0].shape[-1] % BLOCK == 0:  # or gate and up share a block of scales
-        fused = _insert(gating, _ops.gated_linear, *product[:-1], activation)
-        for index, result in results.items():
-            result.replace_all_uses_with(fused[index])
-
-
 def fuse_activations(graph: Graph) -> None:
+    """Not into the product before them: a dense layer is slower with the gated epilogue."""
     for node in list(graph.nodes):
         if (x := _input_of_swiglu(node)) and (wanted := _rounding_wanted(node)) is not None:
             _feed_layers(node, *_insert(node, _ops.gate_quantize, x, "silu", wanted))
-    graph.eliminate_dead_code()  # so that the old activations no longer count as users
-    for node in graph.find_nodes(op="call_function", target=_ops.gate_quantize):
-        _fuse_with_product(node)
+    graph.eliminate_dead_code()
