@@ -78,7 +78,7 @@ void moe(const Operand& x, const Operand& w_gate_up, const Operand& w_down,
          const TensorView& topk_ids, const TensorView& topk_weights, const TensorView& out,
          const MoeOptions& options = {});
 
-/// For BF16 output, about `T * top_k * (2H + I)` bytes.
+/// For BF16 output, about `T * top_k * (2H + I)` bytes, of which the first term stops near 512 MiB.
 size_t moe_scratch_bytes(const Operand& x, const Operand& w_gate_up, const Operand& w_down,
                          const TensorView& topk_ids, const TensorView& topk_weights,
                          const TensorView& out, const MoeOptions& options = {});

@@ -2,18 +2,10 @@
 #pragma once
 
 #include "gemm/check/products.h"
-#include "moe/steps.h"
+#include "moe/core/layer.h"
 #include "octile/moe.h"
 
 namespace octile::detail {
-
-/// The four steps. Whatever passes between them has no address yet.
-struct ExpertLayer {
-  TokenRouting routing;
-  Product gate_up;
-  Product down;
-  Combination combination;
-};
 
 Sorting validate_sort(const TensorView& topk_ids, const SortedChoices& out,
                       const SortOptions& options);

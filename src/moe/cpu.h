@@ -1,7 +1,7 @@
 // The CPU back end for the steps around an expert layer's products.
 #pragma once
 
-#include "moe/steps.h"
+#include "moe/core/steps.h"
 
 namespace octile::detail::cpu {
 

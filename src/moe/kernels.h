@@ -1,8 +1,8 @@
 // The kernels before and after an expert layer's products, and their grids.
 #pragma once
 
-#include "moe/steps.h"
-#include "moe/weights_ahead.h"
+#include "moe/core/steps.h"
+#include "moe/core/weights_ahead.h"
 #include "octile/moe.h"
 #include "runtime/hardware.h"
 #include "runtime/kernel.h"

@@ -201,6 +201,26 @@ TEST_P(Moe, RouteFollowsTheMapAndQuantizes) {
   EXPECT_EQ(routed.tokens.read().take_rows({1, 2}).values, x.read().take_rows({0, 1}).values);
 }
 
+TEST_P(Moe, SortGivesTheRowsThatAProductGathers) {
+  const Tensor ids = filled(DType::kInt32, 2, {2, 0, -1, 0});
+  const Routed routed(device(), 2);
+  const Tensor sources(device(), DType::kInt32, {4});
+  moe_sort(ids.view(), {routed.offsets.view(), routed.rows.view(), sources.view()});
+  EXPECT_EQ(sources.read().values, (std::vector<double>{0, 1, 0, -1}));
+
+  const ScaledTensor x = tokens({2, kHidden});
+  const ScaledTensor b = weights({kExperts, kWidth, kHidden});
+  const Tensor out = poisoned(DType::kFloat32, {4, kWidth});
+  grouped_gemm(x.operand(), b.operand(),
+               {.values = routed.offsets.view(), .zero_unused = true, .gather = sources.view()},
+               out.view());
+  const Table no_bias(kExperts, kWidth, 0);
+  Table expected(4, kWidth, 0);
+  expected.put_rows(0, expert_product(x.read(), b.read(), no_bias, 0));
+  expected.put_rows(2, expert_product(x.read().take_rows({0, 1}), b.read(), no_bias, 2));
+  EXPECT_TRUE(out.holds(expected));
+}
+
 TEST_P(Moe, CombineLeavesOutRowsThatDoNotExist) {
   const Tensor y = integers(DType::kBFloat16, {5, kHidden});
   const Tensor rows = filled(DType::kInt32, 3, {4, 0, -1, 2, 5, INT32_MIN});

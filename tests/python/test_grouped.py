@@ -253,6 +253,23 @@ def test_check_routing_names_the_first_bad_entry(device, form, values, message):
         octile.grouped_gemm(a, per_block(3, 8, 128), check_routing=True, **{form: int32(values)})
 
 
+def test_check_routing_names_a_bad_row_to_gather(device):
+    a, b, ends = per_row(3, 128), per_block(1, 8, 128), int32([4])
+    octile.grouped_gemm(a, b, offsets=ends, gather=int32([2, -1, 0, 2]), check_routing=True)
+    with pytest.raises(ValueError, match=r"gather\[1\] is 3; it must be -1 to 2"):
+        octile.grouped_gemm(a, b, offsets=ends, gather=int32([2, 3, 0, 2]), check_routing=True)
+
+
+def test_what_cannot_be_gathered(device):
+    a, b, one = per_row(3, 128), per_block(1, 8, 128), int32([1])
+    with pytest.raises(ValueError, match="got gather as well as counts"):
+        octile.grouped_gemm((a[0][None], a[1][None]), b, counts=one, gather=one)
+    with pytest.raises(ValueError, match="gather has dtype int64"):
+        octile.grouped_gemm(a, b, offsets=one, gather=one.long())
+    with pytest.raises(ValueError, match=r"gather reaches 2\^35 elements"):
+        octile.grouped_gemm(a[0][:1].expand(2**29, -1), b, offsets=one, gather=one)
+
+
 def test_check_routing_knows_the_alignment(device):
     a, b = per_row(200, 128), per_block(2, 8, 128)
     with pytest.raises(ValueError, match=r"offsets\[1\] is 120, .* starts at 128"):

@@ -353,6 +353,20 @@ def test_launches_and_scratch(gpu, tokens, launches):
     assert torch.cuda.max_memory_allocated() - before < 1.25 * tokens * 8 * (2 * 512 + 128)
 
 
+def test_large_outputs_are_added_up_in_slabs(device):
+    """The experts' outputs would take 600 MB at once. Most choices are dropped, to save time."""
+    tokens, top_k, hidden = 2048, 64, 1160
+    ids = torch.full((tokens, top_k), -1)
+    ids[:, ::32] = torch.randint(3, (tokens, 2))
+    x, mix = per_row(tokens, hidden), torch.rand(tokens, top_k)
+    arguments = (x, *experts(3, hidden, 16), ids, mix)
+    bias, residual = integers(3, hidden, dtype=torch.float32), torch.randn(tokens, hidden)
+    options = {"gate": BILINEAR, "down_bias": bias, "out_dtype": torch.float32}
+    whole = octile.moe(*arguments, **options, residual=residual)
+    narrow = (*arguments[:3], ids[:, ::32], mix[:, ::32])
+    assert_same(whole, octile.moe(*narrow, **options, residual=residual))
+
+
 def test_bad_arguments(device):
     w_gate_up, w_down = experts(3, 256, 64)
     ids, weights = choices(4, 2, 3)

@@ -26,7 +26,8 @@ class Refusals:
 
     def check_devices(self, fields: Fields) -> None:
         """One meta tensor is enough for torch to skip the work."""
-        tensors = self._tensors(fields)
+        # The caller may not have given the results, so the inputs are compared first.
+        tensors = sorted(self._tensors(fields), key=lambda named: named[0].startswith("out"))
         for name, tensor in tensors[1:]:
             if tensor.device != tensors[0][1].device:
                 raise ValueError(

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "gemm/planner/candidates.h"
 #include "gemm/planner/correction.h"
@@ -16,23 +17,11 @@ constexpr double kNearness = 1.3;
 constexpr size_t kShortlist = 24;
 constexpr size_t kLeaders = 3;
 
-std::vector<Candidate> roughly_timed(const std::vector<Plan>& plans, const PlanRequest& request) {
-  std::vector<Candidate> candidates;
-  candidates.reserve(plans.size());
-  for (const Plan& plan : plans) candidates.push_back({plan, Estimate(plan, request).total_us});
-  return candidates;
-}
-
-double corrected_us(const Plan& plan, const PlanRequest& request, double limit_us) {
-  const Estimate estimate(plan, request);
+double corrected_us(const Plan& plan, const PlanRequest& request, const Estimate& estimate,
+                    double limit_us) {
   const bool is_near = estimate.total_us <= limit_us;
   return estimate.total_us *
          (is_near ? correction(features_of(plan, request, estimate)) : kGreatestCorrection);
-}
-
-void keep_fastest(std::vector<Candidate>& candidates, size_t count) {
-  std::ranges::stable_sort(candidates, {}, &Candidate::estimated_us);
-  candidates.resize(std::min(count, candidates.size()));
 }
 
 /// The first few of the kernels and splits among these.
@@ -52,14 +41,24 @@ std::vector<Candidate> leaders_of(const std::vector<Candidate>& ranked, size_t c
 /// Corrects the `shortlist` best unshared plans, and then lets the `leaders` best share their
 /// loads. Sharing seldom changes a time by enough to bring up a kernel from further behind.
 std::vector<Candidate> search(const PlanRequest& request, size_t shortlist, size_t leaders) {
-  std::vector<Candidate> candidates = roughly_timed(unshared_plans(request), request);
-  keep_fastest(candidates, shortlist);
-  const double limit_us = kNearness * candidates.front().estimated_us;
-  for (auto& [plan, us] : candidates) us = corrected_us(plan, request, limit_us);
-  keep_fastest(candidates, shortlist);
+  const std::vector<Plan> plans = unshared_plans(request);
+  std::vector<Estimate> estimates;
+  std::vector<std::pair<double, size_t>> ranks;
+  estimates.reserve(plans.size());
+  ranks.reserve(plans.size());
+  for (const Plan& plan : plans)
+    ranks.emplace_back(estimates.emplace_back(plan, request).total_us, ranks.size());
+  std::ranges::sort(ranks);
+  ranks.resize(std::min(shortlist, ranks.size()));
+
+  const double limit_us = kNearness * ranks.front().first;
+  std::vector<Candidate> candidates;
+  for (const auto& [rough_us, i] : ranks)
+    candidates.push_back({plans[i], corrected_us(plans[i], request, estimates[i], limit_us)});
+  std::ranges::stable_sort(candidates, {}, &Candidate::estimated_us);
   for (const auto& [leader, us] : leaders_of(candidates, leaders)) {
     for (const Plan& plan : sharing_plans(request, leader.kernel, leader.cluster.k_splits)) {
-      candidates.push_back({plan, corrected_us(plan, request, limit_us)});
+      candidates.push_back({plan, corrected_us(plan, request, {plan, request}, limit_us)});
     }
   }
   return candidates;

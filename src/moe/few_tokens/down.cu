@@ -28,7 +28,7 @@ class DownJob {
 
   OCTILE_DEVICE static void after_weights() {}
 
-  OCTILE_DEVICE void finish(const Inbox& inbox) const {
+  OCTILE_DEVICE void finish() const {
     const Combination& job = params_.combination;
     const float lane_weight = lane_expert_ >= 0 ? job.weights.load(0, token(), lane_index()) : 0.0F;
     int cols[2];
@@ -39,29 +39,18 @@ class DownJob {
       residuals[i] = job.residual.load_or(-0.0F, 0, token(), cols[i]);  // which adds nothing
     }
     wait_for_previous_kernel();  // which may be reading the output's memory
-    Inbox::wait_until_full();
 
-    float totals[2] = {};
-#pragma unroll 1
-    for (int slot = 0; slot < job.top_k; ++slot) {
-      const int expert = __shfl_sync(kAllLanes, lane_expert_, slot);
-      const float weight = __shfl_sync(kAllLanes, lane_weight, slot);
-      const UnitSums::Pair pair = inbox.sums_of(slot);
-      if (expert < 0) continue;
+    const auto place_of = [&](int slot, int i) { return int2{piece(slot).expert, cols[i]}; };
+    Inbox inbox(params_);
+    inbox.finish_with(place_of, [&](bool is_real) {
+      float totals[2] = {};
+      add_choices(inbox, lane_weight, totals);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        float value =
-            with_column_terms(pair.sums[i], params_.gemm.descriptors.output, expert, cols[i]);
-        if (job.input.dtype == DType::kBFloat16)
-          value = __bfloat162float(__float2bfloat16_rn(value));
-        totals[i] = fmaf(weight, value, totals[i]);
+        if (is_real && first_col() + Inbox::own_col(i) < job.hidden)
+          job.output.store(0, token(), cols[i], totals[i] + residuals[i]);
       }
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (first_col() + Inbox::own_col(i) < job.hidden)
-        job.output.store(0, token(), cols[i], totals[i] + residuals[i]);
-    }
+    });
   }
 
  private:
@@ -69,6 +58,26 @@ class DownJob {
   OCTILE_DEVICE static int first_col() { return static_cast<int>(blockIdx.z) * kPieceCols; }
   [[nodiscard]] OCTILE_DEVICE int choice(int slot) const {
     return token() * params_.topk.top_k + slot;
+  }
+
+  OCTILE_DEVICE void add_choices(const Inbox& inbox, float lane_weight, float (&totals)[2]) const {
+    const bool rounds = params_.combination.input.dtype == DType::kBFloat16;
+    const unsigned is_kept = __ballot_sync(kAllLanes, lane_expert_ >= 0);
+#pragma unroll 1
+    for (int first = 0; first < params_.topk.top_k; first += kPiecesAtOnce) {
+      float sums[2 * kPiecesAtOnce];
+      inbox.read<kPiecesAtOnce>(first, sums);
+#pragma unroll
+      for (int i = 0; i < 2 * kPiecesAtOnce; i += 2) {
+        const int slot = first + i / 2;
+        const float weight = __shfl_sync(kAllLanes, lane_weight, slot);
+        const float2 rounded =
+            unpack_pair<DType::kBFloat16>(pack_pair<DType::kBFloat16>(sums[i], sums[i + 1]));
+        const bool adds = (is_kept >> slot & 1) != 0;
+        totals[0] = adds ? fmaf(weight, rounds ? rounded.x : sums[i], totals[0]) : totals[0];
+        totals[1] = adds ? fmaf(weight, rounds ? rounded.y : sums[i + 1], totals[1]) : totals[1];
+      }
+    }
   }
 
   const PieceParams& params_;

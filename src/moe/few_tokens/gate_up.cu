@@ -35,17 +35,27 @@ class GateUpJob {
                                     prefetch_range_to_l2);
   }
 
-  OCTILE_DEVICE void finish(const Inbox& inbox) const {
-    Inbox::wait_until_full();
-    if (expert_ < 0) return;
-    float values[kValues];
-    Epilogues::with(params_.epilogue,
-                    [&]<class Epilogue>(Epilogue /*kind*/) { activate<Epilogue>(inbox, values); });
-    store_quantized(values);
+  OCTILE_DEVICE void finish() const {
+    const int n = params_.gemm.groups.extent.cols;
+    const auto place_of = [&](int piece, int i) {
+      const int col = lesser(own_col(piece % kPiecesPerBlock * 2 + i), n - 1);
+      return int2{expert_, piece / kPiecesPerBlock * n + col};
+    };
+    Inbox inbox(params_);
+    inbox.finish_with(place_of, [&](bool is_real) {
+      float values[kMostParts * kValues];
+      inbox.read<kMostParts * kPiecesPerBlock>(0, values);
+      Epilogues::with(params_.epilogue, [&]<class Epilogue>(Epilogue /*kind*/) {
+        static_assert(Epilogue::kParts <= kMostParts);
+        Epilogue::template apply<QuickMath, kValues>(params_.gemm.activation, values);
+      });
+      store_quantized(values, is_real && expert_ >= 0 ? n : 0);
+    });
   }
 
  private:
   static constexpr int kValues = kBlock / kWarpSize;
+  static constexpr int kMostParts = 2;
 
   OCTILE_DEVICE static int choice() { return static_cast<int>(blockIdx.y); }
   OCTILE_DEVICE static int first_col() { return static_cast<int>(blockIdx.z) * kBlock; }
@@ -54,44 +64,23 @@ class GateUpJob {
     return first_col() + i / 2 * kPieceCols + Inbox::own_col(i % 2);
   }
 
-  template <class Epilogue>
-  OCTILE_DEVICE void activate(const Inbox& inbox, float (&values)[kValues]) const {
-    const int n = params_.gemm.groups.extent.cols;
-    const Output& output = params_.gemm.descriptors.output;
-    float sums[Epilogue::kParts * kValues];
-#pragma unroll
-    for (int i = 0; i < Epilogue::kParts * kValues; i += 2) {
-      const UnitSums::Pair pair = inbox.sums_of(i / 2);
-      sums[i] = pair.sums[0];
-      sums[i + 1] = pair.sums[1];
-    }
-    if (output.has_column_terms()) {
-#pragma unroll
-      for (int i = 0; i < Epilogue::kParts * kValues; ++i) {
-        const int col = i / kValues * n + lesser(own_col(i % kValues), n - 1);
-        sums[i] = with_column_terms(sums[i], output, expert_, col);
-      }
-    }
-    Epilogue::template apply<QuickMath, kValues>(params_.gemm.activation, sums);
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) values[i] = own_col(i) < n ? sums[i] : 0.0F;
-  }
-
-  OCTILE_DEVICE void store_quantized(const float (&values)[kValues]) const {
+  /// Of the row's first `cols` columns.
+  OCTILE_DEVICE void store_quantized(const float* values, int cols) const {
     const ActivationParams& activation = params_.gemm.activation;
     uint32_t amax = 0;
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) amax = greater(amax, magnitude_bits(values[i]));
+    for (int i = 0; i < kValues; ++i) {
+      if (own_col(i) < cols) amax = greater(amax, magnitude_bits(values[i]));
+    }
     const float scale = activation.rule.scale_for(__reduce_max_sync(kAllLanes, amax));
     const float inverse = 1.0F / scale;
     const Matrix& matrix = params_.gemm.descriptors.output.values;
-    auto* row = static_cast<__nv_fp8_e4m3*>(matrix.data) + matrix.offset(0, choice(), 0);
+    auto* row = static_cast<__nv_fp8_e4m3*>(matrix.data) + choice() * matrix.row_stride;
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
-      if (own_col(i) < params_.gemm.groups.extent.cols)
-        row[own_col(i)] = __nv_fp8_e4m3(values[i] * inverse);
+      if (own_col(i) < cols) row[own_col(i)] = __nv_fp8_e4m3(values[i] * inverse);
     }
-    if (lane_index() == 0) activation.store_scale(0, choice(), first_col(), scale);
+    if (lane_index() == 0 && cols > 0) activation.store_scale(0, choice(), first_col(), scale);
   }
 
   const PieceParams& params_;

@@ -52,11 +52,12 @@ void prepare(Launch& launch, const Gpu& gpu, const Product& product, const PlanR
                .streaming_rows = knob("K_STREAM", 1),
                .fetch_ahead = knob("K_AHEAD", 0) != 0};
   gemm.knobs[3] = knob(which ? "K_LATE2" : "K_LATE1", 0);
+  gemm.knobs[4] = knob("K_COLD", 0);
   // The last stage's wgmmas read on into the inbox.
-  gemm.shared = {
-      .stages = stages,
-      .stages_end = stages_end,
-      .total_bytes = stages_end + std::max(units * int{sizeof(UnitSums)}, kSwizzleBytes)};
+  gemm.shared = {.stages = stages,
+                 .stages_end = stages_end,
+                 .total_bytes = stages_end +
+                                round_up(pieces, kPiecesAtOnce) * k_splits * int{sizeof(UnitSums)}};
   gemm.descriptors.describe(problem, /*stores_by_tma=*/false);
   gemm.descriptors.token_scales = ScaleSource::of({}, k_blocks);
   encode_weights(gemm.descriptors, gpu, problem, product.groups.count, gemm.plan);

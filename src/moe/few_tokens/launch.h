@@ -1,7 +1,8 @@
 // An expert layer in two launches, for so few tokens that they seldom choose the same expert.
 #pragma once
 
-#include "moe/check.h"
+#include "moe/core/layer.h"
+#include "octile/gemm.h"
 
 namespace octile::detail {
 

@@ -6,11 +6,13 @@
 // each take a run of units, and send their sums to the first, which finishes the job.
 #pragma once
 
+#include <vector_types.h>
+
 #include <algorithm>
 
 #include "gemm/sm90/pipeline/params.h"
-#include "moe/steps.h"
-#include "moe/weights_ahead.h"
+#include "moe/core/steps.h"
+#include "moe/core/weights_ahead.h"
 #include "runtime/kernel.h"
 
 namespace octile::detail {
@@ -33,11 +35,11 @@ struct alignas(kSwizzleBytes) PieceStage {
 
 /// One unit's sums. Each lane of the finishing warp has two columns.
 struct UnitSums {
-  struct alignas(8) Pair {
-    float sums[2];
-  };
-  Pair lanes[kWarpSize];
+  float2 lanes[kWarpSize];
 };
+
+/// The finishing warp reads up to this many pieces at once, whether or not they all exist.
+inline constexpr int kPiecesAtOnce = 8;
 
 struct PieceParams {
   /// Of this, only the weights' descriptors, the output, the activation and the layout are set.

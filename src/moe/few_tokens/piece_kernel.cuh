@@ -12,7 +12,7 @@
 #include "gemm/sm90/kernel/mainloop.cuh"
 #include "gemm/sm90/kernel/operand_boxes.cuh"
 #include "gemm/sm90/kernel/scale_loader.cuh"
-#include "moe/few_tokens/params.h"
+#include "moe/few_tokens/inbox.cuh"
 #include "moe/few_tokens/token_block.cuh"
 
 namespace octile::detail {
@@ -33,77 +33,6 @@ struct Piece {
   int first_scale_row;
   int cols;
 };
-
-/// The sums of all a job's units, in its first CTA.
-class Inbox {
- public:
-  OCTILE_DEVICE explicit Inbox(const PieceParams& params) : params_(params) {}
-
-  /// For a math warp. The token is the first column of its wgmmas.
-  OCTILE_DEVICE void send(int unit, int warp, const PieceConfig::SlabSums& sums) const {
-    if (lane_index() % 4 != 0) return;
-    UnitSums::Pair& place = units()[unit].lanes[warp * kLanesPerStrip + lane_index() / 4];
-    if (cluster_rank() == 0) {
-      place = {sums[0], sums[2]};
-    } else {
-      store_remote(address_in_cta(&place, 0), float2{sums[0], sums[2]},
-                   address_in_cta(&header().inbox_full[warp], 0));
-    }
-  }
-
-  /// For a math warp that has sent all its units.
-  OCTILE_DEVICE void close(int warp) const {
-    if (cluster_rank() != 0) return;
-    const int remote_units = params_.units - params_.units_of_rank[0].size();
-    __syncwarp();
-    if (lane_index() == 0) {
-      arrive_expecting(header().inbox_full[warp],
-                       remote_units * kLanesPerStrip * int{sizeof(UnitSums::Pair)});
-    }
-  }
-
-  OCTILE_DEVICE static void wait_until_full() {
-#pragma unroll
-    for (int warp = 0; warp < PieceConfig::kMathWarps; ++warp)
-      wait_for_cluster(header().inbox_full[warp], 0);
-  }
-
-  /// Which of a piece's columns the lane's `i`-th sum belongs to.
-  OCTILE_DEVICE static int own_col(int i) {
-    return own_strip() * kWarpRows + i * kLanesPerStrip + lane_index() % kLanesPerStrip;
-  }
-
-  /// Over the whole of K.
-  [[nodiscard]] OCTILE_DEVICE UnitSums::Pair sums_of(int piece) const {
-    const UnitSums* parts = units() + piece * params_.k_splits;
-    int first = own_strip();
-    if (params_.first_parts <= 2 || first >= params_.first_parts) first = 0;
-    UnitSums::Pair total = parts[first].lanes[lane_index()];
-#pragma unroll 1
-    for (int other = 0; other < params_.k_splits - 1; ++other) {
-      const UnitSums::Pair part = parts[other < first ? other : other + 1].lanes[lane_index()];
-      total = {total.sums[0] + part.sums[0], total.sums[1] + part.sums[1]};
-    }
-    return total;
-  }
-
- private:
-  static constexpr int kLanesPerStrip = kWarpSize / PieceConfig::kMathWarps;
-
-  OCTILE_DEVICE static int own_strip() { return lane_index() / kLanesPerStrip; }
-  [[nodiscard]] OCTILE_DEVICE UnitSums* units() const {
-    return reinterpret_cast<UnitSums*>(shared_base() + params_.gemm.shared.stages_end);
-  }
-
-  const PieceParams& params_;
-};
-
-/// Applies a column's scale and bias, if there are any.
-OCTILE_DEVICE float with_column_terms(float sum, const Output& output, int expert, int col) {
-  if (!output.has_column_terms()) return sum;
-  return finish_sum(sum, output.column_scales.load_or(1.0F, expert, 0, col),
-                    output.bias.load_or(0.0F, expert, 0, col), 1.0F);
-}
 
 /// The K blocks of this CTA's units, counting through all the job's pieces.
 OCTILE_DEVICE Span own_blocks(const PieceParams& params) {
@@ -166,7 +95,7 @@ OCTILE_DEVICE void load_weight_scales(const PieceParams& params, const Job& job)
 
 /// The warp reads several blocks at once, and then puts each into its stage.
 template <class Job>
-OCTILE_DEVICE void load_tokens(const PieceParams& params, const Job& job) {
+OCTILE_DEVICE void load_tokens(const PieceParams& params, const Job& job, bool pdl) {
   constexpr int kBlocksAtOnce = kWarpSize / TokenBlock::kLanes;
   StageCursor<PieceStage> stage(params.gemm.shared);
   const Span blocks = own_blocks(params);
@@ -176,6 +105,8 @@ OCTILE_DEVICE void load_tokens(const PieceParams& params, const Job& job) {
     const auto [index, k_block] = params.by_k_blocks.divide(lesser(own, blocks.end - 1));
     const Piece piece = job.piece(static_cast<int>(index));
     const bool exists = own < blocks.end && piece.expert >= 0;
+    wait_for_previous_kernel();
+    let_next_kernel_start(pdl && params.gemm.knobs[3] == 0);
     const TokenBlock block =
         Job::read_token(params, piece.token_row, static_cast<int>(k_block), exists ? params.k : 0);
 #pragma unroll 1
@@ -232,11 +163,10 @@ __global__ void __launch_bounds__(PieceConfig::kThreads, PieceConfig::kCtasPerSm
     multiply_units(params, job, warp);
   } else if (warp < kTokenWarp) {
     load_weight_scales(params, job);
-    if (warp == PieceConfig::kMathWarps && cluster_rank() == 0) job.finish(Inbox(params));
+    if (warp == PieceConfig::kMathWarps && cluster_rank() == 0) job.finish();
   } else if (warp == kTokenWarp) {
+    load_tokens(params, job, pdl);
     wait_for_previous_kernel();
-    let_next_kernel_start(pdl && params.gemm.knobs[3] == 0);
-    load_tokens(params, job);
     let_next_kernel_start(pdl);
   } else {
     load_weights(params, job);
