@@ -5,6 +5,7 @@
 #include "octile/fused.h"
 #include "octile/gemm.h"
 #include "octile/gemm_list.h"
+#include "octile/gradients.h"
 #include "octile/info.h"
 #include "octile/moe.h"
 #include "octile/quantize.h"

@@ -21,6 +21,9 @@ struct QuantizeOptions : LaunchOptions {
   std::optional<TensorView> offsets;
   /// Write zeros to the data and scales that no group covers, which are otherwise left alone.
   bool zero_unused = false;
+  /// int32 `[rows]`, for `x` `[M, K]`: quantize `x[gather]`, in which an index outside `x` gives
+  /// zeros. `offsets` then count those rows. Only `quantize_with_transpose` takes it.
+  std::optional<TensorView> gather;
 };
 
 /// Quantizes `x` `[..., rows, K]` (BF16, FP16 or FP32, in any strides) into `out`. The shape of

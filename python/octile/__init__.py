@@ -5,12 +5,15 @@ import typing as _typing
 
 from octile._operands import Choices as Choices
 from octile._operands import Gate as Gate
+from octile._operands import GateGradients as GateGradients
 from octile._operands import Quantized as Quantized
+from octile._operands import QuantizedGradient as QuantizedGradient
 from octile._operands import RoutedTokens as RoutedTokens
 from octile._operands import SortedChoices as SortedChoices
 from octile._ops.fused import *  # noqa: F403
 from octile._ops.gemm import *  # noqa: F403
 from octile._ops.gemm_list import *  # noqa: F403
+from octile._ops.gradients import *  # noqa: F403
 from octile._ops.moe import *  # noqa: F403
 from octile._ops.quantize import *  # noqa: F403
 from octile._runtime.native import build_info as _build_info

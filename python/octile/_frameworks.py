@@ -74,4 +74,6 @@ def empty(
 
 def lesser(a: int, b: int) -> int:
     """`min`, which on torch.compile's symbolic sizes would tie a graph to one of the two."""
+    if HAS_TORCH and torch.compiler.is_dynamo_compiling():  # which refuses `sym_min` of constants
+        return min(a, b)  # and makes this symbolic itself
     return torch.sym_min(a, b) if HAS_TORCH else min(a, b)

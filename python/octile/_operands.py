@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from octile._frameworks import Tensor
 
 BLOCK = 128
+ROW_BLOCK = (1, BLOCK)
 
 
 class Quantized(NamedTuple):
@@ -66,6 +67,28 @@ class Choices(NamedTuple):
     """int32 `[T, top_k + shared_experts]`."""
     weights: Tensor
     """Of the same shape."""
+
+
+class QuantizedGradient(NamedTuple):
+    """A gradient `[R, N]` as a layer's backward pass takes it. In `out`, None skips a part."""
+
+    direct: Quantized | None
+    """As `quantize` gives it, for the input's gradient."""
+    transposed: Quantized | None
+    """As `quantize_transposed` gives it, for the weight's gradient."""
+    column_sums: Tensor | None
+    """`[N]`, or `[G, N]` with offsets: the bias's gradient."""
+
+
+class GateGradients(NamedTuple):
+    """What the backward pass through an activation gives. In `out`, None skips a part."""
+
+    x_grad: QuantizedGradient
+    """The gradient of the activation's input."""
+    activation: Quantized | None
+    """The weighted activation as `quantize_transposed` gives it, for the next weight's gradient."""
+    dots: Tensor | None
+    """float32 `[R, N / 128]`. A row's sum is the gradient of its weight."""
 
 
 Pair = tuple[Tensor, Tensor]

@@ -34,6 +34,7 @@ QuantizeOptions read_options(Arguments& args) {
   read_scale_rule(args, options);
   args.read("counts", options.counts);
   args.read("offsets", options.offsets);
+  args.read("gather", options.gather);
   args.finish(options);
   return options;
 }

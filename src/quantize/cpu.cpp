@@ -51,9 +51,14 @@ void quantize_block(const Quantization& job, BlockGrid::Position position, Span 
   const int cols = std::min(job.groups.extent.cols - first_col, kBlock);
   std::array<std::array<float, kBlock>, kBlock> values;
   for (int row = 0; row < source.size(); ++row) {
+    const int from = job.gathers() ? job.gather.at(source.begin + row) : source.begin + row;
     for (int col = 0; col < cols; ++col) {
-      values[row][col] = job.input.load(matrix, source.begin + row, first_col + col);
+      values[row][col] = from < 0 ? 0.0F : job.input.load(matrix, from, first_col + col);
     }
+  }
+  for (int col = 0; job.wants_sums() && col < cols; ++col) {
+    const auto add = [&](float sum, int row) { return sum + values[row][col]; };
+    job.block_sums.store(0, row_block, first_col + col, sum_by_patches(source.size(), add));
   }
   if (job.direct.wanted()) {
     write_block(job.direct, job.rule, {matrix, source.begin, source.size(), col_block, cols},

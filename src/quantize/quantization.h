@@ -15,6 +15,16 @@ struct Quantization {
   QuantizedMatrix direct;
   QuantizedMatrix transposed;
   ScaleRule rule;
+  /// If it has ids: the row of `input` behind each row of the extent.
+  RowIds gather{};
+  /// If it has an address: FP32 sums down the columns of each block, with a row for each row block.
+  Matrix block_sums;
+
+  [[nodiscard]] OCTILE_PORTABLE bool gathers() const { return gather.ids != nullptr; }
+  [[nodiscard]] OCTILE_PORTABLE bool wants_sums() const { return block_sums.data != nullptr; }
+  [[nodiscard]] OCTILE_PORTABLE bool has_outputs() const {
+    return direct.wanted() || transposed.wanted() || wants_sums();
+  }
 
   [[nodiscard]] OCTILE_PORTABLE BlockGrid blocks() const {
     const int rows = greater(transposed_cols, groups.extent.rows);
@@ -52,7 +62,8 @@ struct Quantization {
                                    int threads) const {
     if (groups.grouping == Grouping::kCounts) {
       zero_direct(block, source.end, thread, threads);
-    } else if (source.size() == 0 && block.row_block * kBlock < transposed_cols) {
+    } else if (transposed.wanted() && source.size() == 0 &&
+               block.row_block * kBlock < transposed_cols) {
       transposed.zero(block.matrix, rows_before(groups.extent.cols, block.col_block),
                       block.row_block, kBlock, thread, threads);
     }
@@ -62,6 +73,9 @@ struct Quantization {
     return groups.zero_unused && groups.grouping == Grouping::kKOffsets && direct.wanted();
   }
 };
+
+/// Makes each group of the job's rows start a block of its transpose.
+void take_offsets(Checker& check, const TensorView& offsets, Quantization& job);
 
 /// Hands the job to the back end for `device`.
 void run(const Checker& check, const Quantization& job, Device device,
@@ -73,9 +87,25 @@ bool launch_by_rows(const Gpu& gpu, const Quantization& job, const LaunchOptions
 /// By the input's type. The first take a CTA for each block. With groups, fewer will do.
 extern const KernelPerType<Quantization> kQuantizeKernels;
 extern const KernelPerType<Quantization> kQuantizeGroupsKernels;
+extern const KernelPerType<Quantization> kQuantizeGatheredKernels;
 
 namespace cpu {
+
 void quantize(const Quantization& job);
+
+/// Adds up `count` terms of a block's line in the kernels' order: each patch's, and then the
+/// patches. `add(sum, i)` returns `sum` with term i added.
+template <class Add>
+float sum_by_patches(int count, Add add) {
+  float total = 0;
+  for (int first = 0; first < count; first += kVecSize) {
+    float sum = 0;
+    for (int i = first; i < lesser(first + kVecSize, count); ++i) sum = add(sum, i);
+    total += sum;
+  }
+  return total;
 }
+
+}  // namespace cpu
 
 }  // namespace octile::detail

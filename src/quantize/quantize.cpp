@@ -1,7 +1,6 @@
 // The quantizers: check the arguments, and hand over to a back end.
 #include "octile/quantize.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "check/scales.h"
@@ -14,9 +13,6 @@ namespace {
 
 constexpr OperandNames kOut{"out", "out's scales"};
 constexpr OperandNames kTransposed{"transposed", "transposed's scales"};
-
-/// Each CTA reads all the offsets, so it takes a block for this many of them.
-constexpr int kGroupsPerBlock = 128;
 
 Quantization check_input(Checker& check, const TensorView& x, const QuantizeOptions& options) {
   check.tensor("x", x, kPlainTypes);
@@ -44,7 +40,8 @@ QuantizedMatrix check_output(Checker& check, OperandNames names, const Operand& 
 
 /// The kernel reads along rows. A column-major input is the transpose of one that suits it.
 Quantization read_along_memory(Quantization job) {
-  if (job.groups.is_routed() || job.input.col_stride == 1 || job.input.row_stride != 1) return job;
+  if (job.groups.is_routed() || job.gathers() || job.wants_sums()) return job;
+  if (job.input.col_stride == 1 || job.input.row_stride != 1) return job;
   job.input = job.input.transposed();
   std::swap(job.groups.extent.rows, job.groups.extent.cols);
   std::swap(job.direct, job.transposed);
@@ -52,23 +49,40 @@ Quantization read_along_memory(Quantization job) {
   return job;
 }
 
+void take_gather(Checker& check, const TensorView& gather, const TensorView& x, Quantization& job) {
+  check.rank("x", x, 2, 2, "[M, K] with gather");
+  check.rank("gather", gather, 1, 1, "[rows]");
+  check.routing("gather", gather, gather.size(0), "a row of x for each row to quantize");
+  const int rows = static_cast<int>(gather.size(0));
+  job.gather = {static_cast<const int*>(gather.data), gather.stride(0), rows,
+                job.groups.extent.rows};
+  job.groups.extent.rows = job.transposed_cols = rows;
+}
+
 }  // namespace
+
+void take_offsets(Checker& check, const TensorView& offsets, Quantization& job) {
+  check.rank("offsets", offsets, 1, 1, "[G]");
+  check.routing("offsets", offsets, offsets.size(0), "the end row of each group");
+  job.groups.count = check.group_count("offsets", offsets.size(0));
+  take_routing(job.groups, Grouping::kKOffsets, offsets);
+  const Extent& extent = job.groups.extent;
+  const int64_t capacity = grouped_capacity(extent.rows, job.groups.count);
+  check.extents("transposed", {.rank = 2, .shape = {extent.cols, capacity}});
+  job.transposed_cols = static_cast<int>(capacity);
+}
 
 void run(const Checker& check, const Quantization& job, Device device,
          const LaunchOptions& options) {
   const Quantization turned = read_along_memory(job);
-  Grid grid = grid_for(check, turned.blocks());
+  const Grid grid = grid_for(check, turned.blocks());
   if (grid.ctas == 0) return;
   if (!device.is_cuda()) return cpu::quantize(turned);
   const Gpu gpu(device.index);
   if (launch_by_rows(gpu, turned, options)) return;
-  if (job.groups.count > kGroupsPerBlock) {
-    const int64_t blocks_per_cta = ceil_div(job.groups.count, kGroupsPerBlock);
-    const int64_t resident = int64_t{4} * gpu.hardware(options.stream).sms;
-    grid.ctas = std::min(grid.ctas, std::max(resident, grid.ctas / blocks_per_cta));
-  }
-  const auto& kernels = job.groups.is_routed() ? kQuantizeGroupsKernels : kQuantizeKernels;
-  gpu.launch(kernels[job.input.dtype], grid, turned, options);
+  const auto& ungathered = job.groups.is_routed() ? kQuantizeGroupsKernels : kQuantizeKernels;
+  gpu.launch((job.gathers() ? kQuantizeGatheredKernels : ungathered)[job.input.dtype],
+             spread_over_groups(grid, job.groups.count, gpu, options.stream), turned, options);
 }
 
 }  // namespace detail
@@ -79,6 +93,7 @@ void quantize(const TensorView& x, const Operand& out, const QuantizeOptions& op
   Quantization job = check_input(check, x, options);
   job.direct = check_output(check, kOut, out, x, x);
   if (options.offsets) check.fail("offsets lay out a transpose; use quantize_with_transpose");
+  if (options.gather) check.fail("gather is not supported here; use quantize_with_transpose");
   if (options.counts) {
     check.rank("x", x, 3, 3, "[G, max_m, K] with counts");
     check.routing("counts", *options.counts, x.size(0), "the rows in use in each group");
@@ -105,25 +120,29 @@ void quantize_with_transpose(const TensorView& x, const std::optional<Operand>& 
   Quantization job = check_input(check, x, options);
   check.rank("x", x, 2, 3, "[rows, K] or [G, rows, K]");
   if (options.counts) check.fail("counts are not supported here; use quantize, or offsets");
-  TensorView shape = x;
-  std::swap(shape.shape[x.rank - 1], shape.shape[x.rank - 2]);
+  if (options.gather) take_gather(check, *options.gather, x, job);
   if (options.offsets) {
-    const TensorView& offsets = *options.offsets;
     check.rank("x", x, 2, 2, "[M, K] with offsets");
-    check.rank("offsets", offsets, 1, 1, "[G]");
-    check.routing("offsets", offsets, offsets.size(0), "the end row of each group");
-    job.groups.count = check.group_count("offsets", offsets.size(0));
-    take_routing(job.groups, Grouping::kKOffsets, offsets);
+    take_offsets(check, *options.offsets, job);
     job.groups.zero_unused = options.zero_unused;
-    shape.shape[1] = grouped_capacity(x.size(0), offsets.size(0));
-    check.extents("transposed", shape);
   }
-  job.transposed = check_output(check, kTransposed, transposed, shape, x);
-  job.transposed_cols = static_cast<int>(shape.size(-1));
+  const auto shaped = [&](int rows, int cols) {
+    TensorView shape = x;
+    shape.shape[x.rank - 2] = rows;
+    shape.shape[x.rank - 1] = cols;
+    return shape;
+  };
+  const Extent& extent = job.groups.extent;
+  job.transposed =
+      check_output(check, kTransposed, transposed, shaped(extent.cols, job.transposed_cols), x);
   if (out) {
-    job.direct = check_output(check, kOut, *out, x, x);
+    job.direct = check_output(check, kOut, *out, shaped(extent.rows, extent.cols), x);
     check_apart(check, kOut, *out, kTransposed.data, transposed.data);
     check_apart(check, kOut, *out, kTransposed.scales, *transposed.scales);
+  }
+  if (options.gather) {
+    check_apart(check, kTransposed, transposed, "gather", *options.gather);
+    if (out) check_apart(check, kOut, *out, "gather", *options.gather);
   }
   if (options.offsets) {
     check_apart(check, kTransposed, transposed, "offsets", *options.offsets);

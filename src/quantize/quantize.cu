@@ -1,139 +1,34 @@
-// The quantizer. A CTA reads a 128x128 block once, keeps it in registers, and writes it as e4m3 in
-// either orientation or both, with a scale for each row of the output or one for the whole block.
-#include "quantize/quantization.h"
+// The quantizer. A CTA reads a 128x128 block once, and writes it from its registers.
+#include "quantize/patches.cuh"
 #include "sm90/grid.cuh"
-#include "sm90/packed_vec8.cuh"
 
 namespace octile::detail {
 namespace {
 
-/// Each thread holds an 8x8 patch, so a row or column of the block is spread over this many.
-constexpr int kPatchesPerSide = kBlock / kVecSize;
-constexpr int kWarps = kQuantizeThreads / kWarpSize;
-static_assert(kPatchesPerSide * kPatchesPerSide == kQuantizeThreads);
-
-/// One orientation of the block. A line is a row of that output, and has one scale.
-struct Lines {
-  uint32_t patch_amax[kPatchesPerSide][kBlock + 4];  // padded against bank conflicts
-  float inverse_scale[kBlock];
-};
-
-/// Where the block lands in one orientation's output.
-struct Destination {
-  const QuantizedMatrix& output;
-  int matrix;
-  int first_line;
-  int lines;
-  int k_block;
-  int length;  // of a line, within the block
-
-  OCTILE_DEVICE void finish_scale(Lines& shared, const uint32_t (&warp_amax)[kWarps], int line,
-                                  const ScaleRule& rule) const {
-    uint32_t amax = 0;
-    if (output.per_block()) {
-      for (const uint32_t bits : warp_amax) amax = greater(amax, bits);
-    } else {
-      for (const auto& patches : shared.patch_amax) amax = greater(amax, patches[line]);
-    }
-    const float scale = rule.scale_for(amax);
-    shared.inverse_scale[line] = 1.0F / scale;
-    if (line < (output.per_block() ? 1 : lines)) {
-      const Matrix& scales = output.scales.values;
-      const int row = (first_line + line) >> output.scales.row_shift;
-      static_cast<float*>(scales.data)[scales.offset(matrix, row, k_block)] = scale;
-    }
-  }
-
-  /// `value(i, j)` is element `start + j` of line `line + i`.
-  template <class Value>
-  OCTILE_DEVICE void store_patch(const Lines& shared, int line, int start, Value value) const {
-    const Matrix& data = output.data;
-    const bool whole = data.has_aligned_rows(kVecSize) && start + kVecSize <= length;
-    uint8_t* target = static_cast<uint8_t*>(data.data) +
-                      data.offset(matrix, first_line + line, k_block * kBlock + start);
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i, target += data.row_stride) {
-      if (line + i >= lines) return;
-      Vec8 values;
-#pragma unroll
-      for (int j = 0; j < kVecSize; ++j) values[j] = value(i, j) * shared.inverse_scale[line + i];
-      store_e4m3(target, data.col_stride, pack_e4m3(values), length - start, whole);
-    }
-  }
-};
-
-template <DType kType>
-OCTILE_DEVICE void load_patch(PackedVec8<kType> (&patch)[kVecSize], const Matrix& input,
-                              int64_t offset, int rows, int cols) {
-  if (input.has_aligned_vec8s() && cols >= kVecSize) {
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) {
-      if (i < rows) patch[i].load_vector(input, offset + i * input.row_stride);
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < kVecSize; ++i) {
-      if (i < rows) patch[i].load_elements(input, offset + i * input.row_stride, cols);
-    }
-  }
-}
-
-/// `source` is the block's rows in the input.
-template <DType kType>
+/// `source` is the block's rows in the input, or in `job.gather`.
+template <DType kType, bool kGathers = false>
 OCTILE_DEVICE void quantize_block(const Quantization& job, BlockGrid::Position block, Span source) {
-  __shared__ alignas(16) Lines row_lines;
-  __shared__ alignas(16) Lines col_lines;
-  __shared__ uint32_t warp_amax[kWarps];
-
-  const auto [matrix, row_block, col_block] = block;
-  const auto [first_row, end_row] = source;
-  const int rows = end_row - first_row;
-  if (rows == 0) return;
-  const int first_col = col_block * kBlock;
-  const int cols = lesser(job.groups.extent.cols - first_col, int{kBlock});
-
-  // A warp is 4 patches high and 8 wide, so that it fills whole sectors in both orientations.
-  const int thread = static_cast<int>(threadIdx.x);
-  const int warp = thread / kWarpSize;
-  const int lane = lane_index();
-  const int row = (warp / 2 * 4 + lane / 8) * kVecSize;
-  const int col = (warp % 2 * 8 + lane % 8) * kVecSize;
-  PackedVec8<kType> patch[kVecSize];
-  load_patch(patch, job.input, job.input.offset(matrix, first_row + row, first_col + col),
-             rows - row, cols - col);
-
-  PackedVec8<kType> col_amax;
-#pragma unroll
-  for (int i = 0; i < kVecSize; ++i) {
-    col_amax.raise_to(patch[i]);
-    row_lines.patch_amax[col / kVecSize][row + i] = patch[i].amax_bits();
-  }
-  if (job.transposed.wanted()) {
+  __shared__ PatchMemory shared;
+  if (source.size() == 0) return;
+  const PatchCorner corner = PatchCorner::own();
+  const int rows = source.size() - corner.row;
+  const int col = block.col_block * kBlock + corner.col;
+  const int cols = job.groups.extent.cols - col;
+  Patch<kType> patch;
+  if constexpr (kGathers) {
+    int from[kVecSize];
 #pragma unroll
     for (int i = 0; i < kVecSize; ++i) {
-      col_lines.patch_amax[row / kVecSize][col + i] = magnitude_bits(col_amax[i]);
+      from[i] = job.gather.at(i < rows ? source.begin + corner.row + i : -1);
     }
+    load_patch(
+        patch, job.input, cols, [&](int i) { return from[i] >= 0; },
+        [&](int i) { return job.input.offset(0, from[i], col); });
+  } else {
+    const int64_t offset = job.input.offset(block.matrix, source.begin + corner.row, col);
+    load_patch(patch, job.input, offset, rows, cols);
   }
-  const uint32_t amax = __reduce_max_sync(kAllLanes, col_amax.amax_bits());
-  if (lane == 0) warp_amax[warp] = amax;
-  __syncthreads();
-
-  const int padded_rows = lesser(job.transposed_cols - row_block * kBlock, int{kBlock});
-  const Destination direct{job.direct, matrix, first_row, rows, col_block, cols};
-  const Destination transposed{job.transposed, matrix, first_col, cols, row_block, padded_rows};
-  if (thread < kBlock) {
-    if (job.direct.wanted()) direct.finish_scale(row_lines, warp_amax, thread, job.rule);
-  } else if (job.transposed.wanted()) {
-    transposed.finish_scale(col_lines, warp_amax, thread - kBlock, job.rule);
-  }
-  __syncthreads();
-
-  if (job.direct.wanted()) {
-    direct.store_patch(row_lines, row, col, [&](int i, int j) { return patch[i][j]; });
-  }
-  if (job.transposed.wanted()) {
-    transposed.store_patch(col_lines, col, row, [&](int i, int j) { return patch[j][i]; });
-  }
+  quantize_patches(patch, job, block, source, shared);
 }
 
 template <DType kType>
@@ -149,7 +44,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType>)
 }
 
 /// Finding a block's rows takes a pass over the offsets, which a CTA shares among its blocks.
-template <DType kType>
+template <DType kType, bool kGathers>
 __global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType>)
     quantize_groups_kernel(const __grid_constant__ Quantization job, bool pdl) {
   const Groups& groups = job.groups;
@@ -170,8 +65,15 @@ __global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType>)
     const BlockGrid::Position block = job.blocks().locate(index);
     const Span source = job.source_rows(block, finder);
     if (groups.zero_unused) job.zero_unused(block, source, thread, kQuantizeThreads);
-    quantize_block<kType>(job, block, source);
+    quantize_block<kType, kGathers>(job, block, source);
   }
+}
+
+template <bool kGathers>
+KernelPerType<Quantization> register_groups_kernels() noexcept {
+  return {register_kernel(quantize_groups_kernel<DType::kBFloat16, kGathers>),
+          register_kernel(quantize_groups_kernel<DType::kFloat16, kGathers>),
+          register_kernel(quantize_groups_kernel<DType::kFloat32, kGathers>)};
 }
 
 }  // namespace
@@ -181,9 +83,7 @@ const KernelPerType<Quantization> kQuantizeKernels{
     register_kernel(quantize_kernel<DType::kFloat16>),
     register_kernel(quantize_kernel<DType::kFloat32>)};
 
-const KernelPerType<Quantization> kQuantizeGroupsKernels{
-    register_kernel(quantize_groups_kernel<DType::kBFloat16>),
-    register_kernel(quantize_groups_kernel<DType::kFloat16>),
-    register_kernel(quantize_groups_kernel<DType::kFloat32>)};
+const KernelPerType<Quantization> kQuantizeGroupsKernels = register_groups_kernels<false>();
+const KernelPerType<Quantization> kQuantizeGatheredKernels = register_groups_kernels<true>();
 
 }  // namespace octile::detail

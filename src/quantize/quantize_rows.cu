@@ -42,6 +42,7 @@ const KernelPerType<RowQuantization> kBulkKernels = register_kernels<4>();
 bool launch_by_rows(const Gpu& gpu, const Quantization& job, const LaunchOptions& options) {
   const Extent& extent = job.groups.extent;
   if (job.groups.is_routed() || job.transposed.wanted() || job.direct.per_block() ||
+      job.gathers() || job.wants_sums() ||
       1.0 * job.matrices * extent.rows * ceil_div(extent.cols, kBlock) > kMaxExtent) {
     return false;
   }

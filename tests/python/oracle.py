@@ -71,6 +71,17 @@ def gated(sums, gate):
     return g * torch.sigmoid(gate.alpha * g) * (u + gate.beta)
 
 
+@torch.enable_grad()
+def gate_gradients(grad, x, gate, row_weights=None):
+    """`x`'s gradient, the weighted activation, and each block's part of its weight's gradient."""
+    x, weights = x.double().requires_grad_(), 1 if row_weights is None else row_weights[:, None]
+    activation = gated(x, gate)
+    [x_grad] = torch.autograd.grad(activation * weights, x, grad.double())
+    activation = activation.detach()
+    terms = (activation * grad).view(len(grad), grad.shape[1] // 128, 128)
+    return x_grad, activation * weights, terms.sum(2)
+
+
 def rms_norm(x, weight, eps):
     """Rounds where FP32 would, provided that the sum of squares is exact in it."""
     share, eps = (1 / torch.tensor(float(x.shape[-1]))).item(), torch.tensor(eps).item()

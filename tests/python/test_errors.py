@@ -163,7 +163,11 @@ def ways_to_spoil(case, place, memory):
     is_output, wider = place in case.memory.outputs, tensor.shape[-1] + 1
     # The length of moe_route's offsets, or of the logits, is what says how many experts there are.
     counts_experts = (is_output and tensor.ndim == 1) or place is case.arguments.get("logits")
-    if not counts_experts:
+    # With offsets, a transpose has room for one more gathered row.
+    is_gather = case.function is octile.quantize_transposed and place is case.arguments.get(
+        "gather"
+    )
+    if not counts_experts and not is_gather:
         yield tensor.new_empty(*tensor.shape[:-1], wider), rf"\b{wider}\b|has shape|has K"
     if tensor.is_cuda:
         yield torch.empty(tensor.shape, dtype=tensor.dtype), "is on cpu"

@@ -12,10 +12,12 @@ import oracle
 from octile import nn
 from oracle import E4M3
 from support import assert_near, assert_same, assert_same_bits
+from training_support import WeightedProduct
 
 COUNT, HIDDEN, TOKENS = 3, 136, 150
 # Up starts on a block, early in one, halfway, and late, where its scales' shape is ambiguous.
 WIDTHS = [128, 40, 192, 200]
+BOTH_PATHS = pytest.mark.parametrize("width", [128, 200], ids=["fused", "stepwise"])
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -84,10 +86,12 @@ def reference(x, ids, mix, gate_up_proj, down_proj, is_master=False):
             Product.apply(x.double()[tokens], half, is_master)
             for half in gate_up_proj[expert].chunk(2)
         ]
-        output = Product.apply(
-            oracle.gated(torch.cat(sums, 1), octile.Gate()), down_proj[expert], is_master
-        )
-        total = total.index_add(0, tokens, output * mix[tokens, choices, None])
+        hidden, shares = oracle.gated(torch.cat(sums, 1), octile.Gate()), mix[tokens, choices]
+        if hidden.shape[1] % 128 == 0:
+            output = WeightedProduct.apply(hidden, down_proj[expert], shares, False, is_master)
+        else:
+            output = Product.apply(hidden, down_proj[expert], is_master) * shares[:, None]
+        total = total.index_add(0, tokens, output)
     return total
 
 
@@ -147,15 +151,16 @@ def test_fp16_tokens_give_the_finite_sum(device, trainable, requires_grad, down)
 
 
 @pytest.mark.parametrize("needy", [0, 2])
-def test_either_input_alone_gets_its_gradient(device, needy):
+@BOTH_PATHS
+def test_either_input_alone_gets_its_gradient(device, width, needy):
     arguments = inputs()
     arguments[needy].requires_grad_()
-    nn.Experts(COUNT, HIDDEN, 64, trainable=False)(*arguments).sum().backward()
+    nn.Experts(COUNT, HIDDEN, width, trainable=False)(*arguments).sum().backward()
     assert arguments[needy].grad.any()
 
 
 def test_bf16_gradients_of_the_choices_weights_in_any_strides(device):
-    layer = nn.Experts(COUNT, HIDDEN, 128, dtype=torch.bfloat16)
+    layer = nn.Experts(COUNT, HIDDEN, 120, dtype=torch.bfloat16)
     x, ids, mix = inputs()
     x, grad = x.bfloat16(), torch.randn(TOKENS, HIDDEN).bfloat16()
     ids, mix = ids.T.contiguous().T, mix.T.contiguous().T.requires_grad_()
@@ -167,8 +172,9 @@ def test_bf16_gradients_of_the_choices_weights_in_any_strides(device):
 
 
 @pytest.mark.parametrize("trainable", [False, True])
-def test_other_derivatives_raise(device, trainable):
-    layer, (x, *routing) = nn.Experts(COUNT, HIDDEN, 64, trainable=trainable), inputs()
+@BOTH_PATHS
+def test_other_derivatives_raise(device, width, trainable):
+    layer, (x, *routing) = nn.Experts(COUNT, HIDDEN, width, trainable=trainable), inputs()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
         layer(forward_ad.make_dual(x, torch.ones_like(x)), *routing)
     loss = layer(x.requires_grad_(), *routing).square().sum()
@@ -178,8 +184,9 @@ def test_other_derivatives_raise(device, trainable):
 
 
 @pytest.mark.parametrize("trainable", [False, True])
-def test_dropped_choices_and_no_tokens(device, trainable):
-    layer = nn.Experts(COUNT, HIDDEN, 64, trainable=trainable)
+@BOTH_PATHS
+def test_dropped_choices_and_no_tokens(device, width, trainable):
+    layer = nn.Experts(COUNT, HIDDEN, width, trainable=trainable)
     for tokens in (0, 5):
         x, ids, mix = inputs(tokens, requires_grad=True)
         output = layer(x, ids.fill_(-1), mix + torch.nan)
@@ -189,16 +196,18 @@ def test_dropped_choices_and_no_tokens(device, trainable):
 
 
 @pytest.mark.parametrize("trainable", [False, True])
-def test_the_output_has_autocast_s_dtype_or_the_input_s(device, trainable):
-    layer, (x, *routing) = nn.Experts(COUNT, HIDDEN, 64, trainable=trainable), inputs()
+@BOTH_PATHS
+def test_the_output_has_autocast_s_dtype_or_the_input_s(device, width, trainable):
+    layer, (x, *routing) = nn.Experts(COUNT, HIDDEN, width, trainable=trainable), inputs()
     assert layer(x.half(), *routing).dtype == torch.float16
     with torch.autocast(device, torch.bfloat16):
         assert layer(x, *routing).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing_changes_no_bit(device, reentrant):
-    layer, arguments = nn.Experts(COUNT, HIDDEN, 64), inputs(requires_grad=True)
+@BOTH_PATHS
+def test_activation_checkpointing_changes_no_bit(device, width, reentrant):
+    layer, arguments = nn.Experts(COUNT, HIDDEN, width), inputs(requires_grad=True)
     twin = copy.deepcopy(layer)
     layer(*arguments).square().sum().backward()
     checkpoint(twin, *arguments, use_reentrant=reentrant).square().sum().backward()
@@ -220,9 +229,10 @@ def test_master_weights_and_fp8_weights_load_into_each_other(device, width):
 @pytest.mark.parametrize(
     ("trainable", "requires_grad"), [(False, False), (False, True), (True, True)]
 )
-def test_compiles_to_one_graph_for_any_number_of_tokens(device, trainable, requires_grad):
+@BOTH_PATHS
+def test_compiles_to_one_graph_for_any_number_of_tokens(device, width, trainable, requires_grad):
     torch.compiler.reset()
-    layer = nn.Experts(COUNT, HIDDEN, 200, trainable=trainable)
+    layer = nn.Experts(COUNT, HIDDEN, width, trainable=trainable)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
     for tokens in (30, 141):
         arguments = inputs(tokens, requires_grad)

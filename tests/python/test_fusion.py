@@ -6,6 +6,7 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -359,12 +360,34 @@ def test_hooks_on_the_module_itself_run_around_the_fused_path(run):
     assert_same(y, expected)
 
 
-@pytest.mark.parametrize("kind", [Mlp, Projections])
-def test_gradients_take_the_module_s_own_path(run, kind):
-    module, x = converted(kind()), tokens().requires_grad_()
-    y, counts = run(module, x, mode=contextlib.nullcontext)
-    assert counts == APART
-    assert_same(*(torch.autograd.grad(out.sum(), x)[0] for out in (y, kind.forward(module, x))))
+def _results(module, forward, x):
+    torch.manual_seed(1)
+    y = forward(module, x)
+    leaves = [x, *(each for each in module.parameters() if each.requires_grad)]
+    return y, *torch.autograd.grad(y.sum(), leaves)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize(("kind", "inputs"), [(Mlp, 2), (Projections, 1)])
+def test_training_quantizes_a_shared_input_once(device, monkeypatch, kind, inputs, trainable):
+    """The MLP has dropout, and so keeps its own activation."""
+    module, x = convert(kind(), trainable=trainable), tokens().requires_grad_()
+    expected = _results(module, kind.forward, x)
+    name = "quantize_with_transpose" if trainable else "quantize"
+    monkeypatch.setattr(octile, name, spy := mock.Mock(wraps=getattr(octile, name)))
+    for pair in zip(_results(module, type(module).forward, x), expected, strict=True):
+        assert_same(*pair)
+    assert sum(len(call.args) == 1 for call in spy.call_args_list) == inputs  # weights name a block
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize(("kind", "training"), [(Mlp, False), (JoinedMlp, True)])
+def test_a_gated_mlp_is_fused_with_gradients(run, kind, training, trainable):
+    module, x = convert(kind(), trainable=trainable).train(training), tokens().requires_grad_()
+    actual, counts = run(_results, module, type(module).forward, x, mode=contextlib.nullcontext)
+    assert counts["gate_quantize"] == 1
+    for pair in zip(actual, _results(module, kind.forward, x), strict=True):
+        assert_near(*pair, ERROR[torch.float32])
 
 
 @pytest.mark.parametrize("kind", [Mlp, Projections])

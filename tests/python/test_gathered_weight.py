@@ -12,8 +12,9 @@ from training_support import Step, assert_all_same, captured
 
 def gather(step):
     """Does with the extension methods what FSDP does."""
-    layer, step.weights = step.layer, []
-    for name, format in layer._formats.items():
+    step.weights = []
+    layers = step.layer.children() if step.kind == "mlp" else [step.layer]
+    for layer, name, format in [(each, *item) for each in layers for item in each._formats.items()]:
         weight = getattr(layer, name).detach()
         padded = weight.new_zeros((256 if weight.ndim == 2 else 4, *weight.shape[1:]))
         padded[: len(weight)] = weight
@@ -26,7 +27,7 @@ def gather(step):
         step.weights.append(getattr(layer, name))
 
 
-@pytest.mark.parametrize("kind", ["dense", "transposed", "grouped", "experts", "ragged"])
+@pytest.mark.parametrize("kind", ["dense", "transposed", "grouped", "mlp", "experts", "ragged"])
 def test_results_keep_their_bits(device, kind):
     step = Step(kind, nn.Recipe(power_of_two=kind == "grouped"), torch.bfloat16)
     expected = step.results()

@@ -57,8 +57,12 @@ def test_garbage_in_padding(back_end, operation):
 
 
 @pytest.mark.parametrize(
-    "operation", [*GROUPS_OF_ROWS, "moe", "moe_route", "quantize_counts", "transpose_groups"]
-)
+    "operation",
+    [
+        *GROUPS_OF_ROWS, "moe", "moe_route", "quantize_counts", "transpose_groups",
+        "transpose_gathered", "gradient_groups", "gate_backward_groups",
+    ],
+)  # fmt: skip
 def test_bad_routing_values(back_end, operation):
     """With three groups of 105 rows in all, the value 3 is an id too large or an end that falls."""
     values = itertools.product((-7, 3, 106, 2**31 - 1), range(3))

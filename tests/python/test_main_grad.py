@@ -38,7 +38,7 @@ def managed_step(kind="dense", recipe=RECIPE, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("in_bf16", [False, True])
-@pytest.mark.parametrize("kind", ["dense", "transposed", "grouped", "experts", "ragged"])
+@pytest.mark.parametrize("kind", ["dense", "transposed", "grouped", "mlp", "experts", "ragged"])
 def test_micro_batches_add_up(device, kind, in_bf16):
     step, expected, flags = managed_step(kind, RECIPE._replace(bf16_weight_gradient=in_bf16))
     step.weights[0].main_grad.copy_(expected)

@@ -95,6 +95,9 @@ def test_rows_past_a_count(device, block):
 def test_what_lies_past_the_last_group(device, ends):
     x = torch.randn(300, 200)
     assert_as_if_written_over_zeros(octile.quantize_with_transpose, x=x, offsets=int32(ends))
+    assert_as_if_written_over_zeros(octile.quantize_gradient, grad=x, offsets=int32(ends))
+    grad, sums = torch.randn(300, 256), torch.randn(300, 512)
+    assert_as_if_written_over_zeros(octile.gate_backward, grad=grad, x=sums, offsets=int32(ends))
 
 
 @pytest.mark.parametrize("tokens", [5, 400])  # sorted by the same kernel, or by one before it

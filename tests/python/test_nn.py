@@ -79,6 +79,13 @@ def calls(monkeypatch):
 
     for name in ("quantize", "quantize_transposed", "quantize_with_transpose", "gemm"):
         monkeypatch.setattr(octile, name, spy(name, getattr(octile, name)))
+
+    def quantize_gradient(*args, out, function=octile.quantize_gradient, **kwargs):
+        parts = [part for part in ("direct", "transposed") if getattr(out, part) is not None]
+        names.append(" ".join(["quantize_gradient", *parts]))
+        return function(*args, out=out, **kwargs)
+
+    monkeypatch.setattr(octile, "quantize_gradient", quantize_gradient)
     return names
 
 
@@ -149,10 +156,10 @@ def test_any_subset_of_gradients(device, grouped, wanted):
 @pytest.mark.parametrize(
     ("x_grad", "weight_grad", "quantizers", "products"),
     [
-        (True, True, ["quantize_with_transpose"] * 3, 3),
-        (True, False, ["quantize_with_transpose", "quantize", "quantize"], 2),
-        (False, True, ["quantize", "quantize_with_transpose", "quantize_transposed"], 2),
-        (False, False, ["quantize", "quantize"], 1),
+        (True, True, ["quantize_with_transpose"] * 2 + ["quantize_gradient direct transposed"], 3),
+        (True, False, ["quantize_with_transpose", "quantize", "quantize_gradient direct"], 2),
+        (False, True, ["quantize", "quantize_with_transpose", "quantize_gradient transposed"], 2),
+        (False, False, ["quantize", "quantize", "quantize_gradient"], 1),
     ],
 )
 def test_no_needless_work(device, calls, x_grad, weight_grad, quantizers, products):

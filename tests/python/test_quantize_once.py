@@ -33,7 +33,7 @@ def quantized(monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "matrices"),
-    [("dense", 1), ("transposed", 1), ("grouped", 1), ("experts", 2), ("ragged", 3)],
+    [("dense", 1), ("transposed", 1), ("grouped", 1), ("mlp", 2), ("experts", 2), ("ragged", 3)],
 )
 def test_each_weight_is_quantized_once_to_the_same_bits(device, quantized, kind, matrices):
     step = Step(kind, nn.Recipe(power_of_two=kind == "grouped"))

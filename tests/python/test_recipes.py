@@ -19,7 +19,7 @@ BOTH = nn.Recipe(power_of_two=True, bf16_weight_gradient=True)
 
 
 @pytest.mark.parametrize("recipe", [POWERS, BF16, BOTH], ids=["powers", "bf16", "both"])
-@pytest.mark.parametrize("kind", ["dense", "transposed", "grouped", "experts", "ragged"])
+@pytest.mark.parametrize("kind", ["dense", "transposed", "grouped", "mlp", "experts", "ragged"])
 def test_results_follow_the_recipe(device, kind, recipe):
     step = Step(kind, recipe)
     step.check(step.results())

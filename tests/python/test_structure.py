@@ -37,6 +37,7 @@ CPP_FOLDERS = [
     "moe/few_tokens",
     "router",
     "fused",
+    "gradients",
     "ffi",
 ]
 PYTHON_PARTS = [

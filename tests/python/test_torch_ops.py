@@ -114,6 +114,31 @@ CASES = {
         octile.quantize_with_transpose,
         lambda m: (torch.randn(m + 256, 300),),
     ),
+    "transposed and gathered": (
+        "quantize_transposed",
+        lambda x, ends, rows: octile.quantize_transposed(x, offsets=ends, gather=rows),
+        lambda m: (torch.randn(m, 40), int32([100, 150]), torch.randint(-1, m, (m + 200,)).int()),
+    ),
+    "gradient": (
+        "quantize_gradient",
+        lambda grad, ends: octile.quantize_gradient(grad, offsets=ends),
+        lambda m: (torch.randn(m + 200, 300), int32([100, 150])),
+    ),
+    "column sums alone": (
+        "quantize_gradient_out",
+        lambda grad, sums: octile.quantize_gradient(grad, out=(None, None, sums)).column_sums,
+        lambda m: (torch.randn(m, 300), torch.ones(300)),
+    ),
+    "activation's gradient": (
+        "gate_backward",
+        lambda grad, x, ends, mix: octile.gate_backward(grad, x, offsets=ends, row_weights=mix),
+        lambda m: (
+            torch.randn(m + 200, 256),
+            torch.randn(m + 200, 512),
+            int32([100, 150]),
+            torch.rand(m + 200),
+        ),
+    ),
     "norm": (
         "rms_norm_quantize",
         octile.rms_norm_quantize,

@@ -31,6 +31,22 @@ class Product(torch.autograd.Function):
         return rounded(grad, rule) @ weight, weight_grad, None
 
 
+class WeightedProduct(torch.autograd.Function):
+    """An expert's down product, whose backward pass rounds the gradient before it is weighted."""
+
+    @staticmethod
+    def forward(ctx, x, weight, mix, rule, is_master=True):
+        ctx.kept = x, rounded(weight, rule, 128) if is_master else weight, mix[:, None], rule
+        return rounded(x, rule) @ ctx.kept[1].T * mix[:, None]
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight, mix, rule = ctx.kept
+        x_grad = rounded(grad, rule) @ weight
+        weight_grad = rounded(grad.T, rule) @ rounded((x * mix).T, rule).T
+        return x_grad * mix, weight_grad, (x_grad * x).sum(1), None, None
+
+
 class Step:
     """A layer, its arguments, and a gradient for its output."""
 
@@ -47,6 +63,8 @@ class Step:
         elif kind == "grouped":
             self.layer = nn.GroupedLinear(len(ENDS), INPUTS, OUTPUTS, **options)
             self.routing = (int32(ENDS),)
+        elif kind == "mlp":
+            self.layer = nn.GatedMLP(INPUTS, 128, **options)
         else:  # the last expert is never chosen
             self.layer = nn.Experts(3, INPUTS, {"experts": 128, "ragged": 40}[kind], **options)
             self.routing = torch.randint(-1, 2, (ROWS, 2)), torch.rand(ROWS, 2)
@@ -74,6 +92,9 @@ class Step:
         def product(rows, matrix):
             return Product.apply(rows, matrix, self.recipe)
 
+        if self.kind == "mlp":
+            gate, up = product(x, weight).chunk(2, 1)
+            return product(torch.nn.functional.silu(gate) * up, down)
         if not self.routing:
             return product(x, weight.T if self.kind == "transposed" else weight)
         if down is None:
@@ -83,8 +104,13 @@ class Step:
         for expert in range(len(down)):
             tokens, choices = (ids == expert).nonzero().T
             gate, up = (product(x[tokens], half) for half in weight[expert].chunk(2))
-            outputs = product(torch.nn.functional.silu(gate) * up, down[expert])
-            y = y.index_add(0, tokens, outputs * mix[tokens, choices, None])
+            hidden, shares = torch.nn.functional.silu(gate) * up, mix[tokens, choices]
+            if self.kind == "ragged" or self.recipe.bf16_weight_gradient:
+                outputs = product(hidden, down[expert]) * shares[:, None]
+            else:
+                rule = bool(self.recipe.power_of_two)
+                outputs = WeightedProduct.apply(hidden, down[expert], shares, rule)
+            y = y.index_add(0, tokens, outputs)
         return y
 
     def check(self, results):

@@ -19,17 +19,6 @@ Forward = Callable[..., Tensor]
 """Takes the input, and for experts also the choices and their weights."""
 
 
-class _Mlp(Module):
-    def __init__(self, hidden: int, width: int, device: torch.device) -> None:
-        super().__init__()
-        linear = functools.partial(nn.Linear, bias=False, device=device, dtype=torch.bfloat16)
-        self.gate_up, self.down = linear(hidden, 2 * width), linear(width, hidden)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.down(_swiglu(self.gate_up(x)))
-        return y
-
-
 def _swiglu(sums: Tensor) -> Tensor:
     gate, up = sums.chunk(2, 1)
     return functional.silu(gate) * up
@@ -80,7 +69,7 @@ class TrainingStep:
             ids = torch.rand((tokens, experts), device=device).topk(top_k).indices
             self.routing = ids, 1 - torch.rand(ids.shape, device=device) / 8
         else:
-            self.layer = _Mlp(hidden, width, device)
+            self.layer = nn.GatedMLP(hidden, width, False, device, torch.bfloat16)
         self._weights = list(self.layer.parameters())
         for weight in self._weights:  # so that values stay near 1
             torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)

@@ -23,19 +23,22 @@ def new_quantized(like: Tensor, shape: Sequence[int], block: Block) -> Quantized
     return Quantized(empty(like, shape, "fp8"), empty(like, scales_shape(shape, block), "scales"))
 
 
-def _new_transposed(x: Tensor, block: Block, offsets: Tensor | None) -> Quantized:
-    *leading, rows, columns = x.shape
+def new_transposed(
+    like: Tensor, shape: Sequence[int], block: Block, offsets: Tensor | None
+) -> Quantized:
+    """For the transpose of a tensor of that shape."""
+    *leading, rows, columns = shape
     if offsets is not None:
         # As `grouped_capacity` in C++. Only groups with rows are padded.
         rows = (rows + lesser(offsets.shape[0], rows) * (BLOCK - 1)) // BLOCK * BLOCK
     # Any number of tokens becomes K here, so rows are padded to spare the GEMM a repacking.
     pitch = ceil_div(rows, _TMA_ALIGNMENT) * _TMA_ALIGNMENT
-    data = empty(x, (*leading, columns, pitch), "fp8")[..., :rows]
+    data = empty(like, (*leading, columns, pitch), "fp8")[..., :rows]
     *_, scale_rows, k_blocks = scales_shape(data.shape, block)
     if block[0] == BLOCK:
-        return Quantized(data, empty(x, (*leading, scale_rows, k_blocks), "scales"))
+        return Quantized(data, empty(like, (*leading, scale_rows, k_blocks), "scales"))
     # With the scales of one K block side by side, they are written and read in whole lines.
-    return Quantized(data, empty(x, (*leading, k_blocks, scale_rows), "scales").swapaxes(-1, -2))
+    return Quantized(data, empty(like, (*leading, k_blocks, scale_rows), "scales").swapaxes(-1, -2))
 
 
 @operation
@@ -72,6 +75,7 @@ def quantize_transposed(
     amax_floor: float = 0.0,
     power_of_two: bool = False,
     offsets: Tensor | None = None,
+    gather: Tensor | None = None,
     out: Pair | None = None,
     pdl: bool = True,
 ) -> Quantized:
@@ -80,8 +84,12 @@ def quantize_transposed(
     With `offsets`, int32 `[G]` end rows, each group starts a new block and is padded with zeros, as
     `grouped_wgrad` expects. The result is then wide enough for any offsets. Its columns past the
     last group are zeros, or are left alone in a given `out`.
+
+    With `gather`, int32 `[rows]`, it is the transpose of `x[gather]`, in which an index outside `x`
+    gives zeros. `offsets` then count those rows.
     """
-    return _new_transposed(x, block, offsets)
+    shape = x.shape if gather is None else (gather.shape[0], x.shape[1])
+    return new_transposed(x, shape, block, offsets)
 
 
 @operation
@@ -100,7 +108,7 @@ def quantize_with_transpose(
     With `offsets`, the first result's rows past the last group are zeros, or are left alone in a
     given `out`.
     """
-    return new_quantized(x, x.shape, block), _new_transposed(x, block, offsets)
+    return new_quantized(x, x.shape, block), new_transposed(x, x.shape, block, offsets)
 
 
 @operation

@@ -11,6 +11,7 @@ from octile._operands import (
     Block,
     Choices,
     Gate,
+    GateGradients,
     HeadSplits,
     Operand,
     Out,
@@ -18,6 +19,7 @@ from octile._operands import (
     OutScales,
     Pair,
     Quantized,
+    QuantizedGradient,
     RoutedTokens,
     SortedChoices,
 )
@@ -165,6 +167,15 @@ _SCALE = Kind(
     (None, None),
 )
 _SCALE_LIST = _list_of(_SCALE)
+_GRADIENT = _parts(
+    QuantizedGradient,
+    "a QuantizedGradient",
+    {
+        ".direct": _optional(_PAIR),
+        ".transposed": _optional(_PAIR),
+        ".column_sums": _single("Tensor?"),
+    },
+)
 
 
 def _unpack_scales(label: str, scales: Any) -> Fields:
@@ -219,6 +230,12 @@ RESULTS: dict[object, Kind] = {
         SortedChoices, "a SortedChoices", dict.fromkeys((".offsets", ".rows", ".tokens"), _TENSOR)
     ),
     Choices: _parts(Choices, "an (ids, weights) pair", {".ids": _TENSOR, ".weights": _TENSOR}),
+    QuantizedGradient: _GRADIENT,
+    GateGradients: _parts(
+        GateGradients,
+        "a GateGradients",
+        {"": _GRADIENT, ".activation": _optional(_PAIR), ".dots": _single("Tensor?")},
+    ),
     Sequence[Tensor]: _list_of(_TENSOR),
 }
 """By the annotation of `out`, less its None."""

@@ -114,7 +114,7 @@ class Operation:
                 raise ValueError(f"{self._label} {has} but out_dtype is {out_dtype}; drop one")
 
     def _scratch(self, fields: Fields, size: int) -> Any:
-        return empty(next(leaves(fields)), (size,), "scratch")
+        return empty(next(filter(is_tensor, leaves(fields))), (size,), "scratch")
 
     def _fill(self, function: _Library, inputs: Fields, arguments: Fields) -> Any:
         out = self.allocate(inputs, arguments)

@@ -2,6 +2,7 @@
 
 from octile.nn._convert import convert
 from octile.nn._experts import Experts
+from octile.nn._gated.mlp import GatedMLP
 from octile.nn._linear import GroupedLinear, Linear
 from octile.nn._pretrained import from_pretrained
 from octile.nn._training.fsdp import gather_in_fp8
@@ -12,6 +13,7 @@ from octile.nn._weights.weight import Fp8Weight
 __all__ = [
     "Experts",
     "Fp8Weight",
+    "GatedMLP",
     "GroupedLinear",
     "Linear",
     "Recipe",

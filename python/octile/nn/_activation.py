@@ -24,7 +24,7 @@ def matching_gate(activation: Activation, device: torch.device) -> Gate | None:
     gate, up = (grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij"))
     expected = activation(gate, up).double()
     for candidate in _candidates(activation, device):
-        if torch.allclose(_apply(candidate, gate, up), expected, rtol=1e-5, atol=1e-7):
+        if torch.allclose(apply_gate(candidate, gate, up), expected, rtol=1e-5, atol=1e-7):
             return candidate
     return None
 
@@ -41,11 +41,13 @@ def _candidates(activation: Activation, device: torch.device) -> list[Gate]:
     return [Gate(alpha, beta, cap), Gate(1.0, beta, cap, "gelu_tanh"), Gate(activation="relu2")]
 
 
-def _apply(gate: Gate, g: Tensor, u: Tensor) -> Tensor:
+def apply_gate(gate: Gate, g: Tensor, u: Tensor) -> Tensor:
     if gate.activation == "relu2":
         return g.relu().square()
     if gate.limit is not None:
         g, u = g.clamp(max=gate.limit), u.clamp(-gate.limit, gate.limit)
     if gate.activation == "gelu_tanh":
         return functional.gelu(g, approximate="tanh") * (u + gate.beta)
+    if (gate.alpha, gate.beta) == (1, 0):
+        return functional.silu(g) * u
     return g * torch.sigmoid(gate.alpha * g) * (u + gate.beta)

@@ -1,4 +1,4 @@
-"""An expert layer in steps that autograd can follow. No value is read on the host.
+"""An expert layer in steps that autograd can follow, for what `_gated/experts.py` cannot take.
 
 Copying tokens to their experts' rows and summing rows into tokens are each other's gradient. Both
 sums are `moe_combine`'s, in the order of a token's choices, so none depends on atomic additions.
@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 import octile
 from octile.nn._autograd import wants_gradients
+from octile.nn._gated.common import inner_dtype
 
 RunExperts = Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
 """Takes rows sorted by expert, the experts' end rows, each row's expert, and the result's type."""
@@ -85,9 +86,8 @@ def differentiable_moe(
     row_of_choice = torch.where(kept, choice_of_row.argsort().view(kept.shape), -1)
     row_of_choice = row_of_choice.int().contiguous()
 
-    # One expert's output or gradient may overflow FP16 although the token's sum does not.
-    x = x.float() if x.dtype == torch.float16 else x
-    wide = torch.bfloat16 if dtype == torch.float16 else dtype
+    x = x.float() if x.dtype == torch.float16 else x  # so that the rows' gradients are wide too
+    wide = inner_dtype(dtype)
     if not wants_gradients():
         rows = _rows_of_tokens(x, choice_of_row, topk_ids.shape[1])
         outputs = run_experts(rows, offsets, sorted_ids, wide)

@@ -13,11 +13,13 @@ from torch.nn import Parameter, functional
 import octile
 from octile.nn._autograd import wants_gradients
 from octile.nn._expert_steps import differentiable_moe
+from octile.nn._gated.common import can_fuse
+from octile.nn._gated.experts import fused_experts
 from octile.nn._layer import Layer, master_dtype, scales_of
 from octile.nn._multiply import gate_first, operand, output_dtype
 from octile.nn._training.recipe import Recipe
 from octile.nn._weights.distributed import is_dtensor, is_fp8
-from octile.nn._weights.format import PLAIN_DTYPES, Format
+from octile.nn._weights.format import BLOCK, PLAIN_DTYPES, Format
 from octile.nn._weights.matrices import Matrices
 from octile.nn._weights.stored import SCALES, Stored
 
@@ -116,6 +118,14 @@ class Experts(Layer):
                     gate_up_bias=gate_first(up_bias, up_format), down_bias=down_bias,
                     out_dtype=dtype, power_of_two=up_format.power_of_two, constant_weights=True,
                 )  # fmt: skip
+
+        if self._gate is not None and down.shape[1 if down_format.transposed else 2] % BLOCK == 0:
+            first = self._projection(up_name, up, up_bias)
+            second = self._projection("down_proj", down, down_bias)
+            if first is not None and second is not None and can_fuse([first], second):
+                return fused_experts(
+                    input, topk_ids, topk_weights, first, second, self._gate, dtype
+                )
 
         def run_experts(rows: Tensor, offsets: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
             hidden = self._activate(self._multiply(up_name, up, rows, up_bias, offsets, dtype))

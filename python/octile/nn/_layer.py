@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from octile.nn._multiply import multiply
+from octile.nn._multiply import multiply, projections
 from octile.nn._offload import serve_offloaded
+from octile.nn._training.projection import Projection
 from octile.nn._training.recipe import Recipe, check_recipe
 from octile.nn._training.scope import scope
+from octile.nn._training.transposes import forget_transposes
 from octile.nn._weights import stored
 from octile.nn._weights.distributed import (
     gathered,
@@ -121,6 +123,13 @@ class Layer(torch.nn.Module):
         change = multiply(rows, delta, format, None, offsets, dtype, recipe, delta)
         return multiply(rows, held, format, bias, offsets, dtype, recipe, held) + change
 
+    def _projection(self, name: str, weight: Tensor, bias: Tensor | None) -> Projection | None:
+        """For a fused function, unless `_multiply` would take two products."""
+        if name not in self._parameters and is_fp8(held := self._held(name)) and held is not weight:
+            return None
+        first, *others = projections(weight, self._formats[name], bias, self._recipe, weight)
+        return None if others else first
+
     # Between master weights and FP8
 
     def _whole_fp8(self, name: str, weight: Tensor, earlier: Earlier | None = None) -> Fp8Weight:
@@ -164,6 +173,7 @@ class Layer(torch.nn.Module):
         if param is not None and name in vars(self).get("_formats", ()):
             format, old = self._formats[name], self._parameters.get(name)
             scope.forget(old)  # or FSDP's resharding would leave the whole weight behind, in FP8
+            forget_transposes(old)
             if is_fp8(param) and not format.has_blocks_of(local(param).format):
                 param = Parameter(self._as_fp8(name, param), requires_grad=False)
             elif is_fp8(old) and is_dtensor(param) and not (is_fp8(param) or param.requires_grad):

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from octile.nn._autograd import fp8_linear
 from octile.nn._layer import Layer, master_dtype, scales_of
-from octile.nn._multiply import multiply, multiply_quantized, output_dtype
+from octile.nn._multiply import multiply, multiply_quantized, output_dtype, projections
 from octile.nn._shared_input import SharedInput
 from octile.nn._tensor_parallel import multiply_shards
 from octile.nn._training.recipe import Recipe
@@ -44,6 +45,9 @@ class Dense(Layer):
         values = input.values if isinstance(input, SharedInput) else input
         _check_input("Linear", values, weight, weight.shape[inputs_axis])
         dtype = output_dtype(values)
+        if isinstance(input, SharedInput) and torch.is_grad_enabled():
+            [projection] = projections(weight, format, self.bias, self._recipe, weight)
+            return fp8_linear(values, projection, None, dtype, input)
         if isinstance(input, SharedInput):
             rows = input.quantized(format.power_of_two)
             return multiply_quantized(rows, weight, format, self.bias, dtype)

@@ -6,8 +6,9 @@ from torch import Tensor
 import octile
 from octile import Quantized
 from octile.nn._autograd import fp8_linear
-from octile.nn._training.extras import extras_for
+from octile.nn._training.extras import extras_for, frozen_extras
 from octile.nn._training.gathered import GatheredWeight, stand_in
+from octile.nn._training.projection import Projection
 from octile.nn._training.recipe import Recipe
 from octile.nn._weights.format import WEIGHT_BLOCK, Format
 from octile.nn._weights.shard import Fp8Shard
@@ -48,6 +49,24 @@ def _halves(tensor: Tensor | None) -> tuple[Tensor | None, ...]:
     return (None, None) if tensor is None else tensor.chunk(2, 1)
 
 
+def projections(
+    weight: Tensor, format: Format, bias: Tensor | None, recipe: Recipe | None, parameter: Tensor
+) -> list[Projection]:
+    """One, or two where a block would straddle gate and up.
+
+    `weight` is `parameter`, or its shard.
+    """
+    data, scales = operand(weight, format)
+    found = (
+        extras_for(parameter, format, recipe) if scales is None else frozen_extras(weight, recipe)
+    )
+    extras, bias, rule = found or (None, None), gate_first(bias, format), format.power_of_two
+    if has_plain_blocks(data, format):
+        return [Projection(data, bias, scales, rule, extras[0])]
+    halves = zip(data.chunk(2, 1), _halves(bias), _halves(scales), extras, strict=True)
+    return [Projection(w, b, s, rule, each) for w, b, s, each in halves]
+
+
 def multiply(
     rows: Tensor,
     weight: Tensor,
@@ -58,21 +77,10 @@ def multiply(
     recipe: Recipe | None,
     parameter: Tensor,
 ) -> Tensor:
-    """The result's columns are in the model's order. `weight` is `parameter`, or its shard."""
-    data, scales = operand(weight, format)
-    extras = (scales is None and extras_for(parameter, format, recipe)) or (None, None)
-    rule = format.power_of_two
-    if not format.halves:
-        return fp8_linear(rows, data, scales, bias, offsets, dtype, rule, extras[0])
-    bias = gate_first(bias, format)
-    if has_plain_blocks(data, format):
-        y = fp8_linear(rows, data, scales, bias, offsets, dtype, rule, extras[0])
-    else:
-        # In one product, a block would straddle the two halves.
-        halves = zip(data.chunk(2, 1), _halves(scales), _halves(bias), extras, strict=True)
-        y = torch.cat(
-            [fp8_linear(rows, w, s, b, offsets, dtype, rule, each) for w, s, b, each in halves], 1
-        )
+    """The result's columns are in the model's order."""
+    parts = projections(weight, format, bias, recipe, parameter)
+    results = [fp8_linear(rows, each, offsets, dtype) for each in parts]
+    y = results[0] if len(results) == 1 else torch.cat(results, 1)
     return torch.unflatten(y, 1, (2, -1)).mT.flatten(1) if format.interleaved else y
 
 

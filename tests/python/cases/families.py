@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import octile
-from cases import experts, fused, operands, products, quantizers, router
+from cases import experts, fused, gradients, operands, products, quantizers, router
 from cases.case import Case
 from cases.memory import Memory
 from cases.operands import PLAIN_DTYPES, to_e4m3
@@ -118,6 +118,16 @@ _OTHERS = {
     "quantize_128x128": (quantizers.quantize, (130, 392), torch.bfloat16, 128),
     "quantize_groups": (quantizers.transpose_groups, _SIZES, 200, torch.bfloat16),
     **{f"quantize_{_name(t)}": (quantizers.transpose, (130, 392), t) for t in PLAIN_DTYPES},
+    **{
+        f"quantize_gathered_{_name(t)}": (quantizers.transpose_gathered, _SIZES, 50, 200, t)
+        for t in PLAIN_DTYPES
+    },
+    "column_sums": (gradients.gradient, 2200, 136, torch.bfloat16),
+    "column_sums_of_groups": (gradients.gradient, _SIZES * 8, 136, torch.float16),
+    "gate_backward": (gradients.gate, 300, 256, torch.bfloat16),
+    "gate_backward_float32": (gradients.gate, _SIZES, 256, torch.float32),
+    # More blocks than CTAs, so that each CTA uses its shared memory again.
+    "gate_backward_many_groups": (gradients.gate, [1, 2, 0, 9] * 100, 256, torch.bfloat16),
     "dequantize": (quantizers.dequantize, (130, 392)),
     **{f"rms_norm_{_name(t)}": (fused.rms_norm, (3, 17000), t, True) for t in PLAIN_DTYPES},
     **{f"gate_{_name(t)}": (fused.gate, (5, 392), t) for t in PLAIN_DTYPES},

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from cases import experts, fused, products, quantizers, router
+from cases import experts, fused, gradients, products, quantizers, router
 from cases.draw import PlainDraw
 from cases.operands import ACTIVATING
 from oracle import E4M3
@@ -52,6 +52,14 @@ def _transpose_groups(draw, groups, m, n, k):
     return quantizers.transpose_groups(draw, _ragged(draw, groups, m), k, BF16)
 
 
+def _transpose_gathered(draw, groups, m, n, k):
+    return quantizers.transpose_gathered(draw, _ragged(draw, groups, m), n, k, BF16)
+
+
+def _backward(build, is_grouped, draw, groups, m, n, k):
+    return build(draw, _ragged(draw, groups, m) if is_grouped else m, k, BF16)
+
+
 _ROUTED = {routing: partial(_grouped, routing) for routing in products.ROUTINGS}
 _UNGATED = {"dense": _dense, "batched": products.batched, **_ROUTED}
 _GEMMS = {
@@ -84,6 +92,11 @@ _BUILDERS = {
     "quantize_counts": lambda draw, g, m, n, k: quantizers.quantize_counts(draw, g, m, k, BF16),
     "transpose": lambda draw, groups, m, n, k: quantizers.transpose(draw, (groups, m, k), BF16),
     "transpose_groups": _transpose_groups,
+    "transpose_gathered": _transpose_gathered,
+    "gradient": partial(_backward, gradients.gradient, False),
+    "gradient_groups": partial(_backward, gradients.gradient, True),
+    "gate_backward": partial(_backward, gradients.gate, False),
+    "gate_backward_groups": partial(_backward, gradients.gate, True),
     "dequantize": lambda draw, groups, m, n, k: quantizers.dequantize(draw, (groups, m, k)),
     "rms_norm": lambda draw, groups, m, n, k: fused.rms_norm(draw, (groups, m, k), BF16, False),
     "add_rms_norm": lambda draw, groups, m, n, k: fused.rms_norm(draw, (groups, m, k), BF16, True),

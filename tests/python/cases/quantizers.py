@@ -71,20 +71,56 @@ def transpose(draw, shape, dtype):
     return _transposing_case(draw, x, x, draw.pick(1, 1, 128), None)
 
 
-def transpose_groups(draw, sizes, k, dtype):
+def group_ends(draw, sizes):
+    """The number of rows, of which the last may be in no group, and the groups' end rows."""
     rows = sum(sizes) + draw.pick(0, 3)
     ends = operands.spoiled(draw, list(itertools.accumulate(sizes)), rows + 1)
-    x = real_values(draw, dtype, rows, k)
-    padded = x.new_full(((rows + 127 * min(len(sizes), rows)) // 128 * 128, k), torch.nan)
+    return rows, torch.tensor(ends, dtype=torch.int32)
+
+
+def padded_groups(x, ends):
+    """Each group from the start of a block, and NaN after the last. So are `x`'s unused rows."""
+    if ends is None:
+        return x
+    rows, k = x.shape
+    padded = x.new_full(((rows + 127 * min(len(ends), rows)) // 128 * 128, k), torch.nan)
     used, start = 0, 0
-    for span in operands.spans(ends, rows):
+    for span in operands.spans(ends.tolist(), rows):
         group, used = x[span], span.stop
         end = start + oracle.blocks(len(group)) * 128
         padded[start:end] = 0
         padded[start : start + len(group)] = group
         start = end
     x[used:] = torch.nan
-    return _transposing_case(draw, x, padded, 1, torch.tensor(ends, dtype=torch.int32))
+    return padded
+
+
+def transpose_groups(draw, sizes, k, dtype):
+    rows, ends = group_ends(draw, sizes)
+    x = real_values(draw, dtype, rows, k)
+    return _transposing_case(draw, x, padded_groups(x, ends), 1, ends)
+
+
+def transpose_gathered(draw, sizes, tokens, k, dtype):
+    memory, rule = Memory(draw), operands.scale_rule(draw)
+    rows, ends = group_ends(draw, sizes)
+    ends, block_rows = draw.pick((ends, 1), (ends, 1), (None, 1), (None, 128))
+    x = real_values(draw, dtype, tokens, k)
+    gather = operands.spoiled(draw, [draw.between(-1, tokens) for _ in range(rows)])
+    gather = torch.tensor(gather, dtype=torch.int32)
+    inside = torch.where((gather >= 0) & (gather < tokens), gather, tokens)
+    chosen = torch.cat([x, x.new_zeros(1, k)])[inside]
+    return Case(
+        memory,
+        octile.quantize_transposed,
+        x=memory.input(x),
+        block=(block_rows, 128),
+        out=quantized_output(memory, quantized(padded_groups(chosen, ends).T, rule, block_rows)),
+        offsets=operands.optional_input(memory, ends),
+        gather=memory.input(gather),
+        **rule,
+        **operands.launch_options(draw),
+    )
 
 
 def dequantize(draw, shape):

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from cases import experts, fused, products, quantizers, router
+from cases import experts, fused, gradients, products, quantizers, router
 from cases.draw import Draw
 from cases.operands import ACTIVATING, PLAIN_DTYPES
 from oracle import E4M3
@@ -116,7 +116,19 @@ def _transpose(draw):
     if draw.chance(0.5):
         return quantizers.transpose(draw, _shape(draw, _leading(draw)[:1]), dtype)
     groups, rows, k = _matrices(draw, _group_count_limit(draw))
-    return quantizers.transpose_groups(draw, _group_sizes(draw, groups, rows), k, dtype)
+    sizes = _group_sizes(draw, groups, rows)
+    if draw.chance(0.4):
+        return quantizers.transpose_gathered(draw, sizes, draw.size(200), k, dtype)
+    return quantizers.transpose_groups(draw, sizes, k, dtype)
+
+
+def _backward(draw):
+    is_grouped = draw.chance(0.6)
+    groups, rows, k = _matrices(draw, _group_count_limit(draw) if is_grouped else 1)
+    sizes = _group_sizes(draw, groups, rows) if is_grouped else rows
+    if draw.chance(0.4):
+        return gradients.gradient(draw, sizes, k, draw.pick(*PLAIN_DTYPES))
+    return gradients.gate(draw, sizes, k // 2, draw.pick(torch.bfloat16, torch.float32))
 
 
 def _dequantize(draw):
@@ -173,6 +185,7 @@ _GROUPED = [functools.partial(_grouped, routing) for routing in products.ROUTING
 _PLANNED = [_dense, _dense, _batched, *_GROUPED, _wgrad, _list] * 2
 # The layer's two products have no plan in common, so none can be forced.
 _UNPLANNED = [_quantize, _transpose, _dequantize, _fused, _choose, _route, _combine, _layer, _layer]
+_UNPLANNED += [_backward]
 
 
 def random_case(seed):

@@ -1,1 +1,1 @@
-"""Fewer launches in the modules around converted layers, for inference."""
+"""Fewer launches in the modules around converted layers."""

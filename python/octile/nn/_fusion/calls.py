@@ -1,5 +1,6 @@
 """Decides on each call whether a module may take its fused path, and runs that path."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,25 +9,35 @@ from torch.nn import Module, Parameter
 from torch.nn.modules import module as torch_module
 
 import octile
-from octile import Quantized
+from octile import Gate, Quantized
+from octile._ops.gemm import activated_columns
 from octile._runtime.visibility import is_compiling, is_plain
 from octile.nn._fusion.gated import GatedMlp
 from octile.nn._fusion.sharing import Sharing
+from octile.nn._gated.common import can_fuse
+from octile.nn._gated.dense import fused_mlp
 from octile.nn._linear import Dense
 from octile.nn._multiply import fp8_operand, multiply_quantized, output_dtype
 from octile.nn._training.gathered import GatheredWeight
+from octile.nn._training.projection import Projection
 from octile.nn._weights.format import PLAIN_DTYPES, Format
 from octile.nn._weights.weight import Fp8Weight
 
 
-def is_plain_inference(x: object) -> bool:
-    return (
-        not torch.is_grad_enabled()
-        and type(x) is Tensor
-        and x.ndim in (2, 3)
-        and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
-        and (is_compiling() or is_plain((x,)))
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
     )
+
+
+def is_plain_call(x: object) -> bool:
+    if type(x) is not Tensor or x.ndim not in (2, 3) or has_global_hooks():
+        return False
+    # With gradients, the compiler finds the equal quantizations itself.
+    return not torch.is_grad_enabled() if is_compiling() else is_plain((x,), ignore_gradients=True)
 
 
 def _is_bare(module: Module | None) -> bool:
@@ -34,6 +45,7 @@ def _is_bare(module: Module | None) -> bool:
     return (
         module is not None
         and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
         and "forward" not in module.__dict__
         and module._compiled_call_impl is None
         and type(module).__call__ is Module.__call__
@@ -65,33 +77,60 @@ def _is_absent(module: Module, name: str) -> bool:
     return getattr(module, name, None) is None
 
 
-def may_gate(module: Module, mlp: GatedMlp, x: Tensor) -> bool:
+def run_fused(module: Module, mlp: GatedMlp, x: Tensor) -> Tensor | None:
+    """None if the module must take its own path."""
+    names = *mlp.inputs, mlp.down
+    if not _is_as_found(module, mlp) or not are_fusible(module, names, mlp.gate, x):
+        return None
     # Checkpointing runs a module with and without gradients, and needs the same values from both.
-    if module.training or x.dtype not in PLAIN_DTYPES:
-        return False
+    if not module.training and not torch.is_grad_enabled():
+        return _run_inference(module, mlp, x)
+    projections = projections_of(module, names)
+    return None if projections is None else fused_mlp(x, projections, mlp.gate, output_dtype(x))
+
+
+def _is_as_found(module: Module, mlp: GatedMlp) -> bool:
     children: Any = module._modules
+    if mlp.reads_mode and module.training:
+        return False
     for name, (child, forward) in mlp.children.items():
         is_same = children.get(name) is child and type(child).forward is forward
-        if not is_same or child.training or not _is_bare(child):
+        if not is_same or (mlp.reads_mode and child.training) or not _is_bare(child):
             return False
-    for (name, attribute), value in mlp.settings.items():
-        if getattr(children[name] if name else module, attribute, mlp) is not value:
-            return False
+    return all(
+        getattr(children[name] if name else module, attribute, mlp) is value
+        for (name, attribute), value in mlp.settings.items()
+    )
+
+
+def are_fusible(module: Module, names: Sequence[str], gate: Gate, x: Tensor) -> bool:
+    """`names` are the layers, with down last. What does not fit is left to their errors."""
+    if x.dtype not in PLAIN_DTYPES or x.ndim == 0:
+        return False
+    children: Any = module._modules
     shapes = []
-    for name in (*mlp.inputs, mlp.down):
+    for name in names:
         if not _is_bare_layer(layer := children.get(name)):
             return False
         weight, format = layer._parameters["weight"], layer._formats["weight"]
         if weight.device != x.device:
             return False
         shapes.append((weight.shape[::-1] if format.transposed else weight.shape, format))
-    # What does not fit is left to the layers, whose errors name it.
     *inputs, ((_, width), _) = shapes
-    expected = (2 * width // len(inputs), x.shape[-1]), inputs[0][1]
-    return all(each == expected for each in inputs)
+    (rows, _), first_format = inputs[0]
+    if activated_columns(rows * len(inputs), gate) != width or (rows * len(inputs)) % max(width, 1):
+        return False
+    return all(each == ((rows, x.shape[-1]), first_format) for each in inputs)
 
 
-def run_gated(module: Module, mlp: GatedMlp, x: Tensor) -> Tensor:
+def projections_of(module: Module, names: Sequence[str]) -> list[Projection] | None:
+    """For layers that `are_fusible`. None if `fused_mlp` cannot take them."""
+    layers: list[Any] = [module._modules[name] for name in names]
+    found = [layer._projection("weight", layer.weight, layer.bias) for layer in layers]
+    return found if can_fuse(found[:-1], found[-1]) else None
+
+
+def _run_inference(module: Module, mlp: GatedMlp, x: Tensor) -> Tensor:
     *inputs, down = (_parts(module._modules[name]) for name in (*mlp.inputs, mlp.down))
     weight, format, bias = inputs[0]
     dtype, rule = output_dtype(x), down[1].power_of_two

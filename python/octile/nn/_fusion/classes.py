@@ -12,7 +12,7 @@ from typing import Any
 from torch.nn import Module
 
 from octile._runtime.visibility import is_compiling
-from octile.nn._fusion.calls import is_plain_inference, may_gate, may_share, run_gated
+from octile.nn._fusion.calls import is_plain_call, may_share, run_fused
 from octile.nn._fusion.gated import find_gated_mlp
 from octile.nn._fusion.sharing import find_sharing
 from octile.nn._linear import Dense
@@ -59,11 +59,12 @@ def _fused_class(original: Any, examined: Any) -> Any:
     @functools.wraps(examined)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         x: Any = args[0] if args else kwargs.get(argument)
-        if original.forward is examined and is_plain_inference(x):
+        if original.forward is examined and is_plain_call(x):
             # The compiler fuses an activation itself.
             mlp = None if is_compiling() else self._gated_mlp
-            if mlp is not None and len(args) + len(kwargs) == 1 and may_gate(self, mlp, x):
-                return run_gated(self, mlp, x)
+            is_gated = mlp is not None and len(args) + len(kwargs) == 1
+            if is_gated and (y := run_fused(self, mlp, x)) is not None:
+                return y
             if sharing is not None and may_share(self, sharing):
                 if args:
                     args = SharedInput(x), *args[1:]

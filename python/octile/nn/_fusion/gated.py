@@ -34,6 +34,8 @@ class GatedMlp(NamedTuple):
     """The other children that it calls, each with its class's forward method."""
     settings: dict[tuple[str, str], object]
     """The attributes that it reads, by child and name. The module itself is the child ""."""
+    reads_mode: bool
+    """Whether it asks if it is training, as dropout does. It was told no."""
 
 
 class _RefusedError(Exception):
@@ -58,6 +60,7 @@ class _Trial:
         self._module, self._inputs, self._down = module, inputs, down
         self.children: dict[str, tuple[Module, object]] = {}
         self.settings: dict[tuple[str, str], object] = {}
+        self.reads_mode = False
 
     def activation(self, gate: Tensor, up: Tensor) -> Any:
         """What the module gives its last layer, if its first ones return these."""
@@ -87,7 +90,8 @@ class _Trial:
         return hidden[0]
 
     def _setting(self, child: str, owner: Module, name: str) -> object:
-        if name == "training":  # a module that is training is never fused
+        if name == "training":
+            self.reads_mode = True
             return False
         if not isinstance(value := getattr(owner, name), _CONSTANTS):
             raise _RefusedError
@@ -133,5 +137,6 @@ def find_gated_mlp(module: Module, layers: list[str]) -> GatedMlp | None:
             continue
         if gate is not None and gate.activation != "relu2":
             gate = gate._replace(quantized_apart=False)
-            return GatedMlp(tuple(inputs), down, gate, trial.children, trial.settings)
+            found = trial.children, trial.settings, trial.reads_mode
+            return GatedMlp(tuple(inputs), down, gate, *found)
     return None

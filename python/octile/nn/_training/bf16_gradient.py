@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from octile.nn._training.group_sums import group_bounds
-
 # What torch's grouped product takes.
 _ALIGNED_COLUMNS = 8
 _MOST_GROUPS = 1023
@@ -30,8 +28,8 @@ def _spread(matrix: Tensor, places: Tensor, gaps: Tensor) -> Tensor:
 
 
 def _grouped(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    ends = offsets.clamp(0, len(x)).cummax(0).values.long()  # as the products read bad offsets
     # torch's product has been known to hang on an empty group, so each gets a last row of zeros.
-    ends = group_bounds(offsets, len(x))[1:].long()
     rows, groups = (torch.arange(len(each), device=x.device) for each in (x, ends))
     places, gaps = rows + torch.searchsorted(ends, rows, right=True), ends + groups
     a, b, ends = _spread(grad, places, gaps).T, _spread(x, places, gaps), (gaps + 1).int()

@@ -1,7 +1,8 @@
-"""How a product with a master weight departs from the default."""
+"""How a product departs from the default."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from octile._runtime.visibility import is_compiling
@@ -10,7 +11,9 @@ from octile.nn._training.main_grad import MainGrad, main_grads
 from octile.nn._training.operands import Operands
 from octile.nn._training.recipe import Recipe
 from octile.nn._training.scope import scope
+from octile.nn._training.transposes import frozen_operands
 from octile.nn._weights.format import Format
+from octile.nn._weights.weight import Fp8Weight
 
 
 class Extras(NamedTuple):
@@ -35,3 +38,11 @@ def extras_for(weight: Tensor, format: Format, recipe: Recipe | None) -> list[Ex
         Extras(operands[half] if operands else None, in_bf16, totals[half] if totals else None)
         for half in (0, -1)
     ]
+
+
+def frozen_extras(weight: Tensor, recipe: Recipe | None) -> list[Extras] | None:
+    """The same, for a weight that is held in FP8 only."""
+    if recipe is None or not recipe.keep_transposes or type(weight) is not Fp8Weight:
+        return None
+    operands = frozen_operands(weight) if torch.is_grad_enabled() and not is_compiling() else None
+    return [Extras(operands[half], False, None) for half in (0, -1)] if operands else None

@@ -14,11 +14,14 @@ class Recipe(NamedTuple):
             does under autocast. The backward pass then keeps the input in BF16.
         main_grad: Add the gradient straight into the weight's FP32 `main_grad`, if it has one, and
             set its `grad_added_to_main_grad`, as Megatron expects.
+        keep_transposes: Keep the transpose of a weight that is held in FP8 only, at a second byte
+            for each element. Otherwise each backward pass makes it again.
     """
 
     power_of_two: bool | None = None
     bf16_weight_gradient: bool = False
     main_grad: bool = False
+    keep_transposes: bool = False
 
 
 def check_recipe(call: str, recipe: object) -> None:

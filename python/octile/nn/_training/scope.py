@@ -27,7 +27,7 @@ class _Kept(NamedTuple):
     checksums: Tensor
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -78,7 +78,7 @@ class _Scope:
         # A trace or a graph would go on using the operands after the scope has ended.
         if not isinstance(weight, Parameter) or not is_plain([local(weight)], True):
             return None
-        if _is_capturing() or weight.is_inference() or torch.is_inference_mode_enabled():
+        if is_capturing() or weight.is_inference() or torch.is_inference_mode_enabled():
             return None
         values = local(weight).detach()
         stream = torch.cuda.current_stream(values.device) if values.is_cuda else None
@@ -110,7 +110,7 @@ class _Scope:
     def _release(self, is_checked: bool) -> None:
         with self._lock:
             try:
-                if is_checked and not _is_capturing():
+                if is_checked and not is_capturing():
                     self._check()
             finally:
                 self._kept.clear()

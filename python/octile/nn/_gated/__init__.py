@@ -1,0 +1,1 @@
+"""Gated MLPs and experts, each as one autograd function around `gate_backward`."""
