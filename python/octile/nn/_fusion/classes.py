@@ -62,8 +62,8 @@ def _fused_class(original: Any, examined: Any) -> Any:
         if original.forward is examined and is_plain_call(x):
             # The compiler fuses an activation itself.
             mlp = None if is_compiling() else self._gated_mlp
-            is_gated = mlp is not None and len(args) + len(kwargs) == 1
-            if is_gated and (y := run_fused(self, mlp, x)) is not None:
+            is_alone = len(args) + len(kwargs) == 1
+            if mlp is not None and is_alone and (y := run_fused(self, mlp, x)) is not None:
                 return y
             if sharing is not None and may_share(self, sharing):
                 if args:
