@@ -141,7 +141,7 @@ OCTILE_DEVICE void sum_columns(const Patch<kType>& patch, const Matrix& block_su
   for (int j = 0; j < kVecSize; ++j) {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kVecSize; ++i) sum += patch[i][j];
+    for (const PackedVec8<kType>& each : patch) sum += each[j];
     shared.set(col + j, row, sum);
   }
   shared.add_up(cols, [&](int line, float sum) {

@@ -108,6 +108,27 @@ def test_a_converted_mlp_with_gate_and_up_apart(device, tokens, calls):
         assert_same(layer(x), actual[0])
 
 
+@pytest.mark.parametrize("family", ["llama", "phi3", "qwen3_moe", "gpt_oss", "nemotron_h"])
+def test_a_converted_model_trains_fused_under_checkpointing(device, family):
+    """GPT-OSS's experts are transposed and interleaved, and Nemotron's have no gate."""
+    pytest.importorskip("transformers")
+    model = pytest.importorskip("tiny_models").tiny_model(family)
+    model, ids = convert(model, trainable=True).train(), torch.arange(2, 66).view(2, 32)
+
+    def gradients():
+        model.zero_grad()
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+    with mock.patch("octile.nn._gated.common.BLOCK", 1000):  # which no width is a multiple of
+        stepwise = gradients()
+    model.gradient_checkpointing_enable()
+    with spying_on("gate_backward") as spy:
+        fused = gradients()
+    assert spy.call_count > 0
+    assert_near(fused, stepwise, 0.1)  # they round at other points
+
+
 def test_experts_with_biases(device):
     step = with_biases(Step("experts"))
     ids, mix = step.routing
