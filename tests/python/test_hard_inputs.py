@@ -12,6 +12,7 @@ from cases.memory import bits
 from cases.operations import (
     ACCUMULATING,
     GROUPS_OF_ROWS,
+    LAYERS,
     OPERATIONS,
     PRODUCTS,
     SCALED_PRODUCTS,
@@ -59,7 +60,7 @@ def test_garbage_in_padding(back_end, operation):
 @pytest.mark.parametrize(
     "operation",
     [
-        *GROUPS_OF_ROWS, "moe", "moe_route", "quantize_counts", "transpose_groups",
+        *GROUPS_OF_ROWS, *LAYERS, "moe_sort", "moe_route", "quantize_counts", "transpose_groups",
         "transpose_gathered", "gradient_groups", "gate_backward_groups",
     ],
 )  # fmt: skip
