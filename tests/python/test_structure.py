@@ -38,6 +38,7 @@ CPP_FOLDERS = [
     "moe",
     "router",
     "fused",
+    "gradients",
     "ffi",
 ]
 PYTHON_PARTS = [
