@@ -3,6 +3,7 @@
 from octile.nn._convert import convert
 from octile.nn._experts import Experts
 from octile.nn._linear import GroupedLinear, Linear
+from octile.nn._parallel.shard import shard_experts
 from octile.nn._pretrained import from_pretrained
 from octile.nn._training.fsdp import gather_in_fp8
 from octile.nn._training.recipe import Recipe
@@ -19,4 +20,5 @@ __all__ = [
     "from_pretrained",
     "gather_in_fp8",
     "quantize_weights_once",
+    "shard_experts",
 ]

@@ -18,6 +18,9 @@ from octile.nn._training.writes import WriteWatch
 from octile.nn._weights.distributed import local
 from octile.nn._weights.format import WEIGHT_BLOCK, Format
 
+SHARD_OF = "_octile_shard_of"
+"""The attribute in which a shard, made anew for each call, names its parameter."""
+
 
 class _Kept(NamedTuple):
     operands: list[Operands]
@@ -75,6 +78,7 @@ class _Scope:
 
     def operands(self, weight: Tensor, format: Format) -> list[Operands] | None:
         """For each of the weight's products, or None if this call must quantize for itself."""
+        weight = getattr(weight, SHARD_OF, weight)
         # A trace or a graph would go on using the operands after the scope has ended.
         if not isinstance(weight, Parameter) or not is_plain([local(weight)], True):
             return None

@@ -138,7 +138,9 @@ class Fp8Shard(BlockScaled):
         )
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self.e4m3.untyped_storage()
+        # torch.compile cannot make a stand-in for a wrapper that shares its contents' memory.
+        is_traced = torch._guards.CompileContext.try_get() is not None
+        return super().untyped_storage() if is_traced else self.e4m3.untyped_storage()
 
     def fsdp_pre_all_gather(
         self, mesh: Any, shape: torch.Size, strides: Any, module: Any, policy: Any

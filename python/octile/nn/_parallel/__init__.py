@@ -1,0 +1,1 @@
+"""Expert parallelism: each process of a device mesh holds some of the experts."""
