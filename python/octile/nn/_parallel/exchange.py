@@ -99,11 +99,11 @@ def dispatch(
     x: Tensor, ids: Tensor, weights: Tensor, route: Route, power_of_two: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The tokens that this process's experts must see, with their int32 ids and FP32 weights."""
-    arrived: tuple[Tensor, Tensor, Tensor] = _Dispatch.apply(x, ids, weights, route, power_of_two)
+    arrived: tuple[Tensor, Tensor, Tensor] = _Dispatch.apply(x, ids, weights, route, power_of_two)  # type: ignore[no-untyped-call]
     return arrived
 
 
 def collect(sums: Tensor, route: Route) -> Tensor:
     """Takes a row for each token that arrived, and returns one for each of this process's own."""
-    y: Tensor = _Collect.apply(sums, route)
+    y: Tensor = _Collect.apply(sums, route)  # type: ignore[no-untyped-call]
     return y

@@ -81,7 +81,7 @@ def _shard(weight: Any, sharding: Sharding) -> Tensor:
     shard: Tensor = weight.to_local()
     if not weight.requires_grad:
         return shard
-    shard = _DivideGradient.apply(shard, sharding.gradient_divisor)
+    shard = _DivideGradient.apply(shard, sharding.gradient_divisor)  # type: ignore[no-untyped-call]
     if not torch.compiler.is_compiling():
         setattr(shard, SHARD_OF, weight)
     return shard

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from octile._operands import ceil_div
+from octile._runtime.native import limits
 from octile.nn._experts import Experts
 from octile.nn._parallel.forward import Sharding, sharded_forward
 from octile.nn._parallel.route import Layout
@@ -80,6 +81,11 @@ def _check_options(model: object, mesh: object, max_tokens: object) -> None:
     if mesh.ndim != 1:
         raise ValueError(
             f"shard_experts: mesh has {mesh.ndim} dimensions; pass one of them, as in mesh['ep']"
+        )
+    if mesh.size() > (most := limits().max_top_k):  # a token's sum has a term for each process
+        raise ValueError(
+            f"shard_experts: mesh has {mesh.size()} processes; use at most {most}, "
+            "and fully_shard over the rest"
         )
     if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
         raise ValueError(
