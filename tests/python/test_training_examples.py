@@ -59,3 +59,12 @@ def test_the_decoder_layer_benchmark(example, capsys):
     sizes = "--device=cpu --tokens=2 --hidden=64 --intermediate=64 --heads=1 --kv-heads=1"
     example("benchmark_decoder_layer").main(sizes.split())
     assert re.search(r"2 tokens: BF16 [\d.]+ us, FP8 [\d.]+ us", capsys.readouterr().out)
+
+
+def test_the_training_benchmark(example, capsys):
+    pytest.importorskip("transformers")
+    sizes = "--tiny --device=cpu --layers=1 --vocabulary=4 --batch=2 --context=32 --steps=2"
+    runs = example("benchmark_training").main(sizes.split())
+    assert runs["FP8"].losses != runs["BF16"].losses
+    assert runs["FP8"].losses == pytest.approx(runs["BF16"].losses, rel=0.005)
+    assert len(re.findall(r": [\d,]+ tokens/s", capsys.readouterr().out)) == 2
