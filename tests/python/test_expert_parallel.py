@@ -334,7 +334,7 @@ def bad_sharding_is_refused(folder):
         with pytest.raises((TypeError, ValueError), match=complaint):
             nn.shard_experts(*arguments, **options)
     with (
-        mock.patch.object(mesh(), "size", lambda: 257),
+        mock.patch.object(mesh(), "size", return_value=257),
         pytest.raises(ValueError, match="most 256"),
     ):
         nn.shard_experts(experts(), mesh())
