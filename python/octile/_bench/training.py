@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module, functional
 
 from octile import nn
+from octile._bench import torchao_layers
 from octile._measure import workloads
 from octile._measure.shape import TrainShape
 from octile._operands import BLOCK
@@ -84,6 +85,7 @@ class TrainingStep:
         }
         if self.x.is_cuda:
             torch.compiler.reset()  # or a run of many shapes would reach the limit on recompiling
+            forwards |= torchao_layers.contenders(self.shape, *self._weights)
             compile = functools.partial(torch.compile, fullgraph=True, dynamic=False)
             forwards["octile_compiled"] = compile(self.layer)
             forwards["bf16_compiled"] = functools.partial(compile(plain), *self._weights)
