@@ -202,7 +202,7 @@ ExpertLayer validate_moe(const Operand& x, const Operand& w_gate_up, const Opera
                                      options.down_bias, topk, nullptr);
   const Combination combination =
       check_weights_and_out(check, topk_ids, routing.hidden, topk_weights, options.residual, out);
-  // The tokens have been copied by the time that `out` is written, so they may share its memory.
+  // The first product has ended by the time that `out` is written, so `x` may share its memory.
   check.all_apart({{"out", &out}}, {{"w_gate_up", &first},
                                     {"w_gate_up's scales", address_of(w_gate_up.scales)},
                                     {"w_down", &second},

@@ -59,6 +59,16 @@ def test_kernels_compile_and_keep_their_bits(device, compiler, shape):
             assert tuning.last_was_specialized()
 
 
+def test_a_kernel_with_a_constant_k_passes_over_an_empty_half_tile(gpu, compiler):
+    """Two CTAs share the third job, whose rows all lie in its first half."""
+    work = workloads.build(parse_shape("masked:3x40x128x256"), torch.device(gpu))
+    call = Product(work, work.octile["octile"])
+    plan = next(p for p in call.plans if str(p) == "128x128 per_block")._replace(clusters=2)
+    expected = call.bits(plan)
+    with tuning.forced_kernel(compiler.compile(call.program(plan))):
+        assert torch.equal(call.bits(plan), expected)
+
+
 @pytest.mark.parametrize(
     ("name", "complaint"), [("spills", "spills registers"), ("serialized_wgmmas", "remark C75")]
 )

@@ -8,7 +8,8 @@ namespace octile::detail {
 /// What one CTA computes next: a rectangle of one group's output, over a range of K.
 ///
 /// Where a cluster hangs over the edge of a group, a tile has no rows or no columns. Its CTA still
-/// walks the K range, because its partners count on it.
+/// walks the K range, because its partners count on it. The empty half of a tile that was cut in
+/// two has no K blocks either.
 struct Tile {
   int group = -1;
   int first_row = 0;

@@ -90,9 +90,6 @@ void launch(const Gpu& gpu, Product product, const PlanRequest& request,
   params.pace = prefetch_pace(request, selected.plan);
   params.token_rows = token_rows;
   Setup setup(product, scratch);
-  params.knobs[0] = knob("K_NOFENCE", 0);
-  params.knobs[1] = knob("K_NOADD", 0);
-  params.knobs[2] = knob("K_STCS", 0);
   if (knob("K_FIRST", -1) >= 0) params.pace.first_blocks = knob("K_FIRST", -1);
   if (const Problem& problem = product.problem; problem.gather.is_used())
     params.token_rows = {.values = problem.tokens, .k = problem.k, .gather = problem.gather};

@@ -52,7 +52,7 @@ class Inbox {
   template <class PlaceOf, class Finish>
   OCTILE_DEVICE void finish_with(PlaceOf place_of, Finish finish) {
 #pragma unroll 1
-    for (int is_real = params_.gemm.knobs[4]; is_real < 2; is_real = opaque(is_real + 1)) {
+    for (int is_real = params_.knobs[4]; is_real < 2; is_real = opaque(is_real + 1)) {
       if (is_real != 0) {
 #pragma unroll
         for (int warp = 0; warp < kStrips; ++warp) wait_for_cluster(header().inbox_full[warp], 0);

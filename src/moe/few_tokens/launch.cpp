@@ -51,8 +51,8 @@ void prepare(Launch& launch, const Gpu& gpu, const Product& product, const PlanR
                .cluster = {.k_splits = ctas},
                .streaming_rows = knob("K_STREAM", 1),
                .fetch_ahead = knob("K_AHEAD", 0) != 0};
-  gemm.knobs[3] = knob(which ? "K_LATE2" : "K_LATE1", 0);
-  gemm.knobs[4] = knob("K_COLD", 0);
+  params.knobs[3] = knob(which ? "K_LATE2" : "K_LATE1", 0);
+  params.knobs[4] = knob("K_COLD", 0);
   // The last stage's wgmmas read on into the inbox.
   gemm.shared = {.stages = stages,
                  .stages_end = stages_end,

@@ -48,6 +48,7 @@ struct PieceParams {
   Divisor by_top_k;
   QuantizedMatrix tokens;  // its scales count only if its data are e4m3
   int k;
+  int knobs[6];
   EpilogueKind epilogue;
 
   int units;  // in a job

@@ -4,9 +4,11 @@
 //
 // A Job says what its pieces are, and what is made of their sums. Every warp makes its own:
 //
-//     piece(index)       where a piece's operands are
-//     weights_are_ready  as soon as the CTA starts, or only once the previous kernel has ended
-//     finish(inbox)      for one warp of the cluster
+//     kNeedsOnlyTokensFromPrevious  whether all else may be read while the previous kernel runs
+//     piece(index)                  where a piece's operands are
+//     read_token(...)               a block of a piece's token
+//     after_weights()               for the weight loader, once it has asked for its last
+//     finish()                      for one warp of the cluster
 #pragma once
 
 #include "gemm/sm90/kernel/mainloop.cuh"
@@ -106,7 +108,7 @@ OCTILE_DEVICE void load_tokens(const PieceParams& params, const Job& job, bool p
     const Piece piece = job.piece(static_cast<int>(index));
     const bool exists = own < blocks.end && piece.expert >= 0;
     wait_for_previous_kernel();
-    let_next_kernel_start(pdl && params.gemm.knobs[3] == 0);
+    let_next_kernel_start(pdl && params.knobs[3] == 0);
     const TokenBlock block =
         Job::read_token(params, piece.token_row, static_cast<int>(k_block), exists ? params.k : 0);
 #pragma unroll 1

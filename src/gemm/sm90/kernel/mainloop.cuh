@@ -26,8 +26,7 @@ class Mainloop {
         right_(shared_base() + offsetof(Stage, right) +
                Config::first_right_row(warp) * kStageRowBytes),
         empty_barrier_(empty_barrier_for_lane(Config::plan(params).cluster.sharers())),
-        factors_(params, warp),
-        fences_(params.knobs[0] == 0) {}
+        factors_(params, warp) {}
 
   /// Sets `sums` to the product of this warpgroup's share of a tile. Slabs that hold no rows cost
   /// nothing, and are not set.
@@ -80,7 +79,7 @@ class Mainloop {
     bool next_is_full = false;
     float dots[kDots];
     // Unlike TMA's, a loader's own copies are not ordered with the wgmmas' reads.
-    if (Config::kGathers && fences_) fence_shared_for_async_reads();
+    if (Config::kGathers) fence_shared_for_async_reads();
 #pragma unroll
     for (int step = 0; step < kSlabs * kPieces; ++step) {
       const int slab = step / kPieces;
@@ -160,7 +159,6 @@ class Mainloop {
   MatrixDescriptor right_;
   uint32_t empty_barrier_;
   Factors<Config> factors_;
-  bool fences_;
 };
 
 }  // namespace octile::detail

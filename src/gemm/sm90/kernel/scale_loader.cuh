@@ -247,7 +247,7 @@ OCTILE_DEVICE void load_scales(const GemmParams& params, Tiles<Config> tiles, in
     scales.fill(stage);
     // These warps are a few stages ahead of the math, and have the time.
     const Output& output = Config::descriptors(params, tile).output;
-    if (output.adds() && params.knobs[1] == 0) prefetch_addend<Config, kScaleLanes>(output, tile);
+    if (output.adds()) prefetch_addend<Config, kScaleLanes>(output, tile);
     if (Config::kScaleWarpsZeroRows) zero_padding<Config, kScaleWarps>(params, tile, warp);
     if (Config::kHasOneTile) break;
     tiles.pop_as_warp();

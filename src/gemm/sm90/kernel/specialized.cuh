@@ -52,7 +52,9 @@ struct SpecializedConfig : Config<Constants::kPlan.kernel> {
     constexpr int kBlocks = Constants::kExtent.k_blocks;
     constexpr int kSplits = Constants::kPlan.cluster.k_splits;
     if (Constants::kIsWgrad || kBlocks % kSplits != 0) return uniform(tile.k_blocks);
-    return kBlocks / kSplits;
+    const bool may_be_empty =
+        Constants::kGrouping != Grouping::kUniform && SpecializedConfig::kCanHalveTiles;
+    return may_be_empty && uniform(tile.k_blocks) == 0 ? 0 : kBlocks / kSplits;
   }
 };
 

@@ -142,7 +142,6 @@ struct GemmParams {
   ActivationParams activation;
   FlatMaps flat_maps;
   TokenRows token_rows;
-  int knobs[6];
 };
 
 }  // namespace octile::detail
