@@ -58,6 +58,9 @@ OCTILE_OPERATION(moe_choose) {
   args.read("shared_experts", options.shared_experts);
   if (args.has("shared_weight")) options.shared_weight = args.get<float>("shared_weight");
   if (args.has("shared_weight.tensor")) options.shared_weight = args.tensor("shared_weight.tensor");
+  if ((args.has("shared_weight") || args.has("shared_weight.tensor")) &&
+      options.shared_experts == 0)
+    check.fail("got shared_weight, but shared_experts is 0; say how many there are");
   const Choices out{args.result("out.ids"), args.result("out.weights")};
   args.finish(options);
   moe_choose(logits, top_k, out, options);

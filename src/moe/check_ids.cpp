@@ -42,7 +42,8 @@ void check_topk_ids(const TensorView& topk_ids, int experts,
       const int64_t id =
           integer_at(topk_ids, token * topk_ids.stride(0) + slot * topk_ids.stride(1));
       if (id < -1 || id >= known) {
-        check.fail("topk_ids[", token, ", ", slot, "] is ", id, "; it must be -1 to ", known - 1);
+        check.fail("topk_ids[", token, ", ", slot, "] is ", id, "; it must be -1 to ", known - 1,
+                   expert_map ? ", the last id in expert_map" : "");
       }
     }
   }

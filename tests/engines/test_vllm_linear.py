@@ -165,7 +165,9 @@ def selected(config):
 
 
 def test_a_back_end_chosen_by_flag_stays():
-    assert selected(configure(linear_backend="triton")) == ("TritonFp8BlockLinearKernel", [])
+    kernel, [line] = selected(configure(linear_backend="triton"))
+    assert kernel == "TritonFp8BlockLinearKernel"
+    assert line.endswith("vLLM keeps linear layers (--linear-backend is triton).")
 
 
 @pytest.mark.parametrize("quantization", [None, FP8 | {"weight_block_size": None}])

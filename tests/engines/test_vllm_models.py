@@ -81,7 +81,6 @@ def count_steps(run):
         result = run()
     counts = collections.Counter({name: spy.call_count for name, spy in spies.items()})
     for call in spies["gemm"].call_args_list:
-        counts["gated"] += "gate" in call.kwargs
         counts["quantizing"] += isinstance(call.args[0], torch.Tensor)
     return result, dict(+counts)
 
@@ -93,7 +92,7 @@ def count_steps(run):
         (
             {"model_type": "qwen3"},
             True,
-            {"gemm": 8, "quantizing": 2, "gated": 2}
+            {"gemm": 8, "quantizing": 2, "gate_quantize": 2}
             | {"rms_norm_quantize": 1, "add_rms_norm_quantize": 3},
         ),
         (

@@ -289,8 +289,9 @@ def test_bad_arguments_write_nothing(device):
         ({"shared_experts": -1}, "shared_experts is -1"),
         ({"shared_experts": MOST_CHOICES - 2}, f"at most {MOST_CHOICES} choices a token"),
         ({"shared_experts": 2**31 - 1}, f"at most {MOST_CHOICES} choices a token"),
-        ({"shared_weight": INF}, "shared_weight is inf"),
-        ({"shared_weight": torch.ones(4)}, r"shared_weight has shape \[4\]"),
+        ({"shared_weight": 0.5}, "got shared_weight, but shared_experts is 0"),
+        ({"shared_weight": INF, "shared_experts": 1}, "shared_weight is inf"),
+        ({"shared_weight": torch.ones(4), "shared_experts": 1}, r"shared_weight has shape \[4\]"),
     ]:
         for out in (None, (ids, weights)):
             with pytest.raises(ValueError, match=f"^moe_choose: .*{message}"):

@@ -53,6 +53,7 @@ std::vector<Candidate> search(const PlanRequest& request, size_t shortlist, size
 
   const double limit_us = kNearness * ranks.front().first;
   std::vector<Candidate> candidates;
+  candidates.reserve(ranks.size());
   for (const auto& [rough_us, i] : ranks)
     candidates.push_back({plans[i], corrected_us(plans[i], request, estimates[i], limit_us)});
   std::ranges::stable_sort(candidates, {}, &Candidate::estimated_us);

@@ -57,7 +57,7 @@ def choose(draw, tokens, top_k, groups, group_size, scoring, has_bias=False, sha
         top_k=top_k,
         bias=optional_input(memory, bias),
         shared_experts=shared,
-        shared_weight=shared_weight,
+        shared_weight=shared_weight if shared else None,
         out=(
             memory.output(ids.float(), torch.int32),
             memory.output(torch.cat([weights, shared_weights], 1), draw.pick(*PLAIN_DTYPES[::-1])),

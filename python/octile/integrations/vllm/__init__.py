@@ -1,7 +1,9 @@
 """Octile as vLLM's kernels for block-FP8 linear layers and experts."""
 
 import inspect
+from typing import Any
 
+from octile.integrations._ledger import LINEAR
 from octile.integrations.vllm import activations, compilation, experts, linear, selection
 from octile.integrations.vllm.settings import ledger
 
@@ -17,5 +19,10 @@ def install() -> None:
     compilation.install()
 
 
-def report(worker: object) -> str | None:
+def report(worker: Any) -> str | None:
+    # With that flag, vLLM never asks Octile's kernel.
+    config = worker.vllm_config
+    chosen = config.kernel_config.linear_backend
+    if chosen != "auto" and getattr(config.quant_config, "weight_block_size", None):
+        ledger.leave(LINEAR, f"--linear-backend is {chosen}")
     return ledger.close()
