@@ -2,7 +2,6 @@
 #pragma once
 
 #include "moe/core/steps.h"
-#include "moe/core/weights_ahead.h"
 #include "octile/moe.h"
 #include "runtime/hardware.h"
 #include "runtime/kernel.h"
@@ -39,15 +38,12 @@ struct TokenPieces {
   }
 };
 
-/// The grid is TokenPieces and then, if it sorts, a warp for each expert. Last come CTAs that each
-/// ask L2 for a chunk of the first experts that were chosen.
+/// The grid is TokenPieces and then, if it sorts, a warp for each expert.
 struct RouteParams {
   static constexpr int kMostChoicesToSort = 512;
 
   TokenRouting job;
   bool sorts;
-  WeightsAhead weights;
-  int chunks_per_expert;
 };
 extern const Kernel<RouteParams> kRouteTokensKernel;
 

@@ -27,23 +27,14 @@ void sort(const Sorting& job, Device device, const LaunchOptions& options) {
   gpu.launch(kSortByExpertKernel, {clusters * size, SortGrid::kThreads, size}, job, options);
 }
 
-/// `next` is the product that follows, if that is known.
-void route(const TokenRouting& job, Device device, const LaunchOptions& options,
-           const Problem* next = nullptr) {
+void route(const TokenRouting& job, Device device, const LaunchOptions& options) {
   if (!device.is_cuda()) return cpu::route(job);
   const Gpu gpu(device.index);
   const TopkIds& topk = job.sorting.topk;
-  RouteParams params{job, topk.count() <= RouteParams::kMostChoicesToSort};
+  const RouteParams params{job, topk.count() <= RouteParams::kMostChoicesToSort};
   int64_t ctas = TokenPieces{topk.tokens, job.hidden}.count();
   if (params.sorts) {
     ctas += ceil_div(topk.experts, TokenPieces::kThreads / kWarpSize);
-    if (const int64_t budget = int64_t{knob("K_RMB", 0)} << 20; next != nullptr && budget > 0) {
-      const int64_t bytes = std::clamp<int64_t>(int64_t{next->weight_rows()} * next->k, 1, budget);
-      const int experts = static_cast<int>(std::min<int64_t>(budget / bytes, 16));
-      params.chunks_per_expert = 96 / experts;
-      params.weights = WeightsAhead::of(*next, bytes, params.chunks_per_expert);
-      ctas += int64_t{experts} * params.chunks_per_expert;
-    }
   } else {
     sort(job.sorting, device, options);
   }
@@ -72,7 +63,7 @@ Matrix take_scales(Scratch& scratch, int rows, int cols) {
 bool gathers_tokens(const ExpertLayer& layer) {
   const TokenRouting& routing = layer.routing;
   const Product& product = layer.gate_up;
-  return routing.sorting.topk.count() > knob("K_GATHER", RouteParams::kMostChoicesToSort) &&
+  return routing.sorting.topk.count() > RouteParams::kMostChoicesToSort &&
          weight_scales_of(product.problem, product.activation.up_scale_row) ==
              WeightScales::kPerBlock &&
          can_gather_from(routing.input.data, routing.sorting.topk.tokens, routing.hidden);
@@ -121,7 +112,7 @@ void connect_tokens(ExpertLayer& layer, Scratch& scratch) {
 /// The experts' outputs are the largest thing in scratch memory. If they are very large, they are
 /// made and added up in slabs of this many columns.
 int slab_cols(const ExpertLayer& layer) {
-  const int64_t kMostBytes = int64_t{knob("K_SLAB", 512)} << 20;
+  constexpr int64_t kMostBytes = int64_t{512} << 20;
   const Problem& down = layer.down.problem;
   const int64_t bytes = int64_t{down.m} * down.n * element_bytes(down.output.values.dtype);
   const int64_t slabs = std::max<int64_t>(ceil_div(bytes, kMostBytes), 1);
@@ -175,11 +166,10 @@ void run_unforced(const Product& product, const Scratch& scratch, const Executio
 
 void run_first_product(ExpertLayer layer, Scratch scratch, const ExecutionOptions& options) {
   connect_tokens(layer, scratch);
-  const Problem& problem = layer.gate_up.problem;
-  if (problem.gather.is_used()) {
+  if (layer.gate_up.problem.gather.is_used()) {
     sort(layer.routing.sorting, layer.down.device, options);
   } else {
-    route(layer.routing, layer.down.device, options, &problem);
+    route(layer.routing, layer.down.device, options);
   }
   knob("K_FORCE1", 0) ? run(layer.gate_up, scratch, options)
                       : run_unforced(layer.gate_up, scratch, options);

@@ -14,44 +14,44 @@ using Part = BlockPart<1>;
 constexpr int kWarps = TokenPieces::kThreads / kWarpSize;
 constexpr int kBlocksPerPiece = TokenPieces::kCols / kBlock;
 
-/// Dropped choices sort last, as if they named one more expert.
-OCTILE_DEVICE int sorting_key(const TopkIds& topk, int choice) {
-  const int expert = topk.expert(choice);
-  return expert >= 0 ? expert : topk.experts;
-}
+/// Every choice's expert. Dropped choices sort last, as if they named one more.
+struct Keys {
+  int keys[RouteParams::kMostChoicesToSort];
 
-/// The choices with a lesser key, and those with this key up to `end_choice`. All lanes call this.
-OCTILE_DEVICE int rows_before(const TopkIds& topk, int key, int end_choice) {
-  int rows = 0;
-#pragma unroll 4
-  for (int choice = lane_index(); choice < topk.count(); choice += kWarpSize) {
-    rows += sorting_key(topk, choice) < key + (choice < end_choice);
+  /// All threads call this.
+  OCTILE_DEVICE void load(const TopkIds& topk) {
+    constexpr int kPerThread = RouteParams::kMostChoicesToSort / TokenPieces::kThreads;
+    int experts[kPerThread];
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) experts[i] = topk.expert(own_choice(i));
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i)
+      keys[own_choice(i)] = experts[i] >= 0 ? experts[i] : topk.experts;
+    __syncthreads();
   }
-  return warp_sum(rows);
-}
 
-OCTILE_DEVICE void write_offsets(const Sorting& sorting, int cta) {
+  /// Of `count` choices, those with a lesser key, and those with this key up to `end_choice`. All
+  /// lanes call this.
+  [[nodiscard]] OCTILE_DEVICE int rows_before(int count, int key, int end_choice) const {
+    int rows = 0;
+#pragma unroll 2
+    for (int choice = lane_index(); choice < count; choice += kWarpSize) {
+      rows += keys[choice] < key + (choice < end_choice);
+    }
+    return warp_sum(rows);
+  }
+
+ private:
+  OCTILE_DEVICE static int own_choice(int i) {
+    return static_cast<int>(i * TokenPieces::kThreads + threadIdx.x);
+  }
+};
+
+OCTILE_DEVICE void write_offsets(const Sorting& sorting, const Keys& keys, int cta) {
   const int expert = cta * kWarps + warp_index();
   if (expert >= sorting.topk.experts) return;
-  const int end_row = rows_before(sorting.topk, expert, sorting.topk.count());
+  const int end_row = keys.rows_before(sorting.topk.count(), expert, sorting.topk.count());
   if (lane_index() == 0) sorting.offsets[expert] = end_row;
-}
-
-/// The first product takes the experts in their order, and memory would idle until it starts.
-OCTILE_DEVICE void prefetch_weights(const RouteParams& params, int cta) {
-  const TopkIds& topk = params.job.sorting.topk;
-  if (warp_index() != 0) return;
-  int expert = -1;
-  for (int rank = 0; rank <= cta / params.chunks_per_expert; ++rank) {
-    int least = topk.experts;
-#pragma unroll 4
-    for (int choice = lane_index(); choice < topk.count(); choice += kWarpSize) {
-      if (const int key = sorting_key(topk, choice); key > expert) least = lesser(least, key);
-    }
-    expert = __reduce_min_sync(kAllLanes, least);
-  }
-  if (expert < topk.experts && lane_index() == 0)
-    params.weights.with_chunk(expert, cta % params.chunks_per_expert, prefetch_range_to_l2);
 }
 
 /// For each of a token's choices, the row to write and an unused row to zero. Either may be -1.
@@ -61,7 +61,8 @@ struct Rows {
 };
 
 /// Returns whether this thread found an unused row.
-OCTILE_DEVICE bool find_rows(const RouteParams& params, int token, bool records, Rows& rows) {
+OCTILE_DEVICE bool find_rows(const RouteParams& params, const Keys& keys, int token, bool records,
+                             Rows& rows) {
   const Sorting& sorting = params.job.sorting;
   const TopkIds& topk = sorting.topk;
   const int first_choice = token * topk.top_k;
@@ -75,8 +76,8 @@ OCTILE_DEVICE bool find_rows(const RouteParams& params, int token, bool records,
   }
   bool has_unused = false;
   for (int slot = warp_index(); slot < topk.top_k; slot += kWarps) {
-    const int key = sorting_key(topk, first_choice + slot);
-    const int row = rows_before(topk, key, first_choice + slot);
+    const int key = keys.keys[first_choice + slot];
+    const int row = keys.rows_before(topk.count(), key, first_choice + slot);
     const bool is_dropped = key == topk.experts;
     has_unused |= is_dropped;
     if (lane_index() != 0) continue;
@@ -127,6 +128,7 @@ OCTILE_DEVICE void zero_unused(const TokenRouting& job, const int* rows, int blo
 
 __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
     route_tokens_kernel(const __grid_constant__ RouteParams params, bool pdl) {
+  __shared__ Keys keys;
   __shared__ Rows rows;
   __shared__ float scales[kBlocksPerPiece];
   const TokenRouting& job = params.job;
@@ -134,17 +136,20 @@ __global__ void __launch_bounds__(TokenPieces::kThreads, 5)
   const auto [token, col] = pieces.locate(blockIdx.x, threadIdx.x);
   wait_for_previous_kernel();
   let_next_kernel_start(pdl);
-  if (token >= pieces.tokens) {
-    const int cta = static_cast<int>(blockIdx.x - pieces.count());
-    const int offset_ctas = ceil_div(job.sorting.topk.experts, kWarps);
-    return cta < offset_ctas ? write_offsets(job.sorting, cta)
-                             : prefetch_weights(params, cta - offset_ctas);
+  const int count = token < pieces.tokens ? job.hidden - col : 0;
+  // Unpacking a vector waits for it, so the token is asked for before the choices, and read after.
+  const Matrix& input = job.input.data;
+  if (params.sorts) {
+    if (count > 0) prefetch_to_l1(input.from(token, col).data);
+    keys.load(job.sorting.topk);
   }
+  if (token >= pieces.tokens)
+    return write_offsets(job.sorting, keys, static_cast<int>(blockIdx.x - pieces.count()));
 
-  const int count = job.hidden - col;
   Part part;
-  load_partial_vec8(job.input.data, token, col, count, part.vectors[0]);
-  const bool found_unused = find_rows(params, token, /*records=*/col < TokenPieces::kCols, rows);
+  load_partial_vec8(input, token, col, count, part.vectors[0]);
+  const bool found_unused =
+      find_rows(params, keys, token, /*records=*/col < TokenPieces::kCols, rows);
   float scale = 1.0F;
   if (job.quantizes()) {
     scale = part.divide_by_scale(job.rule);

@@ -48,10 +48,6 @@ OCTILE_DEVICE uint32_t address_in_cta(const void* pointer, int rank) {
 OCTILE_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
-/// The address and the size are multiples of 16.
-OCTILE_DEVICE void prefetch_range_to_l2(const void* address, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
-}
 OCTILE_DEVICE void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

@@ -46,6 +46,7 @@ PlanRequest random_request(Random& random) {
     request.operands = random.pick({DType::kBFloat16, DType::kFloat16});
   } else {
     request.weight_scales = random.one_in(3) ? WeightScales::kPerRow : WeightScales::kPerBlock;
+    request.gathers = request.grouping == Grouping::kOffsets && random.one_in(2);
   }
   return request;
 }
@@ -80,6 +81,27 @@ TEST(Planner, OffersOnlySoundPlansAndAlwaysOne) {
   for (unsigned seed = 0; seed < kSeeds; ++seed) {
     Random random(seed);
     ASSERT_NO_FATAL_FAILURE(check_plans(random_request(random))) << "seed " << seed;
+  }
+}
+
+TEST(Planner, GivesAChainOfSmallBlocksItsOwnSms) {
+  PlanRequest request{.hardware = kNominalHardware, .rows = 48, .cols = 1536, .k_blocks = 64};
+  request.batch_invariant = true;
+  EXPECT_EQ(ctas_that_fit(choose_plan(request)), 1);
+}
+
+TEST(Planner, GivesGatedGroupsATileThatHoldsTheTallerOnes) {
+  for (const int rows : {12, 30, 60, 120}) {
+    const Plan plan = choose_plan({.hardware = kNominalHardware,
+                                   .grouping = Grouping::kOffsets,
+                                   .groups = 160,
+                                   .rows = rows,
+                                   .cols = 384,
+                                   .k_blocks = 40,
+                                   .output_bytes = 1,
+                                   .epilogue = EpilogueKind{1},
+                                   .gathers = true});
+    EXPECT_GE(plan.shape().tile().rows * plan.cluster.rows, std::min(rows * 5 / 4, 128)) << rows;
   }
 }
 

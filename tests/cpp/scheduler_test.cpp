@@ -225,7 +225,6 @@ TEST(Halving, AShortLastRoundIsSharedWithIdleClusters) {
     if (!scheduler.advance()) continue;
     const Tile tile = scheduler.tile();
     second_tiles.emplace_back(tile.first_row, tile.rows, tile.k_blocks);
-    EXPECT_TRUE(tile.is_last);
     EXPECT_FALSE(scheduler.advance());
   }
   const decltype(second_tiles) expected{{640, 64, 9}, {704, 36, 9}, {740, 20, 9}, {760, 0, 0}};

@@ -334,7 +334,7 @@ def test_a_graph_replays_with_new_routing(gpu, tokens):
             assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (4, 2), (40, 4), (2000, 5)])
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (8, 2), (40, 4), (2000, 5)])
 def test_launches_and_scratch(gpu, tokens, launches):
     arguments = (
         torch.randn(tokens, 512).bfloat16(),

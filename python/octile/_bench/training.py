@@ -4,6 +4,7 @@ A step is the forward and the backward pass of a SwiGLU MLP or expert layer with
 """
 
 import functools
+import gc
 from collections.abc import Callable
 
 import torch
@@ -105,6 +106,7 @@ class TrainingStep:
     def peak_bytes(self, forward: Forward) -> int:
         """What a step holds on a GPU beyond its weights, its input and its output's gradient."""
         device = self.x.device
+        gc.collect()  # or garbage that is freed during the step would hide a part of its peak
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         self.run(forward)

@@ -74,11 +74,11 @@ PlanRequest request_for(const Product& product, const Hardware& hardware,
 Groups scheduled(Groups groups, const PlanRequest& request, const Plan& plan) {
   // Counting the jobs holds up the second tile, unless the first is long or the groups are few.
   constexpr int kGroupsPerBlock = 8;
-  groups.is_sorted = request.sorts_groups();
-  groups.halves_last_round =
-      request.has_unequal_rows() && plan.shape().can_halve_tiles() && plan.cluster.rows == 1 &&
-      plan.cluster.k_splits == 1 && plan.output_buffer != OutputBuffer::kInStages &&
-      groups.count <= kGroupsPerBlock * request.k_blocks && knob("K_HALVE", 1);
+  groups.is_sorted = knob("K_SORT", request.sorts_groups());
+  groups.halves_last_round = request.has_unequal_rows() && plan.shape().can_halve_tiles() &&
+                             plan.cluster.rows == 1 && plan.cluster.k_splits == 1 &&
+                             plan.output_buffer != OutputBuffer::kInStages &&
+                             groups.count <= kGroupsPerBlock * request.k_blocks;
   return groups;
 }
 

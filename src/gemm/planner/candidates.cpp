@@ -7,6 +7,7 @@
 
 #include "gemm/plan/legality.h"
 #include "gemm/planner/cost_model.h"
+#include "runtime/knob.h"
 
 namespace octile::detail {
 namespace {
@@ -60,8 +61,9 @@ int choose_streaming_rows(const Plan& plan, const PlanRequest& request) {
   constexpr int64_t kKeptBytes = 20 << 20;
   const Tiling tiling = plan.tiling();
   if (tiling.job_rows(request.extent()) > 1 && !has_one_round(plan, request)) return 0;
-  const int64_t row_bytes =
-      int64_t{request.k_blocks} * kStageRowBytes + int64_t{request.cols} * request.output_bytes;
+  // In a layer that gathers, L2 also holds the experts' outputs, which are twice the tokens' size.
+  const int64_t row_bytes = int64_t{request.k_blocks} * kStageRowBytes * (request.gathers ? 2 : 1) +
+                            int64_t{request.cols} * request.output_bytes;
   const int64_t rows = kKeptBytes / (request.groups * row_bytes);
   if (!request.has_unequal_rows()) return rows >= request.rows ? tiling.tile.rows : 0;
   return static_cast<int>(std::min<int64_t>(rows / plan.cluster.rows, tiling.tile.rows));
@@ -120,14 +122,17 @@ bool is_starved(const Plan& plan, const PlanRequest& request) {
   return splits > 1 && plan.stages < 4 && request.k_blocks > 16 * splits;
 }
 
-/// Over several long tiles, CTAs drift apart, and the next kernel's pair up on the SMs that are
-/// free first. Those then end later still, so a long run of such kernels settles at up to 1.5 times
-/// the time. The sweeps' runs are too short to show it.
+/// Over several long tiles, or one very long one, CTAs drift apart, and the next kernel's pair up
+/// on the SMs that are free first. Those then end later still, so a long run of such kernels
+/// settles at up to 1.5 times the time. The sweeps' runs are too short to show it.
 bool invites_crowding(const Plan& plan, const PlanRequest& request) {
   constexpr int kMostBlocks = 24;
-  if (request.grouping != Grouping::kUniform || !leaves_room(plan, request)) return false;
+  if (request.grouping != Grouping::kUniform) return false;
   const int64_t rounds = ceil_div(most_jobs(plan, request), plan.clusters);
-  return rounds > 1 && rounds * request.k_blocks > kMostBlocks;
+  if (leaves_room(plan, request)) return rounds > 1 && rounds * request.k_blocks > kMostBlocks;
+  const int ctas_per_sm = ceil_div(plan.clusters * plan.cluster.size(), request.hardware.sms);
+  return ctas_that_fit(plan) > ctas_per_sm &&
+         request.k_blocks > 2 * kMostBlocks * plan.cluster.k_splits;
 }
 
 void add_candidates(std::vector<Plan>& plans, const PlanRequest& request, int kernel,
@@ -186,7 +191,10 @@ std::vector<Plan> unshared_plans(const PlanRequest& request) {
 
 std::vector<Plan> sharing_plans(const PlanRequest& request, int kernel, int k_splits) {
   const TileShape tile = kKernels[kernel].tile();
+  // A list's CTAs fetch descriptors for each tile, and partners would wait for one another's.
+  constexpr int kLeastListBlocks = 16;
   std::vector<Plan> plans;
+  if (request.grouping == Grouping::kList && request.k_blocks < kLeastListBlocks) return plans;
   for (ClusterShape cluster : kSharingClusters) {
     cluster.k_splits = k_splits;
     const bool is_mostly_busy =
@@ -196,6 +204,18 @@ std::vector<Plan> sharing_plans(const PlanRequest& request, int kernel, int k_sp
     }
   }
   return plans;
+}
+
+Plan with_own_sms(Plan plan, const PlanRequest& request) {
+  constexpr int kLeastBlocks = 12;
+  const bool is_exposed = request.grouping == Grouping::kUniform && leaves_room(plan, request) &&
+                          has_one_round(plan, request) &&
+                          request.k_blocks >= kLeastBlocks * plan.cluster.k_splits;
+  if (!is_exposed) return plan;
+  const Estimate estimate(plan, request);
+  if (estimate.chain_us < 0.01 * knob("K_OWN", 80) * estimate.memory_us) return plan;
+  while (ctas_that_fit(plan) > 1) ++plan.stages;
+  return plan;
 }
 
 }  // namespace octile::detail

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "gemm/plan/legality.h"
 #include "gemm/planner/candidates.h"
 #include "gemm/planner/correction.h"
 
@@ -17,10 +18,23 @@ constexpr double kNearness = 1.3;
 constexpr size_t kShortlist = 24;
 constexpr size_t kLeaders = 3;
 
+/// Real routing is rougher than the sweeps'. A group that spills into another tile reads its
+/// weights again, and tiles with an activation are too wide for L2 to keep those, or for two stages
+/// to keep memory busy.
+double rough_routing_penalty(const Plan& plan, const PlanRequest& request) {
+  if (request.epilogue == EpilogueKind::kPlain || !request.has_unequal_rows() ||
+      has_one_round(plan, request)) {
+    return 1;
+  }
+  const double tall_group = std::min(request.rows + 2 * std::sqrt(request.rows), 2.0 * kSlabRows);
+  const bool spills = plan.shape().tile().rows * plan.cluster.rows < tall_group;
+  return spills || plan.stages < 3 ? 1.2 : 1;
+}
+
 double corrected_us(const Plan& plan, const PlanRequest& request, const Estimate& estimate,
                     double limit_us) {
   const bool is_near = estimate.total_us <= limit_us;
-  return estimate.total_us *
+  return estimate.total_us * rough_routing_penalty(plan, request) *
          (is_near ? correction(features_of(plan, request, estimate)) : kGreatestCorrection);
 }
 
@@ -65,18 +79,22 @@ std::vector<Candidate> search(const PlanRequest& request, size_t shortlist, size
   return candidates;
 }
 
-}  // namespace
-
-Plan choose_plan(const PlanRequest& request) {
-  return std::ranges::min(search(request, kShortlist, kLeaders), {}, &Candidate::estimated_us).plan;
+Candidate choose(const PlanRequest& request) {
+  const auto [plan, us] =
+      std::ranges::min(search(request, kShortlist, kLeaders), {}, &Candidate::estimated_us);
+  return {with_own_sms(plan, request), us};
 }
 
+}  // namespace
+
+Plan choose_plan(const PlanRequest& request) { return choose(request).plan; }
+
 std::vector<Candidate> candidate_plans(const PlanRequest& request) {
-  const Plan choice = choose_plan(request);
+  const Candidate choice = choose(request);
   std::vector<Candidate> candidates = search(request, SIZE_MAX, SIZE_MAX);
-  std::ranges::stable_sort(candidates, {}, [&](const Candidate& candidate) {
-    return candidate.plan == choice ? 0 : candidate.estimated_us;
-  });
+  std::erase_if(candidates, [&](const Candidate& other) { return other.plan == choice.plan; });
+  std::ranges::stable_sort(candidates, {}, &Candidate::estimated_us);
+  candidates.insert(candidates.begin(), choice);
   return candidates;
 }
 

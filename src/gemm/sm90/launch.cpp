@@ -11,7 +11,6 @@
 #include "gemm/sm90/kernels.h"
 #include "gemm/sm90/setup/flat_maps.h"
 #include "gemm/sm90/setup/setup.h"
-#include "runtime/knob.h"
 
 namespace octile::detail {
 namespace {
@@ -90,7 +89,6 @@ void launch(const Gpu& gpu, Product product, const PlanRequest& request,
   params.pace = prefetch_pace(request, selected.plan);
   params.token_rows = token_rows;
   Setup setup(product, scratch);
-  if (knob("K_FIRST", -1) >= 0) params.pace.first_blocks = knob("K_FIRST", -1);
   if (const Problem& problem = product.problem; problem.gather.is_used())
     params.token_rows = {.values = problem.tokens, .k = problem.k, .gather = problem.gather};
   note_alignment(product.problem.output);

@@ -26,8 +26,6 @@ class DownJob {
     return TokenBlock::copied(params.tokens, row, k_block, k);
   }
 
-  OCTILE_DEVICE static void after_weights() {}
-
   OCTILE_DEVICE void finish() const {
     const Combination& job = params_.combination;
     const float lane_weight = lane_expert_ >= 0 ? job.weights.load(0, token(), lane_index()) : 0.0F;
@@ -42,15 +40,14 @@ class DownJob {
 
     const auto place_of = [&](int slot, int i) { return int2{piece(slot).expert, cols[i]}; };
     Inbox inbox(params_);
-    inbox.finish_with(place_of, [&](bool is_real) {
-      float totals[2] = {};
-      add_choices(inbox, lane_weight, totals);
+    inbox.wait_until_full(place_of);
+    float totals[2] = {};
+    add_choices(inbox, lane_weight, totals);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (is_real && first_col() + Inbox::own_col(i) < job.hidden)
-          job.output.store(0, token(), cols[i], totals[i] + residuals[i]);
-      }
-    });
+    for (int i = 0; i < 2; ++i) {
+      if (first_col() + Inbox::own_col(i) < job.hidden)
+        job.output.store(0, token(), cols[i], totals[i] + residuals[i]);
+    }
   }
 
  private:

@@ -28,13 +28,6 @@ class GateUpJob {
     return TokenBlock::quantized(params.tokens.data, params.gemm.activation.rule, row, k_block, k);
   }
 
-  /// Memory would otherwise idle until the second kernel has started.
-  OCTILE_DEVICE void after_weights() const {
-    if (expert_ < 0 || lane_index() != 0) return;
-    params_.next_weights.with_chunk(expert_, static_cast<int>(blockIdx.z * gridDim.x + blockIdx.x),
-                                    prefetch_range_to_l2);
-  }
-
   OCTILE_DEVICE void finish() const {
     const int n = params_.gemm.groups.extent.cols;
     const auto place_of = [&](int piece, int i) {
@@ -42,15 +35,15 @@ class GateUpJob {
       return int2{expert_, piece / kPiecesPerBlock * n + col};
     };
     Inbox inbox(params_);
-    inbox.finish_with(place_of, [&](bool is_real) {
-      float values[kMostParts * kValues];
-      inbox.read<kMostParts * kPiecesPerBlock>(0, values);
-      Epilogues::with(params_.epilogue, [&]<class Epilogue>(Epilogue /*kind*/) {
-        static_assert(Epilogue::kParts <= kMostParts);
-        Epilogue::template apply<QuickMath, kValues>(params_.gemm.activation, values);
-      });
-      store_quantized(values, is_real && expert_ >= 0 ? n : 0);
+    inbox.wait_until_full(place_of);
+    if (expert_ < 0) return;
+    float values[kMostParts * kValues];
+    inbox.read<kMostParts * kPiecesPerBlock>(0, values);
+    Epilogues::with(params_.epilogue, [&]<class Epilogue>(Epilogue /*kind*/) {
+      static_assert(Epilogue::kParts <= kMostParts);
+      Epilogue::template apply<QuickMath, kValues>(params_.gemm.activation, values);
     });
+    store_quantized(values, n);
   }
 
  private:
@@ -64,7 +57,7 @@ class GateUpJob {
     return first_col() + i / 2 * kPieceCols + Inbox::own_col(i % 2);
   }
 
-  /// Of the row's first `cols` columns.
+  /// The row has `cols` columns.
   OCTILE_DEVICE void store_quantized(const float* values, int cols) const {
     const ActivationParams& activation = params_.gemm.activation;
     uint32_t amax = 0;
@@ -80,7 +73,7 @@ class GateUpJob {
     for (int i = 0; i < kValues; ++i) {
       if (own_col(i) < cols) row[own_col(i)] = __nv_fp8_e4m3(values[i] * inverse);
     }
-    if (lane_index() == 0 && cols > 0) activation.store_scale(0, choice(), first_col(), scale);
+    if (lane_index() == 0) activation.store_scale(0, choice(), first_col(), scale);
   }
 
   const PieceParams& params_;

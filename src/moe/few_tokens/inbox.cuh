@@ -44,23 +44,14 @@ class Inbox {
     return own_strip() * kWarpRows + i * kLanesPerStrip + lane_index() % kLanesPerStrip;
   }
 
-  /// Calls `finish(true)` once the sums have come, and have their column scales and biases.
-  /// `place_of(piece, i)` gives the expert and the column for those.
-  ///
-  /// Fetching instructions takes longer than running them. So it first calls `finish(false)`,
-  /// which is to compute the same from whatever the inbox holds, and store nothing.
-  template <class PlaceOf, class Finish>
-  OCTILE_DEVICE void finish_with(PlaceOf place_of, Finish finish) {
-#pragma unroll 1
-    for (int is_real = params_.knobs[4]; is_real < 2; is_real = opaque(is_real + 1)) {
-      if (is_real != 0) {
+  /// It then applies any column scales and biases, for which `place_of(piece, i)` gives the expert
+  /// and the column.
+  template <class PlaceOf>
+  OCTILE_DEVICE void wait_until_full(PlaceOf place_of) {
 #pragma unroll
-        for (int warp = 0; warp < kStrips; ++warp) wait_for_cluster(header().inbox_full[warp], 0);
-        if (params_.gemm.descriptors.output.has_column_terms()) [[unlikely]]
-          apply_column_terms(place_of);
-      }
-      finish(is_real != 0);
-    }
+    for (int warp = 0; warp < kStrips; ++warp) wait_for_cluster(header().inbox_full[warp], 0);
+    if (params_.gemm.descriptors.output.has_column_terms()) [[unlikely]]
+      apply_column_terms(place_of);
   }
 
   /// Two for each of kPieces pieces, over the whole of K.

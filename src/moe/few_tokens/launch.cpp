@@ -10,71 +10,129 @@
 namespace octile::detail {
 namespace {
 
-bool has_few_tokens(const TopkIds& topk) {
-  return topk.top_k > 0 && topk.top_k <= kWarpSize && topk.count() <= knob("K_FEW", 32) &&
-         topk.experts > 0;
+int all_experts(const TopkIds& topk) { return std::max(topk.experts, topk.map_size); }
+
+/// An expert's weights are read once for each choice of it. So choices must seldom meet, or the
+/// weights must be too small to matter.
+bool has_few_tokens(const ExpertLayer& layer) {
+  constexpr int64_t kFewBytes = 32 << 20;
+  const TopkIds& topk = layer.routing.sorting.topk;
+  if (topk.experts == 0 || topk.top_k == 0 || topk.top_k > kWarpSize) return false;
+  const Problem& first = layer.gate_up.problem;
+  const double bytes = 1.0 * topk.count() * (first.weight_rows() + first.n) * first.k;
+  return topk.count() <= knob("K_FEW", PlanRequest::kFewRows) &&
+         (topk.tokens == 1 || 2 * topk.count() <= all_experts(topk) || bytes <= kFewBytes);
 }
 
 bool can_cut_into_pieces(const Problem& problem, const Matrix& tokens) {
-  // Pieces times blocks must suit a Divisor, and the jobs across a grid.
+  // Pieces times K blocks must suit a Divisor, and the jobs across a grid.
   constexpr int kLargest = 1 << 16;
   return problem.n > 0 && problem.k > 0 && std::max(problem.n, problem.k) <= kLargest &&
          problem.k % kVecSize == 0 && tma_can_address(problem.weights, problem.weight_rows()) &&
          element_bytes(tokens.dtype) <= 2 && tokens.has_aligned_vec8s();
 }
 
-struct Launch {
-  PieceParams params;
-  Grid grid;
+/// Whether a row's sum under this plan is one that the inbox can repeat. With tokens on the left,
+/// the order of more than two parts depends on the warp that has the row.
+bool can_sum_alike(const Plan& plan, int rows) {
+  const KernelShape& shape = plan.shape();
+  return shape.layout != Layout::kOuter &&
+         (shape.swapped() || plan.cluster.k_splits <= 2 || rows <= kWarpRows);
+}
+
+/// How one of the two products is cut up.
+struct Jobs {
+  int down;  // choices, or tokens
+  int across;
+  int pieces;    // in each
+  int expected;  // that are not dropped
+  int most_ctas;
+  int most_stages;
 };
 
-/// K is split as the plan for the same step of `grouped_gemm` would, so that the bits are the same.
-void prepare(Launch& launch, const Gpu& gpu, const Product& product, const PlanRequest& request,
-             int pieces, Grid::Axis down, Grid::Axis across, int which) {
-  const Problem& problem = product.problem;
-  const Plan steps_plan = select_plan(request).plan;
-  const int k_splits = knob(which ? "K_S2" : "K_S1", steps_plan.cluster.k_splits);
-  const int k_blocks = problem.extent().k_blocks;
-  const int units = pieces * k_splits;
-  const int jobs = down.ctas * across.ctas;
-  const int most_ctas =
-      std::clamp(knob(which ? "K_C2" : "K_C1", 264) / jobs, 1, request.hardware.largest_cluster());
-  const int units_per_cta = ceil_div(units, most_ctas);
-  const int ctas = ceil_div(units, units_per_cta);
-  const int stages = std::clamp(units_per_cta * ceil_div(k_blocks, k_splits), 2,
-                                knob(which ? "K_ST2" : "K_ST1", which ? 6 : 5));
-  const int stages_end = int{sizeof(Header)} + stages * int{sizeof(PieceStage)};
+class Launch {
+ public:
+  /// K is split as in `steps_plan`, so that the bits are those of `grouped_gemm`.
+  Launch(const Gpu& gpu, const Hardware& hardware, const Product& product, const Plan& steps_plan,
+         const Jobs& jobs, const PieceParams& params)
+      : params_(params) {
+    const int k_splits = steps_plan.cluster.k_splits;
+    const int k_blocks = product.problem.extent().k_blocks;
+    const int units = jobs.pieces * k_splits;
+    const int units_per_cta =
+        ceil_div(units, std::clamp(jobs.most_ctas / jobs.expected, 1, hardware.largest_cluster()));
+    const int cluster_size = ceil_div(units, units_per_cta);
+    const KernelShape& shape = steps_plan.shape();
+    params_.units = units;
+    params_.k_splits = k_splits;
+    params_.by_k_splits = Divisor(k_splits);
+    params_.by_k_blocks = Divisor(k_blocks);
+    params_.units_of_rank = EvenShares::of(units, cluster_size);
+    params_.blocks_of_part = EvenShares::of(k_blocks, k_splits);
+    params_.first_parts = shape.swapped() ? shape.output_owners(k_splits) : 1;
+    describe(gpu, product, cluster_size);
+    lay_out(std::clamp(units_per_cta * ceil_div(k_blocks, k_splits), 2, jobs.most_stages),
+            jobs.pieces);
+    grid_ = {.ctas = cluster_size,
+             .threads = kKernels[kPieceKernel].threads(),
+             .cluster_size = cluster_size,
+             .shared_bytes = params_.gemm.shared.total_bytes,
+             .y = {jobs.down},
+             .z = {jobs.across}};
+  }
 
-  PieceParams& params = launch.params;
-  GemmParams& gemm = params.gemm;
-  gemm.plan = {.kernel = kPieceKernel,
-               .cluster = {.k_splits = ctas},
-               .streaming_rows = knob("K_STREAM", 1),
-               .fetch_ahead = knob("K_AHEAD", 0) != 0};
-  params.knobs[3] = knob(which ? "K_LATE2" : "K_LATE1", 0);
-  params.knobs[4] = knob("K_COLD", 0);
-  // The last stage's wgmmas read on into the inbox.
-  gemm.shared = {.stages = stages,
-                 .stages_end = stages_end,
-                 .total_bytes = stages_end +
-                                round_up(pieces, kPiecesAtOnce) * k_splits * int{sizeof(UnitSums)}};
-  gemm.descriptors.describe(problem, /*stores_by_tma=*/false);
-  gemm.descriptors.token_scales = ScaleSource::of({}, k_blocks);
-  encode_weights(gemm.descriptors, gpu, problem, product.groups.count, gemm.plan);
-  gemm.groups = product.groups;
-  gemm.activation = product.activation;
-  params.k = problem.k;
-  params.epilogue = problem.epilogue;
-  params.units = units;
-  params.k_splits = k_splits;
-  params.by_k_splits = Divisor(k_splits);
-  params.by_k_blocks = Divisor(k_blocks);
-  params.units_of_rank = EvenShares::of(units, ctas);
-  params.blocks_of_part = EvenShares::of(k_blocks, k_splits);
-  params.first_parts =
-      steps_plan.shape().swapped() ? steps_plan.shape().output_owners(k_splits) : 1;
-  launch.grid = {ctas,  kKernels[kPieceKernel].threads(), ctas, gemm.shared.total_bytes, down,
-                 across};
+  void run(const Gpu& gpu, Kernel<PieceParams> kernel, const LaunchOptions& options) const {
+    gpu.launch(kernel, grid_, params_, options);
+  }
+
+ private:
+  void describe(const Gpu& gpu, const Product& product, int cluster_size) {
+    const Problem& problem = product.problem;
+    GemmParams& gemm = params_.gemm;
+    gemm.plan = {.kernel = kPieceKernel,
+                 .cluster = {.k_splits = cluster_size},
+                 .streaming_rows = 1,
+                 .fetch_ahead = false};
+    gemm.descriptors.describe(problem, /*stores_by_tma=*/false);
+    gemm.descriptors.token_scales = ScaleSource::of({}, problem.extent().k_blocks);
+    encode_weights(gemm.descriptors, gpu, problem, product.groups.count, gemm.plan);
+    gemm.groups = product.groups;
+    gemm.activation = product.activation;
+    params_.k = problem.k;
+    params_.epilogue = problem.epilogue;
+  }
+
+  /// The inbox comes last. It is large enough for the last stage's wgmmas to read on into it.
+  void lay_out(int stages, int pieces) {
+    const int stages_end = int{sizeof(Header)} + stages * int{sizeof(PieceStage)};
+    const int inbox_units = round_up(pieces, kPiecesAtOnce) * params_.k_splits;
+    params_.gemm.shared = {.stages = stages,
+                           .stages_end = stages_end,
+                           .total_bytes = stages_end + inbox_units * int{sizeof(UnitSums)}};
+  }
+
+  PieceParams params_;
+  Grid grid_{};
+};
+
+Jobs gate_up_jobs(const Problem& problem, const TopkIds& topk, int sms) {
+  const int across = ceil_div(problem.n, kBlock);
+  return {.down = topk.count(),
+          .across = across,
+          .pieces = parts_of(problem.epilogue) * kPiecesPerBlock,
+          .expected = ceil_div(topk.count() * topk.experts, all_experts(topk)) * across,
+          .most_ctas = knob("K_C1", 2) * sms,
+          .most_stages = knob("K_ST1", 10)};
+}
+
+Jobs down_jobs(const Problem& problem, const TopkIds& topk, int sms) {
+  const int across = ceil_div(problem.n, kPieceCols);
+  return {.down = topk.tokens,
+          .across = across,
+          .pieces = topk.top_k,
+          .expected = topk.tokens * across,
+          .most_ctas = knob("K_C2", 2) * sms,
+          .most_stages = knob("K_ST2", 6)};
 }
 
 }  // namespace
@@ -83,7 +141,7 @@ bool launch_for_few_tokens(const ExpertLayer& layer, const ExecutionOptions& opt
   const TopkIds& topk = layer.routing.sorting.topk;
   const Problem& first = layer.gate_up.problem;
   const Problem& second = layer.down.problem;
-  if (!layer.down.device.is_cuda() || !has_few_tokens(topk) || plan_probe().forced ||
+  if (!layer.down.device.is_cuda() || !has_few_tokens(layer) || plan_probe().forced ||
       !can_cut_into_pieces(first, layer.routing.input.data) ||
       !can_cut_into_pieces(second, second.tokens)) {
     return false;
@@ -91,21 +149,20 @@ bool launch_for_few_tokens(const ExpertLayer& layer, const ExecutionOptions& opt
   const Gpu gpu(layer.down.device.index);
   const Hardware& hardware = gpu.hardware(options.stream);
   if (options.num_sms > 0 && options.num_sms < hardware.sms) return false;
+  const Plan first_plan = select_plan(request_for(layer.gate_up, hardware, options)).plan;
+  const Plan second_plan = select_plan(request_for(layer.down, hardware, options)).plan;
+  if (!can_sum_alike(first_plan, topk.count()) || !can_sum_alike(second_plan, topk.count()))
+    return false;
 
-  Launch gate_up{{.topk = topk, .by_top_k = Divisor(topk.top_k), .tokens = layer.routing.input}};
-  prepare(gate_up, gpu, layer.gate_up, request_for(layer.gate_up, hardware, options),
-          parts_of(first.epilogue) * kPiecesPerBlock, {topk.count()}, {ceil_div(first.n, kBlock)},
-          0);
-  gate_up.params.next_weights =
-      WeightsAhead::of(second, (int64_t{knob("K_MB", 12)} << 20) / topk.count(),
-                       static_cast<int>(gate_up.grid.ctas) * gate_up.grid.z.ctas);
-  Launch down{{.topk = topk,
-               .tokens = {second.tokens, second.token_scales},
-               .combination = layer.combination}};
-  prepare(down, gpu, layer.down, request_for(layer.down, hardware, options), topk.top_k,
-          {topk.tokens}, {ceil_div(second.n, kPieceCols)}, 1);
-  gpu.launch(kGateUpPiecesKernel, gate_up.grid, gate_up.params, options);
-  gpu.launch(kDownPiecesKernel, down.grid, down.params, options);
+  const Launch gate_up(
+      gpu, hardware, layer.gate_up, first_plan, gate_up_jobs(first, topk, hardware.sms),
+      {.topk = topk, .by_top_k = Divisor(topk.top_k), .tokens = layer.routing.input});
+  const Launch down(gpu, hardware, layer.down, second_plan, down_jobs(second, topk, hardware.sms),
+                    {.topk = topk,
+                     .tokens = {second.tokens, second.token_scales},
+                     .combination = layer.combination});
+  gate_up.run(gpu, kGateUpPiecesKernel, options);
+  down.run(gpu, kDownPiecesKernel, options);
   return true;
 }
 

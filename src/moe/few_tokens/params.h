@@ -12,7 +12,6 @@
 
 #include "gemm/sm90/pipeline/params.h"
 #include "moe/core/steps.h"
-#include "moe/core/weights_ahead.h"
 #include "runtime/kernel.h"
 
 namespace octile::detail {
@@ -48,7 +47,6 @@ struct PieceParams {
   Divisor by_top_k;
   QuantizedMatrix tokens;  // its scales count only if its data are e4m3
   int k;
-  int knobs[6];
   EpilogueKind epilogue;
 
   int units;  // in a job
@@ -60,8 +58,7 @@ struct PieceParams {
   /// A strip of 16 columns starts its sum with part `strip % first_parts`, as SplitK would.
   int first_parts;
 
-  WeightsAhead next_weights;  // for gate and up: a chunk for each CTA of a choice
-  Combination combination;    // for down
+  Combination combination;  // for down
 };
 
 /// The grids are (a job's CTAs, choices or tokens, jobs across). Jobs on the same weights are thus

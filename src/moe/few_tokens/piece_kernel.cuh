@@ -7,7 +7,6 @@
 //     kNeedsOnlyTokensFromPrevious  whether all else may be read while the previous kernel runs
 //     piece(index)                  where a piece's operands are
 //     read_token(...)               a block of a piece's token
-//     after_weights()               for the weight loader, once it has asked for its last
 //     finish()                      for one warp of the cluster
 #pragma once
 
@@ -89,13 +88,21 @@ OCTILE_DEVICE void load_weights(const PieceParams& params, const Job& job) {
 template <class Job>
 OCTILE_DEVICE void load_weight_scales(const PieceParams& params, const Job& job) {
   StageCursor<PieceStage> stage(params.gemm.shared);
-  for_each_own_piece(params, job, [&](const Piece& piece, Tile tile) {
+  const auto scales_of = [&](const Piece& piece, Tile tile) {
     tile.first_col = piece.first_scale_row;
-    TileScales<PieceConfig>(params.gemm, tile).fill(stage);
+    return TileScales<PieceConfig>(params.gemm, tile);
+  };
+  // A piece may be too short to hide the wait for the next one's scales.
+  for_each_own_piece(params, job, [&](const Piece& piece, const Tile& tile) {
+    scales_of(piece, tile).prefetch_weight_scales();
+  });
+  for_each_own_piece(params, job, [&](const Piece& piece, const Tile& tile) {
+    scales_of(piece, tile).fill(stage);
   });
 }
 
-/// The warp reads several blocks at once, and then puts each into its stage.
+/// The warp reads several blocks at once, and then puts each into its stage. It also lets the next
+/// kernel start, whose weights then load beside ours.
 template <class Job>
 OCTILE_DEVICE void load_tokens(const PieceParams& params, const Job& job, bool pdl) {
   constexpr int kBlocksAtOnce = kWarpSize / TokenBlock::kLanes;
@@ -108,7 +115,7 @@ OCTILE_DEVICE void load_tokens(const PieceParams& params, const Job& job, bool p
     const Piece piece = job.piece(static_cast<int>(index));
     const bool exists = own < blocks.end && piece.expert >= 0;
     wait_for_previous_kernel();
-    let_next_kernel_start(pdl && params.knobs[3] == 0);
+    let_next_kernel_start(pdl);
     const TokenBlock block =
         Job::read_token(params, piece.token_row, static_cast<int>(k_block), exists ? params.k : 0);
 #pragma unroll 1
@@ -168,11 +175,8 @@ __global__ void __launch_bounds__(PieceConfig::kThreads, PieceConfig::kCtasPerSm
     if (warp == PieceConfig::kMathWarps && cluster_rank() == 0) job.finish();
   } else if (warp == kTokenWarp) {
     load_tokens(params, job, pdl);
-    wait_for_previous_kernel();
-    let_next_kernel_start(pdl);
   } else {
     load_weights(params, job);
-    job.after_weights();
   }
 }
 

@@ -193,7 +193,7 @@ def _few_tokens(draw):
 
     count, *widths = _sizes(draw, elements_of, 9, *draw.pick((700, 400), (4000, 100), (100, 2500)))
     widths = [size + -size % draw.pick(16, 16, 8) for size in widths]
-    tokens, top_k = draw.between(1, 4), draw.pick(8, 8, draw.between(1, 10), 32)
+    tokens, top_k = draw.between(1, 7), draw.pick(8, 8, draw.between(1, 10), 32)
     dtype = draw.pick(torch.bfloat16, torch.float16, E4M3)
     return experts.layer(draw, tokens, top_k, count, *widths, dtype)
 

@@ -22,7 +22,7 @@ OCTILE_DEVICE void zero_rows(const GemmParams& params, int group, Span rows, int
     for (int row = rows.begin; row < rows.end; row += step) {
 #pragma unroll 4
       for (int i = lane_index(); i < vectors; i += kWarpSize)
-        reinterpret_cast<uint4*>(start)[i] = {};
+        __stcs(reinterpret_cast<uint4*>(start) + i, uint4{});  // they need no place in L2
       start += step * matrix.row_stride * bytes;
     }
   } else {

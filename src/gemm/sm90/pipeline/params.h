@@ -57,8 +57,9 @@ struct ScaleSource {
   }
 };
 
-/// One problem's tensors, described for the kernel.
-struct Descriptors {
+/// One problem's tensors, described for the kernel. CUDA 12 aligns a map less than CUDA 13 does,
+/// and a specialized kernel may come from another version than the library.
+struct alignas(128) Descriptors {
   static constexpr int kTokenBoxes = 8;
   static constexpr int kKnownTokenBoxes = 3;  // where the host knows the rows
   static constexpr int kWeightBoxes = 2;
