@@ -191,10 +191,7 @@ std::vector<Plan> unshared_plans(const PlanRequest& request) {
 
 std::vector<Plan> sharing_plans(const PlanRequest& request, int kernel, int k_splits) {
   const TileShape tile = kKernels[kernel].tile();
-  // A list's CTAs fetch descriptors for each tile, and partners would wait for one another's.
-  constexpr int kLeastListBlocks = 16;
   std::vector<Plan> plans;
-  if (request.grouping == Grouping::kList && request.k_blocks < kLeastListBlocks) return plans;
   for (ClusterShape cluster : kSharingClusters) {
     cluster.k_splits = k_splits;
     const bool is_mostly_busy =

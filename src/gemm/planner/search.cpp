@@ -21,20 +21,28 @@ constexpr size_t kLeaders = 3;
 /// Real routing is rougher than the sweeps'. A group that spills into another tile reads its
 /// weights again, and tiles with an activation are too wide for L2 to keep those, or for two stages
 /// to keep memory busy.
-double rough_routing_penalty(const Plan& plan, const PlanRequest& request) {
+bool suffers_from_real_routing(const Plan& plan, const PlanRequest& request) {
   if (request.epilogue == EpilogueKind::kPlain || !request.has_unequal_rows() ||
       has_one_round(plan, request)) {
-    return 1;
+    return false;
   }
   const double tall_group = std::min(request.rows + 2 * std::sqrt(request.rows), 2.0 * kSlabRows);
   const bool spills = plan.shape().tile().rows * plan.cluster.rows < tall_group;
-  return spills || plan.stages < 3 ? 1.2 : 1;
+  return spills || plan.stages < 3;
+}
+
+/// What the sweeps have too few cases of for the network to learn.
+double penalty(const Plan& plan, const PlanRequest& request) {
+  // A list's CTAs fetch descriptors for each tile, and in a cluster they wait for one another's.
+  const bool shares_short_list_tiles =
+      request.grouping == Grouping::kList && request.k_blocks < 16 && plan.cluster.sharers() > 1;
+  return shares_short_list_tiles || suffers_from_real_routing(plan, request) ? 1.2 : 1;
 }
 
 double corrected_us(const Plan& plan, const PlanRequest& request, const Estimate& estimate,
                     double limit_us) {
   const bool is_near = estimate.total_us <= limit_us;
-  return estimate.total_us * rough_routing_penalty(plan, request) *
+  return estimate.total_us * penalty(plan, request) *
          (is_near ? correction(features_of(plan, request, estimate)) : kGreatestCorrection);
 }
 
