@@ -280,3 +280,14 @@ def test_bad_arguments(device):
         nn.Experts(0, HIDDEN, 64)
     with pytest.raises(ValueError, match="pass trainable=False"):
         nn.Experts(COUNT, HIDDEN, 64, dtype=E4M3)
+
+
+@pytest.mark.parametrize("width", [72, 128])
+def test_float16_autocast(device, width):
+    layer = nn.Experts(4, 128, width)
+    arguments = torch.randn(9, 128), torch.randint(4, (9, 2)), torch.rand(9, 2)
+    with torch.autocast(device, torch.float16):
+        y = layer(*arguments)
+    expected = layer(*arguments)
+    assert y.dtype == torch.float16
+    assert (y - expected).norm() < 0.05 * expected.norm()

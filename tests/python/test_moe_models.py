@@ -140,6 +140,27 @@ def test_training_keeps_parameters_and_hooks_and_ends_in_fp8(device, family):
     assert not hasattr(convert(model, trainable=True).config, "quantization_config")
 
 
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("change", ["hook", "replace"])
+def test_experts_follow_an_activation_that_changes_after_convert(device, trainable, change):
+    model = small_model("qwen3_moe", 128).float()
+    plain = model.get_submodule(EXPERTS)
+    for weight in plain.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    converted = convert(copy.deepcopy(model), trainable=trainable).get_submodule(EXPERTS)
+    assert converted._gate is not None
+    assert converted._has_probed_activation()
+    assert copy.deepcopy(converted)._has_probed_activation()
+    for block in (plain, converted):
+        if change == "hook":
+            block.act_fn.register_forward_hook(lambda module, inputs, output: 3 * output)
+        else:
+            block.act_fn = torch.nn.Tanh()
+    arguments = torch.randn(9, HIDDEN), torch.rand(9, 4).topk(2).indices, torch.rand(9, 2)
+    expected = plain(*arguments)
+    assert (converted(*arguments) - expected).norm() < 0.1 * expected.norm()
+
+
 def test_shared_experts_stay_shared(device):
     first, second = (mixture(small_model("qwen3_moe")).experts for _ in range(2))
     second.down_proj = first.down_proj

@@ -108,24 +108,23 @@ class Experts(Layer):
         self._check_arguments(input, topk_ids, topk_weights, down, down_format)
         dtype = output_dtype(input)
 
+        gate = self._gate if self._has_probed_activation() else None
         inputs = input, topk_weights, up_bias, down_bias
         needs_steps = wants_gradients() and any(map(_needs_derivative, inputs))
-        if self._gate is not None and not needs_steps and is_fp8(up) and is_fp8(down):
+        if gate is not None and not needs_steps and is_fp8(up) and is_fp8(down):
             w_up, w_down = operand(up, up_format), operand(down, down_format)
             if w_up[1] is not None and w_down[1] is not None:  # or a shard is cut inside a block
                 return octile.moe(
-                    input, w_up, w_down, topk_ids, topk_weights, gate=self._gate,
+                    input, w_up, w_down, topk_ids, topk_weights, gate=gate,
                     gate_up_bias=gate_first(up_bias, up_format), down_bias=down_bias,
                     out_dtype=dtype, power_of_two=up_format.power_of_two, constant_weights=True,
                 )  # fmt: skip
 
-        if self._gate is not None and down.shape[1 if down_format.transposed else 2] % BLOCK == 0:
+        if gate is not None and down.shape[1 if down_format.transposed else 2] % BLOCK == 0:
             first = self._projection(up_name, up, up_bias)
             second = self._projection("down_proj", down, down_bias)
             if first is not None and second is not None and can_fuse([first], second):
-                return fused_experts(
-                    input, topk_ids, topk_weights, first, second, self._gate, dtype
-                )
+                return fused_experts(input, topk_ids, topk_weights, first, second, gate, dtype)
 
         def run_experts(rows: Tensor, offsets: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
             hidden = self._activate(self._multiply(up_name, up, rows, up_bias, offsets, dtype))
@@ -139,6 +138,10 @@ class Experts(Layer):
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, trainable={self.trainable}"
         )
+
+    def _has_probed_activation(self) -> bool:
+        """Whether `_gate` still stands for `_activate`."""
+        return True
 
     def _activate(self, sums: Tensor) -> Tensor:
         gate, up = sums.chunk(2, 1)

@@ -13,6 +13,7 @@ from torch.nn import Module
 from octile import Gate
 from octile.nn._activation import matching_gate
 from octile.nn._experts import Experts
+from octile.nn._fusion.calls import is_bare
 from octile.nn._weights.format import Format
 from octile.nn._weights.stored import SCALES
 
@@ -87,6 +88,20 @@ class ModelExperts(Experts):
             has_halves = format.interleaved or self.is_concatenated
             gate = gate._replace(quantized_apart=format.halves) if has_halves else None
         self._gate = gate
+        self._probed = {
+            name: value
+            for name, value in (vars(self) | self._modules).items()
+            if name != "forward"
+            and not name.startswith("_")
+            and (callable(value) or isinstance(value, float))
+        }
+
+    def _has_probed_activation(self) -> bool:
+        """A part that has since been replaced, or that has a hook, must be called."""
+        return "_apply_gate" not in self.__dict__ and all(
+            getattr(self, name, None) == value and (not isinstance(value, Module) or is_bare(value))
+            for name, value in self._probed.items()
+        )
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return super().forward(hidden_states, top_k_index, top_k_weights)

@@ -80,7 +80,10 @@ def multiply(
     """The result's columns are in the model's order."""
     parts = projections(weight, format, bias, recipe, parameter)
     results = [fp8_linear(rows, each, offsets, dtype) for each in parts]
-    y = results[0] if len(results) == 1 else torch.cat(results, 1)
+    y = results[0]
+    if len(results) > 1:
+        with torch.autocast(y.device.type, enabled=False):  # which for FP16 refuses BF16
+            y = torch.cat(results, 1)
     return torch.unflatten(y, 1, (2, -1)).mT.flatten(1) if format.interleaved else y
 
 

@@ -40,7 +40,7 @@ def is_plain_call(x: object) -> bool:
     return not torch.is_grad_enabled() if is_compiling() else is_plain((x,), ignore_gradients=True)
 
 
-def _is_bare(module: Module | None) -> bool:
+def is_bare(module: Module | None) -> bool:
     """Whether a call of it is its class's forward method and nothing else."""
     return (
         module is not None
@@ -58,7 +58,7 @@ _DENSE_FORWARD = Dense.forward
 def _is_bare_layer(layer: Any) -> bool:
     """A weight that is sharded or parametrized is of another type, or is no parameter."""
     return (
-        _is_bare(layer)
+        is_bare(layer)
         and type(layer).forward is _DENSE_FORWARD
         and type(layer._parameters.get("weight")) in (Fp8Weight, Parameter, GatheredWeight)
     )
@@ -69,7 +69,7 @@ def may_share(module: Module, sharing: Sharing) -> bool:
     for name in sharing.readers:
         if not _is_bare_layer(children.get(name)) and not _is_absent(module, name):
             return False
-    return all(_is_bare(children.get(name)) or _is_absent(module, name) for name in sharing.between)
+    return all(is_bare(children.get(name)) or _is_absent(module, name) for name in sharing.between)
 
 
 def _is_absent(module: Module, name: str) -> bool:
@@ -95,7 +95,7 @@ def _is_as_found(module: Module, mlp: GatedMlp) -> bool:
         return False
     for name, (child, forward) in mlp.children.items():
         is_same = children.get(name) is child and type(child).forward is forward
-        if not is_same or (mlp.reads_mode and child.training) or not _is_bare(child):
+        if not is_same or (mlp.reads_mode and child.training) or not is_bare(child):
             return False
     return all(
         getattr(children[name] if name else module, attribute, mlp) is value
