@@ -11,7 +11,6 @@
 #include "moe/few_tokens/launch.h"
 #include "moe/kernels.h"
 #include "runtime/gpu.h"
-#include "runtime/knob.h"
 #include "runtime/scratch.h"
 
 namespace octile {
@@ -171,19 +170,17 @@ void run_first_product(ExpertLayer layer, Scratch scratch, const ExecutionOption
   } else {
     route(layer.routing, layer.down.device, options);
   }
-  knob("K_FORCE1", 0) ? run(layer.gate_up, scratch, options)
-                      : run_unforced(layer.gate_up, scratch, options);
+  run_unforced(layer.gate_up, scratch, options);
 }
 
 void run_steps(ExpertLayer layer, Scratch scratch, const ExecutionOptions& options) {
   connect(layer, scratch);
   if (launch_for_few_tokens(layer, options)) return;
   run_first_product(layer, scratch, options);
-  if (knob("K_ONLY1", 0)) return;
   for (int col = 0; col < layer.combination.hidden; col += slab_cols(layer)) {
     Scratch rest = scratch;
     const Slab slab = slab_at(layer, col, rest);
-    knob("K_FORCE1", 0) ? run_unforced(slab.down, rest, options) : run(slab.down, rest, options);
+    run(slab.down, rest, options);
     combine(slab.combination, layer.down.device, options);
   }
 }

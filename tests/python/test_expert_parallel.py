@@ -394,14 +394,3 @@ def test_a_mesh_of_one_process(mesh_of_one, device, trainable):
         replayed = [result.clone() for result in results]
         graph.reset()  # or NCCL would wait for it when the group is destroyed
         assert_all_same(replayed, step(layer, *arguments))
-
-
-def test_an_earlier_optimizer_trains_the_shards(mesh_of_one, device):
-    layer = experts()
-    optimizer = torch.optim.SGD(layer.parameters(), 1.0)
-    nn.shard_experts(layer, mesh_of_one)
-    before = whole(layer.down_proj).detach().clone()
-    *_, gradient = step(layer, *batch(7, range(EXPERTS)))
-    optimizer.step()
-    assert gradient.any()
-    assert torch.equal(whole(layer.down_proj), before - gradient)

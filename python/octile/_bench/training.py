@@ -106,7 +106,11 @@ class TrainingStep:
     def peak_bytes(self, forward: Forward) -> int:
         """What a step holds on a GPU beyond its weights, its input and its output's gradient."""
         device = self.x.device
-        gc.collect()  # or garbage that is freed during the step would hide a part of its peak
+        # Whatever was freed during the step would hide a part of its peak. That is any garbage,
+        # and what autograd's thread holds of its previous pass.
+        leaf = torch.ones((), device=device, requires_grad=True)
+        torch.autograd.grad(2 * leaf, leaf)
+        gc.collect()
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         self.run(forward)

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "runtime/knob.h"
 #include "sm90/tensor_map.h"
 
 namespace octile::detail {
@@ -74,7 +73,7 @@ PlanRequest request_for(const Product& product, const Hardware& hardware,
 Groups scheduled(Groups groups, const PlanRequest& request, const Plan& plan) {
   // Counting the jobs holds up the second tile, unless the first is long or the groups are few.
   constexpr int kGroupsPerBlock = 8;
-  groups.is_sorted = knob("K_SORT", request.sorts_groups());
+  groups.is_sorted = request.sorts_groups();
   groups.halves_last_round = request.has_unequal_rows() && plan.shape().can_halve_tiles() &&
                              plan.cluster.rows == 1 && plan.cluster.k_splits == 1 &&
                              plan.output_buffer != OutputBuffer::kInStages &&

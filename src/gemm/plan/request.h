@@ -59,7 +59,8 @@ struct PlanRequest {
   /// Over so long a K, a CTA with a lower tile than its neighbour's gets so far ahead that their
   /// weights leave L2 in between. Smaller groups take one tile each, and larger ones even out.
   [[nodiscard]] bool sorts_groups() const {
-    return has_unequal_rows() && k_blocks >= 48 && 2 * kSlabRows < rows && rows <= 8 * kSlabRows;
+    return has_unequal_rows() && k_blocks >= 48 && 7 * kSlabRows / 4 < rows &&
+           rows <= 8 * kSlabRows;
   }
   /// An output that cannot stay in L2 should not push out operands that CTAs have yet to read.
   [[nodiscard]] bool streams_output() const {

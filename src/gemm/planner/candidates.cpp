@@ -7,7 +7,6 @@
 
 #include "gemm/plan/legality.h"
 #include "gemm/planner/cost_model.h"
-#include "runtime/knob.h"
 
 namespace octile::detail {
 namespace {
@@ -210,7 +209,7 @@ Plan with_own_sms(Plan plan, const PlanRequest& request) {
                           request.k_blocks >= kLeastBlocks * plan.cluster.k_splits;
   if (!is_exposed) return plan;
   const Estimate estimate(plan, request);
-  if (estimate.chain_us < 0.01 * knob("K_OWN", 80) * estimate.memory_us) return plan;
+  if (estimate.chain_us < 0.8 * estimate.memory_us) return plan;
   while (ctas_that_fit(plan) > 1) ++plan.stages;
   return plan;
 }

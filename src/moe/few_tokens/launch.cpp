@@ -5,7 +5,6 @@
 #include "gemm/select_plan.h"
 #include "gemm/sm90/descriptors.h"
 #include "moe/few_tokens/params.h"
-#include "runtime/knob.h"
 
 namespace octile::detail {
 namespace {
@@ -20,7 +19,7 @@ bool has_few_tokens(const ExpertLayer& layer) {
   if (topk.experts == 0 || topk.top_k == 0 || topk.top_k > kWarpSize) return false;
   const Problem& first = layer.gate_up.problem;
   const double bytes = 1.0 * topk.count() * (first.weight_rows() + first.n) * first.k;
-  return topk.count() <= knob("K_FEW", PlanRequest::kFewRows) &&
+  return topk.count() <= PlanRequest::kFewRows &&
          (topk.tokens == 1 || 2 * topk.count() <= all_experts(topk) || bytes <= kFewBytes);
 }
 
@@ -121,8 +120,8 @@ Jobs gate_up_jobs(const Problem& problem, const TopkIds& topk, int sms) {
           .across = across,
           .pieces = parts_of(problem.epilogue) * kPiecesPerBlock,
           .expected = ceil_div(topk.count() * topk.experts, all_experts(topk)) * across,
-          .most_ctas = knob("K_C1", 2) * sms,
-          .most_stages = knob("K_ST1", 10)};
+          .most_ctas = 2 * sms,
+          .most_stages = 10};
 }
 
 Jobs down_jobs(const Problem& problem, const TopkIds& topk, int sms) {
@@ -131,8 +130,8 @@ Jobs down_jobs(const Problem& problem, const TopkIds& topk, int sms) {
           .across = across,
           .pieces = topk.top_k,
           .expected = topk.tokens * across,
-          .most_ctas = knob("K_C2", 2) * sms,
-          .most_stages = knob("K_ST2", 6)};
+          .most_ctas = (topk.tokens > 1 ? 4 : 2) * sms,
+          .most_stages = (topk.tokens > 1 ? 4 : 6)};
 }
 
 }  // namespace

@@ -121,9 +121,6 @@ def _shard_parameters(layers: list[Experts], mesh: "DeviceMesh") -> None:
     while holders:
         weight, places = holders.popitem()
         sharded = Parameter(_sharded(weight, mesh), weight.requires_grad)
-        if not is_fp8(weight):
-            torch.utils.swap_tensors(weight, sharded)  # so that an existing optimizer still has it
-            continue
         for layer, name in places:
             layer.register_parameter(name, sharded)
 

@@ -7,8 +7,10 @@ namespace octile::detail {
 namespace {
 
 std::optional<RepackParams> plan_repack(Matrix& operand, int groups, int rows, int k,
-                                        Scratch& scratch) {
-  if (rows == 0 || k == 0 || tma_can_address(operand, rows)) return std::nullopt;
+                                        Scratch& scratch, bool is_gathered = false) {
+  // A gathered row is copied in whole units, the last of which must not reach past the tensor.
+  const bool suits = tma_can_address(operand, rows) && (!is_gathered || k % kTmaAlignment == 0);
+  if (rows == 0 || k == 0 || suits) return std::nullopt;
   const int matrices = operand.group_stride != 0 ? groups : 1;
   const int64_t pitch = round_up(k, k_per_stage(operand.dtype));
   const int64_t matrix_size = rows * pitch;
@@ -33,7 +35,8 @@ int copy_ctas(const Gpu& gpu, const ExecutionOptions& options) {
 }  // namespace
 
 Repacks::Repacks(Problem& problem, int groups, Scratch& scratch)
-    : tokens(plan_repack(problem.tokens, groups, problem.stored_tokens(), problem.k, scratch)),
+    : tokens(plan_repack(problem.tokens, groups, problem.stored_tokens(), problem.k, scratch,
+                         problem.gather.is_used())),
       weights(plan_repack(problem.weights, groups, problem.weight_rows(), problem.k, scratch)) {}
 
 void Repacks::launch(const Gpu& gpu, const ExecutionOptions& options) const {
