@@ -394,3 +394,12 @@ def test_a_mesh_of_one_process(mesh_of_one, device, trainable):
         replayed = [result.clone() for result in results]
         graph.reset()  # or NCCL would wait for it when the group is destroyed
         assert_all_same(replayed, step(layer, *arguments))
+
+
+def test_an_optimizer_from_before_sharding_is_refused(mesh_of_one, device):
+    layer = experts()
+    earlier = torch.optim.SGD(layer.parameters(), 1.0)
+    nn.shard_experts(layer, mesh_of_one)
+    with pytest.raises(RuntimeError, match="shard_experts has since replaced"):
+        earlier.step()
+    torch.optim.SGD(layer.parameters(), 1.0).step()

@@ -114,6 +114,7 @@ class Launch {
   Grid grid_{};
 };
 
+/// Two CTAs fill an SM. The down product's then start early only on the SMs that are left over.
 Jobs gate_up_jobs(const Problem& problem, const TopkIds& topk, int sms) {
   const int across = ceil_div(problem.n, kBlock);
   return {.down = topk.count(),
@@ -124,6 +125,7 @@ Jobs gate_up_jobs(const Problem& problem, const TopkIds& topk, int sms) {
           .most_stages = 10};
 }
 
+/// Its pieces are short, and each starts with a wait. So several tokens get more, smaller CTAs.
 Jobs down_jobs(const Problem& problem, const TopkIds& topk, int sms) {
   const int across = ceil_div(problem.n, kPieceCols);
   return {.down = topk.tokens,
@@ -131,7 +133,7 @@ Jobs down_jobs(const Problem& problem, const TopkIds& topk, int sms) {
           .pieces = topk.top_k,
           .expected = topk.tokens * across,
           .most_ctas = (topk.tokens > 1 ? 4 : 2) * sms,
-          .most_stages = (topk.tokens > 1 ? 4 : 6)};
+          .most_stages = topk.tokens > 1 ? 4 : 6};
 }
 
 }  // namespace

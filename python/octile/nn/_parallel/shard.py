@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from octile._operands import ceil_div
 from octile._runtime.native import limits
@@ -121,8 +123,27 @@ def _shard_parameters(layers: list[Experts], mesh: "DeviceMesh") -> None:
     while holders:
         weight, places = holders.popitem()
         sharded = Parameter(_sharded(weight, mesh), weight.requires_grad)
+        if weight.requires_grad:
+            _replaced()[id(weight)] = weight
         for layer, name in places:
             layer.register_parameter(name, sharded)
+
+
+@functools.cache
+def _replaced() -> weakref.WeakValueDictionary[int, Tensor]:
+    """The weights from before sharding. An optimizer that held one would silently skip its shard."""
+    replaced = weakref.WeakValueDictionary[int, Tensor]()
+
+    def check(stepping: Optimizer, *unused: object) -> None:
+        groups = stepping.param_groups if replaced else ()
+        if any(id(weight) in replaced for group in groups for weight in group["params"]):
+            raise RuntimeError(
+                "this optimizer holds experts' weights that shard_experts has since replaced; "
+                "make it after that call"
+            )
+
+    register_optimizer_step_pre_hook(check)
+    return replaced
 
 
 @torch.no_grad()
