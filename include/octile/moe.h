@@ -1,4 +1,4 @@
-// A whole layer of experts, and the two steps around its products.
+// A whole layer of experts, and the steps around its products.
 #pragma once
 
 #include <cstddef>

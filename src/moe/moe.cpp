@@ -1,4 +1,4 @@
-// moe, moe_route and moe_combine: connect the steps, and hand each over to a back end.
+// moe and its steps: connect them, and hand each over to a back end.
 #include "moe/moe.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-"""A whole layer of experts, the two steps around its products, and its router's choices."""
+"""A whole layer of experts, the steps around its products, and its router's choices."""
 
 from octile._frameworks import DType, Tensor, empty
 from octile._operands import (
