@@ -131,7 +131,7 @@ def _shard_parameters(layers: list[Experts], mesh: "DeviceMesh") -> None:
 
 @functools.cache
 def _replaced() -> weakref.WeakValueDictionary[int, Tensor]:
-    """The weights from before sharding. An optimizer that held one would silently skip its shard."""
+    """The weights from before sharding. An optimizer with one would never train its shard."""
     replaced = weakref.WeakValueDictionary[int, Tensor]()
 
     def check(stepping: Optimizer, *unused: object) -> None:
