@@ -177,10 +177,9 @@ def test_other_derivatives_raise(device, width, trainable):
     layer, (x, *routing) = nn.Experts(COUNT, HIDDEN, width, trainable=trainable), inputs()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
         layer(forward_ad.make_dual(x, torch.ones_like(x)), *routing)
-    loss = layer(x.requires_grad_(), *routing).square().sum()
-    [grad] = torch.autograd.grad(loss, x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
+    loss = layer(x.requires_grad_(), *routing).sum()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss, x, create_graph=True)
 
 
 @pytest.mark.parametrize("trainable", [False, True])

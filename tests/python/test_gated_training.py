@@ -322,3 +322,9 @@ def test_the_peak_of_memory_in_the_benchmark(gpu, shape):
     ours, plain = (step.contenders()[name] for name in ("octile", "bf16"))
     step.run(plain)  # which allocates cuBLAS's workspace
     assert step.peak_bytes(ours) < 0.8 * step.peak_bytes(plain)
+
+
+def test_the_mlp_refuses_a_gradient_penalty(device):
+    x = torch.randn(4, 128, requires_grad=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(nn.GatedMLP(128, 128)(x).sum(), x, create_graph=True)

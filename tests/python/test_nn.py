@@ -229,11 +229,13 @@ def test_weights_are_never_stale(device):
         assert_same(layer(x), 2 * before)
 
 
-def test_second_derivatives_are_refused(device):
-    case = Case(grouped=False)
-    [x_grad] = torch.autograd.grad(case.forward().square().sum(), case.x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        x_grad.sum().backward()
+def test_second_derivatives_are_refused(device, grouped):
+    case = Case(grouped)
+    # As in a gradient penalty, the output's gradient is a constant.
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(case.forward().sum(), case.x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.functional.hvp(lambda x: case.forward(x).square().sum(), case.x, case.x)
 
 
 def test_starts_like_torch(device):

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import octile
 from octile import QuantizedGradient
@@ -17,6 +16,7 @@ from octile._ops.gradients import new_gradient
 from octile.nn._shared_input import SharedInput
 from octile.nn._training.bf16_gradient import bf16_weight_gradient
 from octile.nn._training.extras import Extras
+from octile.nn._training.first_order import first_order
 from octile.nn._training.operands import Pair
 from octile.nn._training.projection import OptionalPair, Projection
 
@@ -87,7 +87,7 @@ class _Fp8Linear(torch.autograd.Function):
         return _product(x_q, weight_q, bias, offsets, dtype, projection.is_constant())
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x_t, x_t_scales, weight_t, weight_t_scales, offsets = ctx.saved_tensors
         projection, x_dtype, in_bf16 = ctx.settings

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import octile
 from octile.nn._autograd import wants_gradients
 from octile.nn._gated.common import inner_dtype
+from octile.nn._training.first_order import first_order
 
 RunExperts = Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
 """Takes rows sorted by expert, the experts' end rows, each row's expert, and the result's type."""
@@ -30,7 +30,7 @@ class _Spread(torch.autograd.Function):
         return _rows_of_tokens(x, choice_of_row, row_of_choice.shape[1])
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         [row_of_choice] = ctx.saved_tensors
         ones = grad.new_ones(row_of_choice.shape)
@@ -53,7 +53,7 @@ class _Combine(torch.autograd.Function):
         return octile.moe_combine(outputs, row_of_choice, weights, out_dtype=dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         outputs, weights, choice_of_row, row_of_choice = ctx.saved_tensors
         kept = row_of_choice >= 0

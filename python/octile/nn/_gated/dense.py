@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import octile
 from octile import Gate, GateGradients, Quantized, QuantizedGradient
@@ -18,6 +17,7 @@ from octile._ops.gradients import new_gradient
 from octile._ops.quantize import new_quantized, new_transposed
 from octile.nn._autograd import as_matrix, quantize_gradient, quantize_input, wants_gradients
 from octile.nn._gated.common import inner_dtype, is_eager, take_saved
+from octile.nn._training.first_order import first_order
 from octile.nn._training.operands import Pair
 from octile.nn._training.projection import Projection
 
@@ -150,7 +150,7 @@ class _GatedMlp(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (*inputs, down), gate, x_dtype, slabs = ctx.settings
         wants_x = ctx.needs_input_grad[0]

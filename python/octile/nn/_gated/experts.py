@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import octile
 from octile import Gate, GateGradients, SortedChoices
@@ -19,6 +18,7 @@ from octile._ops.gradients import new_dots, new_gradient
 from octile._ops.quantize import new_transposed
 from octile.nn._autograd import wants_gradients
 from octile.nn._gated.common import inner_dtype, is_eager, take_saved
+from octile.nn._training.first_order import first_order
 from octile.nn._training.operands import Pair
 from octile.nn._training.projection import Projection
 
@@ -108,7 +108,7 @@ class _Experts(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sums, up_t, up_scales, down_t, down_scales, x, weights, down_bias, *rest = take_saved(ctx)
         up, down, gate, x_dtype = ctx.settings

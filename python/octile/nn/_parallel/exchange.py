@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 import octile
 from octile.nn._parallel.route import Route, all_to_all
+from octile.nn._training.first_order import first_order
 
 _PITCH_BYTES = 16
 
@@ -68,7 +68,7 @@ class _Dispatch(torch.autograd.Function):
         return results
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, x_grad: Tensor, _: Any, weights_grad: Tensor) -> tuple[Any, ...]:
         [rows_of_token] = ctx.saved_tensors
         wants_x, _, wants_weights = ctx.needs_input_grad[:3]
@@ -87,7 +87,7 @@ class _Collect(torch.autograd.Function):
         return _summed(all_to_all(sums, route.splits.back()), route.rows_of_token, sums.dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         # Not in FP8: the receiver needs it whole for the router's gradient, and quantizes it
         # along both axes.
