@@ -99,9 +99,11 @@ configure-tests: .venv/has-build
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
 
-# Installs an extra of pyproject.toml. pip compiles nothing, so the kernels are built only once.
+# Installs an extra of pyproject.toml. pip compiles nothing, so the kernels are built only once. It
+# then leaves out what CMake installs, such as the file that reads OCTILE_REPLACE_DEEP_GEMM.
 .venv/has-%: pyproject.toml | .venv/bin/python
 	$(COMPILE_NOTHING) "$(BIN)/python" -m pip install --no-compile --editable '.[build,tools,$*]'
+	cp python/octile_deep_gemm.pth .venv/lib/python*/site-packages/
 	touch $@ .venv/has-build
 
 $(ENGINES)/ready: pyproject.toml $(wildcard tests/engines/*.txt) | .venv/bin/python

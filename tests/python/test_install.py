@@ -1,5 +1,6 @@
 """Taking over the name `deep_gemm`. Each case runs in a fresh process."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -136,3 +137,11 @@ def test_the_switch_loads_nothing_until_deep_gemm_is_imported(run, tmp_path):
         OCTILE_REPLACE_DEEP_GEMM="1",
         OCTILE_BATCH_INVARIANT="0",
     )
+
+
+def test_an_installation_has_the_switch():
+    if "octile" not in importlib.metadata.entry_points(group="console_scripts").names:
+        pytest.skip("Octile is only on the path")
+    script = "import deep_gemm; assert deep_gemm.__name__ == 'octile.compat.deep_gemm'"
+    environment = {**os.environ, "OCTILE_REPLACE_DEEP_GEMM": "1"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
