@@ -66,11 +66,18 @@ def test_gemm(device, message):
         ({"bias": 1.0}, "bias is a float; it must be a tensor"),
         ({"out": "here"}, "out is a str; it must be a tensor"),
         ({"num_sms": 1.5}, "num_sms is a float; it must be an int"),
+        ({"out_dtype": "bfloat16"}, "out_dtype is 'bfloat16'; it must be a torch dtype"),
+        ({"out_dtype": "bfloat16", "out": empty(2, 2)}, "out_dtype is 'bfloat16'; it must be"),
     ],
 )
 def test_wrong_python_types(arguments, message):
     with pytest.raises(TypeError, match=f"^gemm: {message}"):
         octile.gemm(**{"a": per_row(2, 128), "b": per_block(2, 128), **arguments})
+
+
+def test_a_list_has_no_quantized_results():
+    with pytest.raises(ValueError, match=r"^gemm_list: out_dtype is Quantized"):
+        octile.gemm_list([per_row(2, 128)], [per_block(2, 128)], out_dtype=octile.Quantized)
 
 
 @pytest.mark.parametrize("name", ["b", "b's scales", "out", "bias"])

@@ -82,6 +82,13 @@ def test_every_run_gives_the_same_bits(gpu):
             assert_same(*pair)
 
 
+def test_none_skips_all_of_the_input_s_gradient(device):
+    grad, x, _ = inputs(Gate())
+    expected = octile.gate_backward(grad, x).dots
+    out = octile.GateGradients(None, None, torch.empty_like(expected))
+    assert torch.equal(octile.gate_backward(grad, x, out=out).dots, expected)
+
+
 def test_bad_arguments(device):
     grad, x, weights = inputs(Gate())
     for changes, message in [

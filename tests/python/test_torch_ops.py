@@ -301,6 +301,20 @@ def test_fake_tensors_get_shapes_and_types():
     assert (x.scales.shape, y.shape, y.dtype) == ((3, 5, 3), (3, 5, 40), torch.bfloat16)
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: octile.quantize_gradient(x), r"grad has shape \[2, 8, 256\]"),
+        (lambda x: octile.gate_backward(x[..., :128], x), r"grad has shape \[2, 8, 128\]"),
+        (lambda x: octile.moe_sort(x.int(), 4), r"topk_ids has shape \[2, 8, 256\]"),
+        (lambda x: octile.gemm(x, x[0, 0].to(E4M3)), r"b has shape \[256\]"),
+    ],
+)
+def test_compiling_names_a_tensor_of_the_wrong_rank(device, call, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(call, backend="eager", fullgraph=True, dynamic=True)(torch.ones(2, 8, 256))
+
+
 def test_export(device):
     class Layer(torch.nn.Module):
         def forward(self, x, weight):

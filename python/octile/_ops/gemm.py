@@ -77,7 +77,8 @@ def gemm(
         out_dtype: bfloat16 (the default), float16, float32, or float8_e4m3fn, which saturates.
             For CuPy and NumPy arrays the default is float32, and uint8 stands for e4m3.
         accumulate: Add the result to what `out` holds.
-        residual: bfloat16, float16 or float32, in the result's shape. It may be `out` itself.
+        residual: bfloat16, float16 or float32, in the result's shape. It may be `out` itself. It
+            does not go with `accumulate`, `head_splits` or a quantized result.
         out_scale: A number, or one float32 element on the device.
         head_splits: `(left, gap, right)`: skip `gap` columns after the first `left` of every
             `left + right`. They are zeros, or are left alone in a given `out`.

@@ -1,10 +1,10 @@
 """Many separately allocated products in one launch."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from octile._frameworks import DType, Tensor
-from octile._operands import Operand, OutScales
+from octile._operands import Operand, OutScales, Quantized
 from octile._ops.gemm import new_product, refuse_accumulating
 from octile._runtime.operation import operation
 from octile._runtime.prepared import preparing
@@ -34,6 +34,8 @@ def gemm_list(
     arguments are as in `gemm`.
     """
     refuse_accumulating("gemm_list", accumulate and len(a) > 0)
+    if cast(object, out_dtype) is Quantized:
+        raise ValueError("gemm_list: out_dtype is Quantized, which only gemm and grouped_gemm give")
     return [new_product(left, right, out_dtype) for left, right in zip(a, b, strict=True)]
 
 

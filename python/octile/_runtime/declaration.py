@@ -23,7 +23,7 @@ def {name}{signature}:
         try:
             out = allocate({arguments})
         except Exception as failure:
-            operation.explain(failure, ({inputs},))
+            operation.explain(failure, ({inputs},), {out_dtype})
         {take_out_apart}
         {fill_new}
         return out
@@ -94,6 +94,9 @@ class Declaration:
         for name, kind in self._inputs.items():
             inputs += kind.take_apart(f"{self.name}: {name}", arguments[name])
         return inputs
+
+    def out_dtype_in(self, arguments: Fields) -> object:
+        return dict(zip(self._parameters, arguments, strict=True)).get("out_dtype")
 
     def arguments_from(self, out_dtype: object, inputs: Fields) -> Fields:
         """The arguments of `allocate`, for a call that was taken apart."""

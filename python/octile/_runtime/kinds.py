@@ -234,7 +234,11 @@ RESULTS: dict[object, Kind] = {
     GateGradients: _parts(
         GateGradients,
         "a GateGradients",
-        {"": _GRADIENT, ".activation": _optional(_PAIR), ".dots": _single("Tensor?")},
+        {
+            "": _GRADIENT._replace(absent=(None,) * len(_GRADIENT.fields)),
+            ".activation": _optional(_PAIR),
+            ".dots": _single("Tensor?"),
+        },
     ),
     Sequence[Tensor]: _list_of(_TENSOR),
 }

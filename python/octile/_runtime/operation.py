@@ -20,7 +20,7 @@ from octile._runtime.refusals import Refusals
 from octile._runtime.visibility import concerns_torch, is_compiling, mark_written
 
 if TYPE_CHECKING or HAS_TORCH:
-    from octile._runtime.torch_ops import TorchOps
+    from octile._runtime.torch_ops import TorchOps, real_stand_ins
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Library = Callable[..., Any]
@@ -78,15 +78,17 @@ class Operation:
         try:
             return self.declaration.allocate(*arguments)
         except Exception as failure:
-            self.explain(failure, inputs)
+            self.explain(failure, inputs, self.declaration.out_dtype_in(arguments))
 
-    def explain(self, failure: Exception, inputs: Fields) -> NoReturn:
+    def explain(self, failure: Exception, inputs: Fields, out_dtype: object = None) -> NoReturn:
         """Results usually fail to be allocated for a bad argument, which the library can name."""
         self.refusals.check_memory(self._no_results + inputs)
         try:
             call_with_arrays(self._library, UNALLOCATED, None, *self._no_results, *inputs)
         except (TypeError, ValueError) as cause:
             raise cause from None
+        if isinstance(failure, TypeError):
+            self.refusals.check_out_dtype(inputs, out_dtype)
         raise failure
 
     def run(self, function: _Library, results: int, fields: Fields) -> tuple[Any, Any]:
@@ -110,6 +112,8 @@ class Operation:
             found = [out.dtype for out in leaves(outputs[:1]) if is_tensor(out)]
         for dtype in found:
             if dtype is not out_dtype and (out_dtype is Quantized or dtype != out_dtype):
+                if out_dtype is not Quantized:
+                    self.refusals.check_out_dtype(outputs, out_dtype)
                 has = "is a pair" if dtype is Quantized else f"has dtype {dtype}"
                 raise ValueError(f"{self._label} {has} but out_dtype is {out_dtype}; drop one")
 
@@ -127,9 +131,18 @@ class Operation:
     def _compute_for_torch(self, out_dtype: object, inputs: Fields, is_fake: bool) -> Fields:
         arguments = self.declaration.arguments_from(out_dtype, inputs)
         if is_fake:
-            self.refusals.check_devices(self._no_results + inputs)
-            return self._results.take_apart(self._label, self.declaration.allocate(*arguments))
-        return self._results.take_apart(self._label, self._fill(self._library, inputs, arguments))
+            out = self._allocate_fake(inputs, arguments)
+        else:
+            out = self._fill(self._library, inputs, arguments)
+        return self._results.take_apart(self._label, out)
+
+    def _allocate_fake(self, inputs: Fields, arguments: Fields) -> Any:
+        self.refusals.check_devices(self._no_results + inputs)
+        try:
+            return self.declaration.allocate(*arguments)
+        except (IndexError, ValueError) as failure:  # a tensor has too many or too few dimensions
+            with real_stand_ins(inputs) as stand_ins:
+                self.explain(failure, stand_ins)
 
 
 def operation(function: _Function, library_name: str | None = None) -> _Function:

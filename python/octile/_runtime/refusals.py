@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from octile._frameworks import Tensor, array_module
+from octile._frameworks import DType, Tensor, array_module
 from octile._runtime.arrays import leaves
 from octile._runtime.kinds import Fields
 from octile._runtime.visibility import is_plain
@@ -44,6 +44,14 @@ class Refusals:
             if type(tensor) is Tensor and tensor.numel() and not tensor.untyped_storage().nbytes():
                 raise ValueError(f"{self._call}: {name}'s memory has been freed") from None
         self.check_devices(fields)
+
+    def check_out_dtype(self, fields: Fields, out_dtype: object) -> None:
+        """Arrays' libraries take many things for a type, and torch only its own."""
+        if self._tensors(fields) and not isinstance(out_dtype, DType | None):
+            raise TypeError(
+                f"{self._call}: out_dtype is {out_dtype!r}; it must be a torch dtype, such as "
+                "torch.bfloat16"
+            ) from None
 
     def check_mixture(self, fields: Fields) -> None:
         """A call with arrays goes around torch, so nothing may depend on torch seeing it."""

@@ -3,12 +3,14 @@
 `torch.ops.octile.gemm` returns new results, and `torch.ops.octile.gemm_out` writes to given ones.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
+from torch.utils._python_dispatch import _disable_current_modes
 
 from octile._operands import Quantized
 from octile._runtime.arrays import leaves
@@ -49,6 +51,21 @@ def _as_constant(value: Any) -> Any:
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # takes half a second
 
     return guard_scalar(value) if isinstance(value, (int, float)) else value
+
+
+@contextlib.contextmanager
+def real_stand_ins(fields: Fields) -> Iterator[Fields]:
+    """For fake fields, ones of the same shapes and types that the library can check."""
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(stand_in, value))
+        if isinstance(value, Tensor):
+            return torch.empty(list(map(int, value.shape)), dtype=value.dtype, device="cpu")
+        return int(value) if isinstance(value, torch.SymInt) else value
+
+    with _disable_current_modes():
+        yield tuple(map(stand_in, fields))
 
 
 class _Schema:
