@@ -358,6 +358,11 @@ def bad_calls_are_refused(folder):
     layer, top_k = sharded(experts()), own([2, 3])
     with pytest.raises(ValueError, match=r"top_k is \[2, 3\]"):
         layer(x, ids[:, :top_k], mix[:, :top_k])
+    dtype = own([torch.bfloat16, torch.float16])
+    with pytest.raises(ValueError, match=r"input's dtype is \[torch.bfloat16, torch.float16\]"):
+        layer(x.to(dtype), ids, mix)
+    with torch.autocast("cpu", dtype), pytest.raises(ValueError, match="output's dtype is"):
+        layer(x, ids, mix)
     with pytest.raises(ValueError, match=r"input.requires_grad is \[1, 0\]"):
         layer(x.requires_grad_(own([True, False])), ids, mix)
 

@@ -264,10 +264,43 @@ class ReadsAGlobal(Mlp):
         return self.a(self.act(self.c(x)) * self.b(x) * SCALE)
 
 
+class ShrinksItsGradient(Mlp):
+    def forward(self, x):
+        hidden = self.act(self.c(x)) * self.b(x)
+        return self.a(hidden * 0.25 + hidden.detach() * 0.75)
+
+
+class HasAConstantSigmoid(Mlp):
+    def forward(self, x):
+        gate = self.c(x)
+        return self.a(gate * torch.sigmoid(gate).data * self.b(x))
+
+
+class HasAScope(Mlp):
+    def forward(self, x):
+        with torch.no_grad():
+            gate = self.c(x)
+        return self.a(self.act(gate) * self.b(x))
+
+
+class HooksItsGradient(Mlp):
+    def forward(self, x):
+        hidden = self.act(self.c(x)) * self.b(x)
+        if torch.is_grad_enabled():
+            hidden.register_hook(torch.sign)
+        return self.a(hidden)
+
+
+class DropsNans(Mlp):
+    def forward(self, x):
+        return self.a(torch.nan_to_num(self.act(self.c(x)) * self.b(x)))
+
+
 @pytest.mark.parametrize(
     "make",
     [
         Residual, ScalesItsResult, Branches, Widens, Flattens, Remembers, ReadsAGlobal,
+        ShrinksItsGradient, HasAConstantSigmoid, HasAScope, HooksItsGradient, DropsNans,
         pytest.param(lambda: Mlp(torch.nn.GELU()), id="exact_gelu"),
         pytest.param(lambda: Mlp(torch.nn.PReLU()), id="learned"),
     ],
@@ -278,6 +311,13 @@ def test_what_only_resembles_a_gated_mlp_keeps_its_activation(run, make):
     assert "gate_quantize" not in counts
     assert y.dtype == expected.dtype
     assert_same(y, expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_mlp_is_recognised_in_any_mode(run, mode):
+    with mode():
+        mlp = converted(Mlp(torch.nn.SiLU(inplace=True)))
+    assert run(mlp, tokens())[1] == FUSED
 
 
 def _replace_forward(layer):

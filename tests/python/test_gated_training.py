@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import octile
@@ -322,6 +323,15 @@ def test_the_peak_of_memory_in_the_benchmark(gpu, shape):
     ours, plain = (step.contenders()[name] for name in ("octile", "bf16"))
     step.run(plain)  # which allocates cuBLAS's workspace
     assert step.peak_bytes(ours) < 0.8 * step.peak_bytes(plain)
+
+
+@pytest.mark.parametrize("name", ["gate_up_proj_bias", "down_proj_bias"])
+def test_experts_add_a_bias_that_is_no_longer_a_parameter(device, name):
+    """FSDP1, DataParallel and parametrizations also put a plain tensor in its place."""
+    step = with_biases(Step("experts"))
+    expected = step.results()
+    prune.identity(step.layer, name)
+    assert_all_same(step.results(), expected)
 
 
 def test_the_mlp_refuses_a_gradient_penalty(device):

@@ -140,25 +140,70 @@ def test_training_keeps_parameters_and_hooks_and_ends_in_fp8(device, family):
     assert not hasattr(convert(model, trainable=True).config, "quantization_config")
 
 
-@pytest.mark.parametrize("trainable", [False, True])
-@pytest.mark.parametrize("change", ["hook", "replace"])
-def test_experts_follow_an_activation_that_changes_after_convert(device, trainable, change):
-    model = small_model("qwen3_moe", 128).float()
+def both_blocks(act_fn, trainable=True):
+    model = small_model("qwen3_moe", 128).float().eval()
     plain = model.get_submodule(EXPERTS)
+    plain.act_fn = act_fn.eval()
     for weight in plain.parameters():
         torch.nn.init.normal_(weight, std=0.1)
-    converted = convert(copy.deepcopy(model), trainable=trainable).get_submodule(EXPERTS)
+    return plain, convert(copy.deepcopy(model), trainable=trainable).get_submodule(EXPERTS)
+
+
+def assert_alike(converted, plain):
+    x = torch.randn(9, HIDDEN, requires_grad=True)
+    routing = torch.rand(9, 4).topk(2).indices, torch.rand(9, 2)
+    outputs = [block(x, *routing) for block in (converted, plain)]
+    grads = [torch.autograd.grad(y.sum(), x)[0] for y in outputs]
+    for actual, expected in (outputs, grads):
+        assert (actual - expected).norm() <= 0.1 * expected.norm()
+
+
+CHANGES = {
+    "hook": lambda block: block.act_fn.register_forward_hook(lambda *call: 3 * call[2]),
+    "inner hook": lambda block: block.act_fn[0].register_forward_hook(lambda *call: 3 * call[2]),
+    "replace": lambda block: setattr(block, "act_fn", torch.nn.Tanh()),
+    "append": lambda block: block.act_fn.append(torch.nn.Tanh()),
+    "dropout": lambda block: setattr(block.train().act_fn[1], "p", 1.0),
+}
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_experts_follow_an_activation_that_changes_after_convert(device, trainable, change):
+    act_fn = torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Dropout(0.0))
+    plain, converted = both_blocks(act_fn, trainable)
     assert converted._gate is not None
     assert converted._has_probed_activation()
     assert copy.deepcopy(converted)._has_probed_activation()
     for block in (plain, converted):
-        if change == "hook":
-            block.act_fn.register_forward_hook(lambda module, inputs, output: 3 * output)
-        else:
-            block.act_fn = torch.nn.Tanh()
-    arguments = torch.randn(9, HIDDEN), torch.rand(9, 4).topk(2).indices, torch.rand(9, 2)
-    expected = plain(*arguments)
-    assert (converted(*arguments) - expected).norm() < 0.1 * expected.norm()
+        CHANGES[change](block)
+    assert_alike(converted, plain)
+
+
+def test_experts_converted_for_evaluation_keep_their_dropout(device):
+    plain, converted = both_blocks(torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Dropout(1.0)))
+    assert not converted.training
+    assert_alike(converted.train(), plain.train())
+
+
+class ReversedSilu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.nn.functional.silu(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+@pytest.mark.parametrize("function", [ReversedSilu.apply, lambda x: x * x.sigmoid().detach()])
+def test_experts_keep_their_activation_s_own_gradient(device, function):
+    class Activation(torch.nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    plain, converted = both_blocks(Activation())
+    assert_alike(converted, plain)
 
 
 def test_shared_experts_stay_shared(device):

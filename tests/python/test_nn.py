@@ -238,6 +238,14 @@ def test_second_derivatives_are_refused(device, grouped):
         torch.autograd.functional.hvp(lambda x: case.forward(x).square().sum(), case.x, case.x)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_second_derivatives_are_refused_when_compiled(device, backend):
+    layer, x = nn.Linear(40, 24), torch.randn(3, 40, requires_grad=True)
+    y = torch.compile(layer, backend=backend, fullgraph=True)(x)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
 def test_starts_like_torch(device):
     torch.manual_seed(1)
     expected = torch.nn.Linear(40, 24)

@@ -13,8 +13,9 @@ from torch.autograd import forward_ad
 
 def _no_gradient(call: str) -> RuntimeError:
     return RuntimeError(
-        f"{call}: Octile's functions have no gradient. To train, use the layers in octile.nn; to "
-        "treat the result as a constant, detach it or its inputs"
+        f"{call}: Octile's functions have no gradient. To train, use the layers in octile.nn, in "
+        "reverse mode and not exported or traced; to treat the result as a constant, detach it or "
+        "its inputs"
     )
 
 

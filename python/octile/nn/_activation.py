@@ -5,10 +5,13 @@ Families spell the same function in many ways, and different ones alike, so no a
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from octile import Gate
 
@@ -18,13 +21,42 @@ Activation = Callable[[Tensor, Tensor], Tensor]
 _HUGE = 1e4
 
 
+class _GradientWatch(TorchFunctionMode):
+    """Equal values mean equal gradients, unless a step detaches, has a hook or has its own rule.
+
+    Running a backward pass instead would start threads that a forked process cannot use.
+    """
+
+    is_altered = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        had_gradient = any(each.requires_grad for each in _floats((args, kwargs)))
+        result = func(*args, **(kwargs or {}))
+        # An autograd function's forward method also runs without gradients.
+        has_gradient = torch.is_grad_enabled() and all(t.requires_grad for t in _floats(result))
+        self.is_altered |= func is Tensor.register_hook or (had_gradient and not has_gradient)
+        return result
+
+
+def _floats(tree: object) -> list[Tensor]:
+    tensors = (each for each in tree_leaves(tree) if isinstance(each, Tensor))
+    return [each for each in tensors if each.is_floating_point()]
+
+
+@torch.inference_mode(False)
 def matching_gate(activation: Activation, device: torch.device) -> Gate | None:
+    """One with the same values and the same gradients."""
     magnitudes = torch.logspace(-2, math.log10(_HUGE), 48, dtype=torch.float64, device=device)
-    values = torch.cat([-magnitudes, magnitudes])
+    values = torch.cat([-magnitudes, magnitudes, magnitudes.new_full((1,), math.nan)])
     gate, up = (grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij"))
-    expected = activation(gate, up).double()
+    followed = [grid.clone().requires_grad_().clone() for grid in (gate, up)]  # may be written
+    with _GradientWatch() as watch:
+        expected = activation(*followed)
+    if watch.is_altered:
+        return None
     for candidate in _candidates(activation, device):
-        if torch.allclose(apply_gate(candidate, gate, up), expected, rtol=1e-5, atol=1e-7):
+        actual = apply_gate(candidate, gate, up)
+        if torch.allclose(actual, expected.double(), rtol=1e-5, atol=1e-7, equal_nan=True):
             return candidate
     return None
 

@@ -104,7 +104,7 @@ class Experts(Layer):
         """
         (up_name, up_format), (_, down_format) = self._formats.items()
         up, down = getattr(self, up_name), self.down_proj
-        up_bias, down_bias = map(self._parameters.get, (f"{up_name}_bias", "down_proj_bias"))
+        up_bias, down_bias = (getattr(self, f"{name}_bias", None) for name in self._formats)
         self._check_arguments(input, topk_ids, topk_weights, down, down_format)
         dtype = output_dtype(input)
 

@@ -6,14 +6,11 @@ it computes nothing but its two products, `_apply_gate` or `act_fn`, and perhaps
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
-from octile import Gate
-from octile.nn._activation import matching_gate
 from octile.nn._experts import Experts
-from octile.nn._fusion.calls import is_bare
+from octile.nn._fusion.experts import gate_of, settings_of
 from octile.nn._weights.format import Format
 from octile.nn._weights.stored import SCALES
 
@@ -48,26 +45,6 @@ def expert_obstacle(block: Any, original: type[Module]) -> str | None:
     return f"{up} is {list(first.shape)} and {down} {list(second.shape)}, which do not fit"
 
 
-def gate_of(block: Any, device: torch.device) -> Gate | None:
-    """The block's activation, if `octile.moe` has it."""
-
-    def activation(gate: Tensor, up: Tensor) -> Any:
-        if not block.has_gate:
-            return block.act_fn(gate)
-        axis = -2 if getattr(block, "is_concatenated", True) else -1
-        return block._apply_gate(torch.stack([gate, up], axis).flatten(-2))
-
-    # An activation or a norm with a state of its own could change later.
-    states = (state for part in block.children() for state in (*part.parameters(), *part.buffers()))
-    if next(states, None) is not None or getattr(block, "has_post_expert_norm", False):
-        return None
-    try:
-        gate = matching_gate(activation, torch.device("cpu") if device.type == "meta" else device)
-    except RuntimeError:  # it depends on the width, so it is none of them
-        return None
-    return gate if gate is not None and (gate.activation != "relu2") == block.has_gate else None
-
-
 def _sizes(block: Any) -> tuple[int, int, int]:
     experts, rows, columns = block.down_proj.shape
     return (experts, columns, rows) if block.is_transposed else (experts, rows, columns)
@@ -88,20 +65,10 @@ class ModelExperts(Experts):
             has_halves = format.interleaved or self.is_concatenated
             gate = gate._replace(quantized_apart=format.halves) if has_halves else None
         self._gate = gate
-        self._probed = {
-            name: value
-            for name, value in (vars(self) | self._modules).items()
-            if name != "forward"
-            and not name.startswith("_")
-            and (callable(value) or isinstance(value, float))
-        }
+        self._probed = settings_of(self)
 
     def _has_probed_activation(self) -> bool:
-        """A part that has since been replaced, or that has a hook, must be called."""
-        return "_apply_gate" not in self.__dict__ and all(
-            getattr(self, name, None) == value and (not isinstance(value, Module) or is_bare(value))
-            for name, value in self._probed.items()
-        )
+        return "_apply_gate" not in self.__dict__ and self._probed.hold_for(self)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return super().forward(hidden_states, top_k_index, top_k_weights)

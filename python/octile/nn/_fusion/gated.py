@@ -101,11 +101,14 @@ class _Trial:
 
 def _run(module: Module, read: Callable[[str], object], x: object, /) -> object:
     forward = getattr(type(module), "_unfused_class", type(module)).forward
-    code = dis.get_instructions(forward)
+    code = list(dis.get_instructions(forward))
     outer = [forward.__globals__.get(each.argval) for each in code if "GLOBAL" in each.opname]
     has_inner = any(map(inspect.iscode, forward.__code__.co_consts))
     # A variable outside the module could change unnoticed, or collect the activations.
     if forward.__closure__ or has_inner or not all(map(inspect.ismodule, outer)):
+        raise _RefusedError
+    # A scope, such as autocast's, would not reach the fused products.
+    if any("WITH" in each.opname.split("_") for each in code):
         raise _RefusedError
     return forward(_StandIn(read), x)
 
@@ -115,7 +118,7 @@ def _gate_of(activation: Activation) -> Gate | None:
     symbol: Any = Proxy(graph.placeholder("sums"), GraphAppendingTracer(graph))
     activation(symbol, symbol)  # raises if a branch depends on the tensors
 
-    # `matching_gate` tries only matrices, and looks only at values.
+    # `matching_gate` tries only matrices, and ignores the result's type.
     batch = torch.arange(24, dtype=torch.float64, device="cpu").view(2, 3, 4)
     matrix, result = batch.flatten(0, 1), activation(batch, batch)
     if (result.shape, result.dtype) != (batch.shape, batch.dtype):

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from octile.nn._multiply import output_dtype
 from octile.nn._parallel.exchange import collect, dispatch
-from octile.nn._parallel.route import Layout, route_of
+from octile.nn._parallel.route import Agreed, Layout, route_of
 from octile.nn._training.scope import SHARD_OF
 from octile.nn._weights.format import PLAIN_DTYPES
 
@@ -41,9 +42,10 @@ def sharded_forward(layer: Any, sharding: Sharding, *args: Any, **kwargs: Any) -
 
     ids = torch.where((ids >= 0) & (ids < layout.experts), ids.int(), -1)
     has_gradients = torch.is_grad_enabled()
-    agreed = {
+    agreed: Agreed = {
         "top_k": ids.shape[1],
-        "the input's element size": x.itemsize,
+        "the input's dtype": x.dtype,
+        "the output's dtype": output_dtype(x),
         "torch.is_grad_enabled()": has_gradients,
         "input.requires_grad": has_gradients and x.requires_grad,
         "topk_weights.requires_grad": has_gradients and weights.requires_grad,

@@ -5,6 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octile.nn._weights.format import PLAIN_DTYPES
+
+Agreed = dict[str, int | torch.dtype]
+"""What must be equal in all processes, by name."""
+
 
 class Layout(NamedTuple):
     """How a layer's experts lie over the processes. The last process may have fewer."""
@@ -46,10 +51,10 @@ def all_to_all(rows: Tensor, splits: Splits) -> Tensor:
     return arrived
 
 
-def route_of(ids: Tensor, layout: Layout, agreed: dict[str, int]) -> Route:
+def route_of(ids: Tensor, layout: Layout, agreed: Agreed) -> Route:
     """A token gets one row for each process that has any of its experts, in the tokens' order.
 
-    `ids` has -1 for dropped choices. `agreed` names what must be equal in all processes.
+    `ids` has -1 for dropped choices.
     """
     ranks = torch.arange(layout.ranks, device=ids.device)
     # Tokens lie along the last axis, where a GPU's running sum is parallel.
@@ -69,7 +74,7 @@ def route_of(ids: Tensor, layout: Layout, agreed: dict[str, int]) -> Route:
     return Route(rows.T.int().contiguous(), token_of_row, splits)
 
 
-def _exchange_counts(counts: Tensor, layout: Layout, agreed: dict[str, int]) -> Splits:
+def _exchange_counts(counts: Tensor, layout: Layout, agreed: Agreed) -> Splits:
     """Also compares `agreed`, since a difference would garble a later exchange or hang it."""
     reason = "Experts: the host reads how many tokens arrive; pass max_tokens to shard_experts"
     if torch.compiler.is_compiling():
@@ -77,11 +82,16 @@ def _exchange_counts(counts: Tensor, layout: Layout, agreed: dict[str, int]) -> 
     elif counts.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{reason} to capture the layer in a graph")
     ones = [1] * layout.ranks
-    mine = torch.stack([counts, *(torch.full_like(counts, each) for each in agreed.values())], 1)
+    codes = (
+        each if isinstance(each, int) else PLAIN_DTYPES.index(each) for each in agreed.values()
+    )
+    mine = torch.stack([counts, *(torch.full_like(counts, code) for code in codes)], 1)
     theirs = all_to_all(mine, Splits(layout.group_name, ones, ones))
     sent, received, *settings = torch.cat([counts[None], theirs.T]).tolist()
     for name, values in zip(agreed, settings, strict=True):
         if min(values) != max(values):
+            if isinstance(agreed[name], torch.dtype):
+                values = [PLAIN_DTYPES[code] for code in values]
             raise ValueError(
                 f"Experts: {name} is {values} in the mesh's processes; it must be the same in all"
             )

@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from octile.nn._adopt import own_class
+from octile.nn._fusion.experts import gate_of
 from octile.nn._linear import Linear
-from octile.nn._model_experts import ModelExperts, gate_of
+from octile.nn._model_experts import ModelExperts
 from octile.nn._transformers.description import asks_for_powers_of_two, fp8_weights
 from octile.nn._transformers.entries import Entries
 from octile.nn._weights import stored
