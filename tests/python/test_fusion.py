@@ -291,6 +291,16 @@ class HooksItsGradient(Mlp):
         return self.a(hidden)
 
 
+class MutesItsLastUnits(Mlp):
+    def forward(self, x):
+        hidden = self.act(self.c(x)) * self.b(x)
+        return self.a(torch.cat([hidden[..., :200], 0 * hidden[..., 200:]], -1))
+
+
+def with_a_closure(scale=1.0):
+    return Mlp(lambda x: torch.nn.functional.silu(x) * scale)
+
+
 class DropsNans(Mlp):
     def forward(self, x):
         return self.a(torch.nan_to_num(self.act(self.c(x)) * self.b(x)))
@@ -301,6 +311,7 @@ class DropsNans(Mlp):
     [
         Residual, ScalesItsResult, Branches, Widens, Flattens, Remembers, ReadsAGlobal,
         ShrinksItsGradient, HasAConstantSigmoid, HasAScope, HooksItsGradient, DropsNans,
+        MutesItsLastUnits, with_a_closure,
         pytest.param(lambda: Mlp(torch.nn.GELU()), id="exact_gelu"),
         pytest.param(lambda: Mlp(torch.nn.PReLU()), id="learned"),
     ],

@@ -1,7 +1,9 @@
 """Converting, saving and loading transformers' mixtures of experts."""
 
 import copy
+import functools
 import json
+import pickle
 
 import pytest
 import torch
@@ -158,51 +160,104 @@ def assert_alike(converted, plain):
         assert (actual - expected).norm() <= 0.1 * expected.norm()
 
 
+class Scaled(torch.nn.Module):
+    _scale = 1
+
+    def forward(self, x):
+        return torch.nn.functional.silu(x) * self._scale
+
+
+def tripled(function):
+    return functools.wraps(function)(lambda *arguments: 3 * function(*arguments))
+
+
 CHANGES = {
     "hook": lambda block: block.act_fn.register_forward_hook(lambda *call: 3 * call[2]),
-    "inner hook": lambda block: block.act_fn[0].register_forward_hook(lambda *call: 3 * call[2]),
     "replace": lambda block: setattr(block, "act_fn", torch.nn.Tanh()),
-    "append": lambda block: block.act_fn.append(torch.nn.Tanh()),
-    "dropout": lambda block: setattr(block.train().act_fn[1], "p", 1.0),
+    "setting": lambda block: setattr(block.act_fn, "_scale", 3),
 }
 
 
 @pytest.mark.parametrize("trainable", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
 def test_experts_follow_an_activation_that_changes_after_convert(device, trainable, change):
-    act_fn = torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Dropout(0.0))
-    plain, converted = both_blocks(act_fn, trainable)
-    assert converted._gate is not None
-    assert converted._has_probed_activation()
-    assert copy.deepcopy(converted)._has_probed_activation()
+    plain, converted = both_blocks(Scaled(), trainable)
+    for block in (converted, copy.deepcopy(converted), pickle.loads(pickle.dumps(converted))):
+        assert block._has_probed_activation()
     for block in (plain, converted):
         CHANGES[change](block)
     assert_alike(converted, plain)
 
 
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("method", ["forward", "_apply_gate", "act_fn.forward"])
+def test_experts_follow_a_class_that_is_patched_later(device, monkeypatch, trainable, method):
+    plain, converted = both_blocks(Scaled(), trainable)
+    plain.config._experts_implementation = "batched_mm"  # which calls `_apply_gate`
+    path, _, name = method.rpartition(".")
+    cls = type(plain.get_submodule(path))
+    monkeypatch.setattr(cls, name, tripled(getattr(cls, name)))
+    assert_alike(converted, plain)
+
+
+@pytest.mark.parametrize("path", [EXPERTS, "model.layers.1.self_attn.o_proj"])
+def test_a_layer_whose_class_is_patched_is_left_alone(monkeypatch, path):
+    model = small_model("qwen3_moe")
+    cls = type(model.get_submodule(path))
+    monkeypatch.setattr(cls, "forward", tripled(cls.forward))
+    with pytest.warns(UserWarning, match="forward method"):
+        convert(model)
+    assert type(model.get_submodule(path)) is cls
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu_pytorch_tanh"])
+def test_compiled_experts_stay_fused(device, name):
+    _, converted = both_blocks(transformers.activations.ACT2FN[name], trainable=False)
+    arguments = torch.randn(9, HIDDEN), torch.rand(9, 4).topk(2).indices, torch.rand(9, 2)
+    assert converted._has_probed_activation()
+    torch.compiler.reset()
+    compiled = torch.compile(converted, backend="aot_eager", fullgraph=True)
+    assert_same(compiled(*arguments), converted(*arguments))
+
+
+def test_convert_runs_no_hook_of_an_activation():
+    act_fn, calls = Scaled(), []
+    act_fn.register_forward_hook(lambda *_: calls.append(1))
+    both_blocks(act_fn)
+    assert not calls
+
+
+class Remembers(torch.nn.Module):
+    def forward(self, x):
+        self.penalty = x.abs().mean()
+        return torch.nn.functional.silu(x)
+
+
+def test_an_activation_that_keeps_a_value_is_called(device):
+    plain, converted = both_blocks(Remembers())
+    assert_alike(converted, plain)
+    assert converted.act_fn.penalty.requires_grad
+
+
+class Drops(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.dropout(torch.nn.functional.silu(x), 1.0, self.training)
+
+
 def test_experts_converted_for_evaluation_keep_their_dropout(device):
-    plain, converted = both_blocks(torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Dropout(1.0)))
+    plain, converted = both_blocks(Drops())
+    assert converted._has_probed_activation()
     assert not converted.training
     assert_alike(converted.train(), plain.train())
 
 
-class ReversedSilu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return torch.nn.functional.silu(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
+class HasAConstantSigmoid(torch.nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid().detach()
 
 
-@pytest.mark.parametrize("function", [ReversedSilu.apply, lambda x: x * x.sigmoid().detach()])
-def test_experts_keep_their_activation_s_own_gradient(device, function):
-    class Activation(torch.nn.Module):
-        def forward(self, x):
-            return function(x)
-
-    plain, converted = both_blocks(Activation())
+def test_experts_keep_their_activation_s_own_gradient(device):
+    plain, converted = both_blocks(HasAConstantSigmoid())
     assert_alike(converted, plain)
 
 

@@ -240,6 +240,7 @@ def test_second_derivatives_are_refused(device, grouped):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_second_derivatives_are_refused_when_compiled(device, backend):
+    torch.compiler.reset()
     layer, x = nn.Linear(40, 24), torch.randn(3, 40, requires_grad=True)
     y = torch.compile(layer, backend=backend, fullgraph=True)(x)
     with pytest.raises(RuntimeError, match="no second derivative"):

@@ -4,11 +4,13 @@ Families spell the same function in many ways, and different ones alike, so no a
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
+from torch.fx.proxy import GraphAppendingTracer, Proxy
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -16,9 +18,10 @@ from torch.utils._pytree import tree_leaves
 from octile import Gate
 
 Activation = Callable[[Tensor, Tensor], Tensor]
-"""A function of gate and up."""
+"""A function of gate and up, which it must not write to."""
 
 _HUGE = 1e4
+_PRECISELY: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
 
 
 class _GradientWatch(TorchFunctionMode):
@@ -44,27 +47,48 @@ def _floats(tree: object) -> list[Tensor]:
 
 
 @torch.inference_mode(False)
-def matching_gate(activation: Activation, device: torch.device) -> Gate | None:
-    """One with the same values and the same gradients."""
-    magnitudes = torch.logspace(-2, math.log10(_HUGE), 48, dtype=torch.float64, device=device)
-    values = torch.cat([-magnitudes, magnitudes, magnitudes.new_full((1,), math.nan)])
-    gate, up = (grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij"))
-    followed = [grid.clone().requires_grad_().clone() for grid in (gate, up)]  # may be written
-    with _GradientWatch() as watch:
-        expected = activation(*followed)
-    if watch.is_altered:
+def matching_gate(activation: Activation, width: int) -> Gate | None:
+    """One with the same values and the same gradients, on rows of `width` elements."""
+    graph = Graph()
+    symbol: Any = Proxy(graph.placeholder("sums"), GraphAppendingTracer(graph))
+    try:
+        activation(symbol, symbol)  # raises if a branch depends on the tensors
+        candidates = _candidates(activation)
+        for gate, up in _trial_inputs(width):
+            expected = _with_plain_gradient(activation, gate, up)
+            candidates = [
+                each for each in candidates if _is_close(apply_gate(each, gate, up), expected)
+            ]
+    except Exception:  # any other kind of function fails in a way of its own
         return None
-    for candidate in _candidates(activation, device):
-        actual = apply_gate(candidate, gate, up)
-        if torch.allclose(actual, expected.double(), rtol=1e-5, atol=1e-7, equal_nan=True):
-            return candidate
-    return None
+    return next(iter(candidates), None)
 
 
-def _candidates(activation: Activation, device: torch.device) -> list[Gate]:
+def _trial_inputs(width: int) -> list[Sequence[Tensor]]:
+    """Pairs of all magnitudes, and then a batch, in case a value's place matters."""
+    magnitudes = torch.logspace(-2, math.log10(_HUGE), 48, **_PRECISELY)
+    values = torch.cat([-magnitudes, magnitudes, magnitudes.new_full((1,), math.nan)])
+    batch = torch.linspace(1, 3, 6 * width, **_PRECISELY).view(2, 3, width)
+    return [torch.meshgrid(values, values, indexing="ij"), (batch, batch.flip(-1))]
+
+
+def _with_plain_gradient(activation: Activation, *inputs: Tensor) -> Tensor | None:
+    followed = [each.clone().requires_grad_() for each in inputs]
+    with _GradientWatch() as watch:
+        result = activation(*followed)
+    return None if watch.is_altered else result
+
+
+def _is_close(actual: Tensor, expected: Tensor | None) -> bool:
+    if expected is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    return torch.allclose(actual, expected, rtol=1e-5, atol=1e-7, equal_nan=True)
+
+
+def _candidates(activation: Activation) -> list[Gate]:
     """Solves for the parameters, supposing that the activation has `Gate`'s form."""
-    up = torch.tensor([[0, 0.5, _HUGE]], dtype=torch.float64, device=device)
-    at_zero, at_half, at_huge = activation(torch.full_like(up, 0.5), up)[0].double()
+    up = torch.tensor([[0, 0.5, _HUGE]], **_PRECISELY)
+    at_zero, at_half, at_huge = activation(torch.full_like(up, 0.5), up)[0]
     slope = 2 * (at_half - at_zero)
     beta = at_zero / slope
     solved = 2 * torch.logit(2 * slope), beta, at_huge / slope - beta

@@ -16,7 +16,13 @@ from torch.nn import Module
 
 from octile.nn._layer import Layer
 from octile.nn._linear import Dense, Linear
-from octile.nn._model_experts import ModelExperts, expert_formats, expert_obstacle, is_expert_block
+from octile.nn._model_experts import (
+    ModelExperts,
+    expert_formats,
+    expert_obstacle,
+    home_of,
+    is_expert_block,
+)
 from octile.nn._weights.format import E4M3, WEIGHT_BLOCK, Format
 
 # By name, so that transformers is never imported. A subclass may compute something else.
@@ -52,8 +58,12 @@ def obstacle(module: Module) -> str | None:
         return "its weight is computed, as after pruning"
     if isinstance(module, Layer):
         return None
-    if is_expert_block(module) and (reason := expert_obstacle(module, own_class(module))):
-        return reason
+    cls = own_class(module)
+    if is_expert_block(module):
+        if reason := expert_obstacle(module, cls):
+            return reason
+    elif home_of(cls.forward) != cls.__module__:
+        return "its class's forward method has been replaced"
     if any(weight is not None and weight.dtype == E4M3 for weight in weights):
         block, scheme = (
             getattr(module, name, None) for name in ("block_size", "activation_scheme")
@@ -95,6 +105,7 @@ def _derived_class(layer: type, original: type) -> type[Layer]:
         return _blank, (layer, original), module.__getstate__()
 
     members = {"__reduce_ex__": reduce, "__repr__": Module.__repr__, "__module__": "octile.nn"}
+    members["_original"] = original
     return type(f"Fp8{original.__name__}", (layer, original), members)
 
 

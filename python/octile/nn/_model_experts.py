@@ -4,15 +4,17 @@ A class under `use_experts_implementation` declares how its weights are laid out
 it computes nothing but its two products, `_apply_gate` or `act_fn`, and perhaps a norm.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.nn import Module
 
 from octile.nn._experts import Experts
-from octile.nn._fusion.experts import gate_of, settings_of
+from octile.nn._fusion.experts import find_activation
 from octile.nn._weights.format import Format
 from octile.nn._weights.stored import SCALES
+
+_COMMON_INTERFACE = "transformers.integrations.moe"
 
 
 def is_expert_block(module: Module) -> bool:
@@ -27,9 +29,14 @@ def expert_formats(block: Any) -> dict[str, Format]:
     return {"gate_up_proj": gate_up, "down_proj": down}
 
 
+def home_of(function: object) -> str | None:
+    """The module that defined it. `functools.wraps` disguises `__module__`, but not this."""
+    return getattr(function, "__globals__", {}).get("__name__")
+
+
 def expert_obstacle(block: Any, original: type[Module]) -> str | None:
     """Why `Experts` cannot stand in for a block, if it cannot."""
-    if not hasattr(original.forward, "__wrapped__"):
+    if home_of(original.forward) != _COMMON_INTERFACE:
         return "it overrides the forward method of transformers' common interface"
     up, down = expert_formats(block)
     expected = {up, down} | ({f"{up}_bias", f"{down}_bias"} if block.has_bias else set())
@@ -53,24 +60,30 @@ def _sizes(block: Any) -> tuple[int, int, int]:
 class ModelExperts(Experts):
     """Goes before a block's own class, whose attributes it uses."""
 
+    _original: ClassVar[type[Module]]
+
     def _take_over(self, formats: dict[str, Format]) -> None:
         super()._take_over(formats)
         for name, size in zip(
             ("num_experts", "hidden_size", "intermediate_size"), _sizes(self), strict=True
         ):
             vars(self).setdefault(name, size)
-        gate, format = gate_of(self, self.down_proj.device), formats.get("gate_up_proj")
+        self._probed = find_activation(self, _sizes(self)[2])
+        gate, format = self._probed and self._probed.gate, formats.get("gate_up_proj")
         if gate is not None and format is not None:
             # Stacks that were stored with gate and up interleaved stay so, and `moe` needs halves.
             has_halves = format.interleaved or self.is_concatenated
             gate = gate._replace(quantized_apart=format.halves) if has_halves else None
         self._gate = gate
-        self._probed = settings_of(self)
 
     def _has_probed_activation(self) -> bool:
-        return "_apply_gate" not in self.__dict__ and self._probed.hold_for(self)
+        return self._probed is not None and self._probed.holds_for(self)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        own = type(self)._original.forward
+        if home_of(own) != _COMMON_INTERFACE:  # other code has patched the class
+            y: Tensor = own(self, hidden_states, top_k_index, top_k_weights)
+            return y
         return super().forward(hidden_states, top_k_index, top_k_weights)
 
     def _activate(self: Any, sums: Tensor) -> Any:

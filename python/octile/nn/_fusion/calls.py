@@ -14,6 +14,7 @@ from octile._ops.gemm import activated_columns
 from octile._runtime.visibility import is_compiling, is_plain
 from octile.nn._fusion.gated import GatedMlp
 from octile.nn._fusion.sharing import Sharing
+from octile.nn._fusion.trial import is_bare
 from octile.nn._gated.common import can_fuse
 from octile.nn._gated.dense import fused_mlp
 from octile.nn._linear import Dense
@@ -38,18 +39,6 @@ def is_plain_call(x: object) -> bool:
         return False
     # With gradients, the compiler finds the equal quantizations itself.
     return not torch.is_grad_enabled() if is_compiling() else is_plain((x,), ignore_gradients=True)
-
-
-def is_bare(module: Module | None) -> bool:
-    """Whether a call of it is its class's forward method and nothing else."""
-    return (
-        module is not None
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        and "forward" not in module.__dict__
-        and module._compiled_call_impl is None
-        and type(module).__call__ is Module.__call__
-    )
 
 
 _DENSE_FORWARD = Dense.forward
@@ -80,27 +69,13 @@ def _is_absent(module: Module, name: str) -> bool:
 def run_fused(module: Module, mlp: GatedMlp, x: Tensor) -> Tensor | None:
     """None if the module must take its own path."""
     names = *mlp.inputs, mlp.down
-    if not _is_as_found(module, mlp) or not are_fusible(module, names, mlp.gate, x):
+    if not mlp.reliance.holds_for(module) or not are_fusible(module, names, mlp.gate, x):
         return None
     # Checkpointing runs a module with and without gradients, and needs the same values from both.
     if not module.training and not torch.is_grad_enabled():
         return _run_inference(module, mlp, x)
     projections = projections_of(module, names)
     return None if projections is None else fused_mlp(x, projections, mlp.gate, output_dtype(x))
-
-
-def _is_as_found(module: Module, mlp: GatedMlp) -> bool:
-    children: Any = module._modules
-    if mlp.reads_mode and module.training:
-        return False
-    for name, (child, forward) in mlp.children.items():
-        is_same = children.get(name) is child and type(child).forward is forward
-        if not is_same or (mlp.reads_mode and child.training) or not is_bare(child):
-            return False
-    return all(
-        getattr(children[name] if name else module, attribute, mlp) is value
-        for (name, attribute), value in mlp.settings.items()
-    )
 
 
 def are_fusible(module: Module, names: Sequence[str], gate: Gate, x: Tensor) -> bool:

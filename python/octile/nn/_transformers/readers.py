@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from octile.nn._adopt import own_class
-from octile.nn._fusion.experts import gate_of
+from octile.nn._fusion.experts import find_activation
 from octile.nn._linear import Linear
 from octile.nn._model_experts import ModelExperts
 from octile.nn._transformers.description import asks_for_powers_of_two, fp8_weights
@@ -67,8 +67,10 @@ def _has_counterpart(prefix: str, layer: Any) -> bool:
     except (AttributeError, KeyError, TypeError):  # it reads the config by the usual names
         return False
     theirs.has_gate = block.has_gate
+    found = find_activation(theirs, theirs.down_proj.shape[2])
     return (
         all(getattr(theirs, name).shape == block._held(name).shape for name in block._formats)
         and not (block.has_gate and theirs.down_proj.shape[2] % BLOCK)
-        and gate_of(theirs, torch.device("cpu")) == block._gate._replace(quantized_apart=None)
+        and found is not None
+        and found.gate == block._gate._replace(quantized_apart=None)
     )
