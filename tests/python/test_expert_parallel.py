@@ -155,7 +155,7 @@ def a_token_travels_once_to_each_process_that_needs_it(folder, max_tokens):
     assert_near(y, alone(x, ids, torch.ones(5, 2)), 2**-7)  # two more roundings to BF16
     sent, received = (16, 16) if max_tokens else (5, own([6, 4]))
     fp8_row, bf16_row = 512 + 4 * 4 + 2 * 8, 2 * 512
-    counts = [] if max_tokens else [RANKS * 6 * 8]
+    counts = [] if max_tokens else [RANKS * 7 * 8]
     forward, backward = [sent * fp8_row, received * bf16_row], [sent, received]
     assert traffic.sent == [*counts, *forward, *(rows * bf16_row for rows in backward)]
 
