@@ -289,4 +289,4 @@ def test_float16_autocast(device, width):
         y = layer(*arguments)
     expected = layer(*arguments)
     assert y.dtype == torch.float16
-    assert (y - expected).norm() < 0.05 * expected.norm()
+    assert_near(y, expected, 0.05)

@@ -14,15 +14,10 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from octile.nn._fusion.trial import home_of
 from octile.nn._layer import Layer
 from octile.nn._linear import Dense, Linear
-from octile.nn._model_experts import (
-    ModelExperts,
-    expert_formats,
-    expert_obstacle,
-    home_of,
-    is_expert_block,
-)
+from octile.nn._model_experts import ModelExperts, expert_formats, expert_obstacle, is_expert_block
 from octile.nn._weights.format import E4M3, WEIGHT_BLOCK, Format
 
 # By name, so that transformers is never imported. A subclass may compute something else.

@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from octile.nn._experts import Experts
 from octile.nn._fusion.experts import find_activation
+from octile.nn._fusion.trial import home_of
 from octile.nn._weights.format import Format
 from octile.nn._weights.stored import SCALES
 
@@ -27,11 +28,6 @@ def expert_formats(block: Any) -> dict[str, Format]:
         return {"up_proj": down, "down_proj": down}
     gate_up = down._replace(interleaved=not block.is_concatenated, halves=True)
     return {"gate_up_proj": gate_up, "down_proj": down}
-
-
-def home_of(function: object) -> str | None:
-    """The module that defined it. `functools.wraps` disguises `__module__`, but not this."""
-    return getattr(function, "__globals__", {}).get("__name__")
 
 
 def expert_obstacle(block: Any, original: type[Module]) -> str | None:

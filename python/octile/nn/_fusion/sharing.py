@@ -11,6 +11,7 @@ import textwrap
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from octile.nn._fusion.trial import home_of
 from octile.nn._shared_input import METADATA
 
 _HARMLESS_METHODS = METADATA | {
@@ -74,7 +75,7 @@ def _definition(function: Any) -> ast.FunctionDef | None:
     if not inspect.isfunction(function):
         return None
     if hasattr(function, "__wrapped__"):
-        is_known = function.__globals__.get("__name__", "").startswith(_DECORATORS)
+        is_known = home_of(function).startswith(_DECORATORS)
         return _definition(function.__wrapped__) if is_known else None
     code = function.__code__
     # A closure may read the input at any later time.

@@ -101,6 +101,11 @@ class _StandIn:
         raise RefusedError
 
 
+def home_of(function: object) -> str:
+    """The module that defined it. `functools.wraps` disguises `__module__`, but not this."""
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))
+
+
 def own_forward(module: Module) -> Any:
     return getattr(type(module), "_unfused_class", type(module)).forward
 
