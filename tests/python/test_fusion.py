@@ -1,6 +1,5 @@
 """The fused paths of converted modules: when they are taken, and what they compute."""
 
-import collections
 import contextlib
 import copy
 import gc
@@ -16,92 +15,30 @@ from torch.nn.utils import parametrize
 from torch.utils.flop_counter import FlopCounterMode
 
 import octile
+from fusion_support import (
+    APART,
+    FUSED,
+    HIDDEN,
+    SHARED,
+    JoinedMlp,
+    Mlp,
+    Projections,
+    converted,
+    counting_runner,
+    tokens,
+    unfused,
+)
 from octile import convert, nn
 from support import assert_near, assert_same, assert_same_bits
 
-HIDDEN = 128
-FUSED = {"quantize": 1, "gemm": 3, "gate_quantize": 1}
-SHARED = {"quantize": 2, "gemm": 3}
-APART = {"quantize": 3, "gemm": 3}
 # In FP32 the activations differ in their last bits, so that a rare one rounds to another e4m3
 # number. In 16 bits, only the unfused path rounds the activation, and several in a hundred do.
 ERROR = {torch.float32: 0.015, torch.float16: 0.03, torch.bfloat16: 0.03}
 
 
-class Mlp(torch.nn.Module):
-    """The names say nothing, and are in no useful order."""
-
-    def __init__(self, act=None, width=256):
-        super().__init__()
-        self.a = torch.nn.Linear(width, HIDDEN)
-        self.b, self.c = (torch.nn.Linear(HIDDEN, width) for _ in range(2))
-        self.act, self.scale, self.drop = act or torch.nn.SiLU(), 1.0, torch.nn.Dropout(0.5)
-
-    def forward(self, x):
-        return self.a(self.drop(self.act(self.c(x)) * self.b(x) * self.scale))
-
-
-class JoinedMlp(torch.nn.Module):
-    def __init__(self, act=None, width=256):
-        super().__init__()
-        self.both, self.down = torch.nn.Linear(HIDDEN, 2 * width), torch.nn.Linear(width, HIDDEN)
-        self.act = act or torch.nn.SiLU()
-
-    def forward(self, x):
-        gate, up = self.both(x).chunk(2, -1)
-        return self.down(up * self.act(gate))
-
-
-class Projections(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.q, self.k, self.v = (torch.nn.Linear(HIDDEN, HIDDEN) for _ in range(3))
-        self.norm = torch.nn.ReLU(inplace=True)
-
-    def forward(self, x, other=None):
-        shape = *x.shape[:-1], 2, -1
-        q = self.norm(self.q(x).view(shape))
-        k = self.k(x).view(shape)
-        x = self.v(x).view(shape)
-        return q + k * x
-
-
 @pytest.fixture
 def run(device, monkeypatch):
-    """Returns a call's result without gradients, and how often it used each operation."""
-    counts = collections.Counter()
-
-    def counting(name, operation):
-        def call(first, *args, **kwargs):
-            quantizes_too = name == "gemm" and isinstance(first, torch.Tensor)
-            counts.update([name, "quantize"] if quantizes_too else [name])
-            return operation(first, *args, **kwargs)
-
-        return call
-
-    for name in FUSED:
-        monkeypatch.setattr(octile, name, counting(name, getattr(octile, name)))
-
-    def run(function, *args, mode=torch.no_grad, **kwargs):
-        counts.clear()
-        with mode():
-            return function(*args, **kwargs), dict(counts)
-
-    return run
-
-
-def converted(module, **options):
-    return convert(module, **options).eval()
-
-
-def unfused(module, *args):
-    """What the module's own class computes, with the same layers."""
-    with torch.no_grad():
-        return getattr(module, "_unfused_class", type(module)).forward(module, *args)
-
-
-def tokens(*leading, dtype=torch.float32):
-    return 3 * torch.randn(*(leading or (2, 20)), HIDDEN, dtype=dtype)
+    return counting_runner(monkeypatch)
 
 
 @pytest.mark.parametrize("dtype", ERROR)
@@ -158,177 +95,6 @@ def test_projections_quantize_their_input_once_in_each_call(run, mode):
             y, counts = run(module, x.add_(1), mode=mode)
             assert counts == {"quantize": 1, "gemm": 3}
             assert_same(y, unfused(module, x))
-
-
-class Writes(Projections):
-    def forward(self, x, other):
-        q = self.q(x)
-        x.data.mul_(2)
-        return q + self.k(x)
-
-
-class WritesAnAlias(Projections):
-    def forward(self, x, other):
-        q = self.q(x)
-        other.mul_(2)
-        return q + self.k(x)
-
-
-class AddsToAnAlias(Projections):
-    def forward(self, x, other):
-        q = self.q(x)
-        other += 1
-        return q + self.k(x)
-
-
-class AssignsToAnAlias(Projections):
-    def forward(self, x, other):
-        q = self.q(x)
-        other[0] = 1
-        return q + self.k(x)
-
-
-class LetsAChildWrite(Projections):
-    def forward(self, x, other):
-        return self.q(x) + self.norm(other) + self.k(x)
-
-
-class UsesTheValues(Projections):
-    def forward(self, x, other):
-        return self.q(x) + self.k(x) + x
-
-
-class MayRebind(Projections):
-    def forward(self, x, other):
-        if other is not None:
-            x = other
-        return self.q(x) + self.k(x)
-
-
-class Decorated(Projections):
-    @torch.no_grad()
-    def forward(self, x, other):
-        return self.q(x) + self.k(x)
-
-
-@pytest.mark.parametrize(
-    "kind",
-    [
-        Writes, WritesAnAlias, AddsToAnAlias, AssignsToAnAlias, LetsAChildWrite, UsesTheValues,
-        MayRebind, Decorated,
-    ],
-)  # fmt: skip
-def test_an_input_that_could_change_or_has_other_uses_is_not_shared(run, kind):
-    module = converted(kind())
-    assert type(module) is kind
-    assert run(module, *[tokens()] * 2)[1] == {"quantize": 2, "gemm": 2}
-
-
-class Residual(Mlp):
-    def forward(self, x):
-        return x + self.a(self.act(self.c(x)) * self.b(x))
-
-
-class ScalesItsResult(Mlp):
-    def forward(self, x):
-        return self.a(self.act(self.c(x)) * self.b(x)) * 2
-
-
-class Branches(Mlp):
-    def forward(self, x):
-        hidden = self.act(self.c(x)) * self.b(x)
-        return self.a(-hidden if hidden.dtype == torch.bfloat16 else hidden)
-
-
-class Widens(Mlp):
-    def forward(self, x):
-        return self.a((self.act(self.c(x)) * self.b(x)).float())
-
-
-class Flattens(Mlp):
-    def forward(self, x):
-        return self.a((self.act(self.c(x)) * self.b(x)).flatten(0, -2))
-
-
-class Remembers(Mlp):
-    def forward(self, x):
-        self.hidden = self.act(self.c(x)) * self.b(x)
-        return self.a(self.hidden)
-
-
-SCALE = 1.0
-
-
-class ReadsAGlobal(Mlp):
-    def forward(self, x):
-        return self.a(self.act(self.c(x)) * self.b(x) * SCALE)
-
-
-class ShrinksItsGradient(Mlp):
-    def forward(self, x):
-        hidden = self.act(self.c(x)) * self.b(x)
-        return self.a(hidden * 0.25 + hidden.detach() * 0.75)
-
-
-class HasAConstantSigmoid(Mlp):
-    def forward(self, x):
-        gate = self.c(x)
-        return self.a(gate * torch.sigmoid(gate).data * self.b(x))
-
-
-class HasAScope(Mlp):
-    def forward(self, x):
-        with torch.no_grad():
-            gate = self.c(x)
-        return self.a(self.act(gate) * self.b(x))
-
-
-class HooksItsGradient(Mlp):
-    def forward(self, x):
-        hidden = self.act(self.c(x)) * self.b(x)
-        if torch.is_grad_enabled():
-            hidden.register_hook(torch.sign)
-        return self.a(hidden)
-
-
-class MutesItsLastUnits(Mlp):
-    def forward(self, x):
-        hidden = self.act(self.c(x)) * self.b(x)
-        return self.a(torch.cat([hidden[..., :200], 0 * hidden[..., 200:]], -1))
-
-
-def with_a_closure(scale=1.0):
-    return Mlp(lambda x: torch.nn.functional.silu(x) * scale)
-
-
-class DropsNans(Mlp):
-    def forward(self, x):
-        return self.a(torch.nan_to_num(self.act(self.c(x)) * self.b(x)))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        Residual, ScalesItsResult, Branches, Widens, Flattens, Remembers, ReadsAGlobal,
-        ShrinksItsGradient, HasAConstantSigmoid, HasAScope, HooksItsGradient, DropsNans,
-        MutesItsLastUnits, with_a_closure,
-        pytest.param(lambda: Mlp(torch.nn.GELU()), id="exact_gelu"),
-        pytest.param(lambda: Mlp(torch.nn.PReLU()), id="learned"),
-    ],
-)  # fmt: skip
-def test_what_only_resembles_a_gated_mlp_keeps_its_activation(run, make):
-    mlp, x = converted(make().bfloat16()), tokens(dtype=torch.bfloat16)
-    (y, counts), expected = run(mlp, x), unfused(mlp, x)
-    assert "gate_quantize" not in counts
-    assert y.dtype == expected.dtype
-    assert_same(y, expected)
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_an_mlp_is_recognised_in_any_mode(run, mode):
-    with mode():
-        mlp = converted(Mlp(torch.nn.SiLU(inplace=True)))
-    assert run(mlp, tokens())[1] == FUSED
 
 
 def _replace_forward(layer):
