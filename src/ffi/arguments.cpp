@@ -57,7 +57,7 @@ const char* python_type(const TVMFFIAny& value) {
     case kTVMFFIBool: return "a bool";
     case kTVMFFIInt: return "an int";
     case kTVMFFIFloat: return "a float";
-    case kTVMFFIArray: return "a list";
+    case kTVMFFIArray: return "a list or tuple";
     default: return as_tensor(value) ? "a tensor" : as_text(value) ? "a str" : "of another type";
   }
 }

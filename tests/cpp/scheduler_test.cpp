@@ -225,8 +225,7 @@ TEST(Halving, AShortLastRoundIsSharedWithIdleClusters) {
     if (!scheduler.advance()) continue;
     const Tile tile = scheduler.tile();
     second_tiles.emplace_back(tile.first_row, tile.rows, tile.k_blocks);
-    // Only the halves of the very last job are known to end their CTAs' work.
-    EXPECT_TRUE(tile.is_last || tile.first_row < ends[2]);
+    EXPECT_TRUE(tile.is_last);
     EXPECT_FALSE(scheduler.advance());
   }
   const decltype(second_tiles) expected{{640, 64, 9}, {704, 36, 9}, {740, 20, 9}, {760, 0, 0}};

@@ -64,6 +64,7 @@ def test_gemm(device, message):
         ({"a": 3}, "a is a int"),
         ({"b": (None, None)}, "b is None; it must be a tensor"),
         ({"bias": 1.0}, "bias is a float; it must be a tensor"),
+        ({"bias": (1.0, 2.0)}, "bias is a list or tuple; it must be a tensor"),
         ({"out": "here"}, "out is a str; it must be a tensor"),
         ({"num_sms": 1.5}, "num_sms is a float; it must be an int"),
         ({"out_dtype": "bfloat16"}, "out_dtype is 'bfloat16'; it must be a torch dtype"),

@@ -334,6 +334,14 @@ def test_experts_add_a_bias_that_is_no_longer_a_parameter(device, name):
     assert_all_same(step.results(), expected)
 
 
+@pytest.mark.parametrize("kind", ["dense", "grouped", "mlp", "experts", "ragged"])
+def test_a_zero_gradient_that_has_no_memory(device, kind):
+    step = Step(kind)
+    leaves = [step.x, *step.weights]
+    grads = torch.autograd.grad(step.forward().sgn().sum(), leaves)
+    assert_all_same(grads, [torch.zeros_like(leaf) for leaf in leaves])
+
+
 def test_the_mlp_refuses_a_gradient_penalty(device):
     x = torch.randn(4, 128, requires_grad=True)
     with pytest.raises(RuntimeError, match="no second derivative"):

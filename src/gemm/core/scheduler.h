@@ -69,7 +69,8 @@ class Scheduler {
     const int jobs_to_come = window_end_ - (job_ + position_.clusters - position_.cluster);
     const int turns_to_come =
         may_halve() && is_short(jobs_to_come) ? 2 * jobs_to_come : jobs_to_come;
-    tile.is_last = reader_.done() && classes_left_ == 0 && turns_to_come <= position_.cluster;
+    const bool has_seen_all = reader_.done() && classes_left_ == 0;
+    tile.is_last = half_ >= 0 || (has_seen_all && turns_to_come <= position_.cluster);
     return tile;
   }
 

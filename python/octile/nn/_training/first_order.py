@@ -34,7 +34,12 @@ def first_order(backward: Callable[..., _Gradients]) -> Callable[..., _Gradients
 
     @functools.wraps(backward)
     def checked(ctx: Any, gradient: Tensor, *others: Any) -> _Gradients:
-        (_refuse_recording_op if is_compiling() else _refuse_recording)(gradient)
+        if is_compiling():
+            _refuse_recording_op(gradient)
+        else:
+            _refuse_recording(gradient)
+            if gradient._is_zerotensor():  # as `sgn` gives: it has no memory for a kernel to read
+                gradient = gradient.clone()
         return backward(ctx, gradient, *others)
 
     return checked
