@@ -19,9 +19,11 @@ ON_EXPERTS = {
 }
 
 
-def adapted_pair(family, config, converts_first):
+def adapted_pair(family, config, converts_first, thawed=False):
     """The same adapters on FP8 weights, and on plain weights that have those values."""
     frozen = convert(copy.deepcopy(plain := tiny_model(family, num_hidden_layers=1)))
+    if thawed:
+        convert(frozen, trainable=True)
     with torch.no_grad():
         for name, weight in frozen.named_parameters():
             plain.get_parameter(name).copy_(weight)
@@ -71,6 +73,38 @@ def test_lora_trains_and_merges(device, family, targets, converts_first):
     merged = model.merge_and_unload()
     assert sum(isinstance(weight, nn.Fp8Weight) for weight in merged.parameters()) >= 4
     assert before - loss(merged).item() == pytest.approx(gain, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("llama", {"target_modules": "all-linear"}), ("qwen3_moe", ON_EXPERTS)],
+    ids=["all-linear", "experts"],
+)
+def test_lora_trains_and_merges_on_master_weights_that_came_from_fp8(device, family, targets):
+    model, plain = adapted_pair(family, peft.LoraConfig(**targets), True, thawed=True)
+    before = loss(model).item()
+    gain = gain_from_training(model, 1e-3)
+    assert gain == pytest.approx(gain_from_training(plain, 1e-3), rel=0.2)
+
+    parameters, unmerged = list(model.parameters()), copy.deepcopy(model.state_dict())
+    model.merge_adapter()
+    assert before - loss(model).item() == pytest.approx(gain, rel=0.3)
+    model.unmerge_adapter()
+    assert_same_bits(model.state_dict(), unmerged)
+    assert all(now is then for now, then in zip(model.parameters(), parameters, strict=True))
+    frozen = convert(model.merge_and_unload())
+    assert before - loss(frozen).item() == pytest.approx(gain, rel=0.3)
+
+
+def test_a_master_weight_that_has_been_trained_merges_unrounded(device):
+    config = peft.LoraConfig(init_lora_weights=False)
+    model, plain = adapted_pair("llama", config, True, thawed=True)
+    weights = [each.get_decoder().layers[0].self_attn.q_proj.weight for each in (model, plain)]
+    update = 1e-4 * torch.randn_like(weights[0])
+    for each, weight in zip((model, plain), weights, strict=True):
+        weight.add_(update)
+        each.merge_adapter()
+    assert_same(*weights)
 
 
 ADAPTERS = {

@@ -191,6 +191,17 @@ def sharded_checkpoint(folder, trainable):
 
 
 @check()
+def whole_weights_load_into_frozen_shards(folder):
+    alone, batch = Model(), batches()[0]
+    with torch.device("meta"):
+        model = convert(Model())
+    sharded(model).to_empty(device="cpu")
+    options = dcp_state.StateDictOptions(full_state_dict=True)
+    dcp_state.set_model_state_dict(model, alone.state_dict(), options=options)
+    assert_same(model(*batch), convert(alone)(*batch))
+
+
+@check()
 def checkpoint_of_whole_layers(folder):
     saved, model = convert(Model()), convert(Model())
     dcp.save(dcp_state.get_model_state_dict(DistributedDataParallel(saved)), checkpoint_id=folder)

@@ -21,7 +21,7 @@ import octile
 from octile import convert, nn
 from octile.nn._training.scope import scope
 from ranks import RANKS, Checks, assert_passed, mesh
-from support import assert_same, int32
+from support import assert_near, assert_same, int32
 from training_support import assert_all_same
 
 pytestmark = pytest.mark.slow
@@ -237,6 +237,26 @@ def the_scope_and_main_grad_change_no_bit(folder, scheme):
     if scheme == "fsdp-in-fp8":
         nn.gather_in_fp8(model)
     assert_all_same(history(model, nn.quantize_weights_once), history(wrap(plain)))
+
+
+@check()
+def an_adapter_on_gathered_experts_is_not_rounded_away(folder):
+    import peft
+
+    config = peft.LoraConfig(target_modules=[], target_parameters=["0.down_proj"])
+    masters = torch.nn.Sequential(nn.Experts(2, 128, 128))
+    frozen = convert(copy.deepcopy(masters))
+    arguments = torch.randn(30, 128), torch.arange(60).view(30, 2) % 2, torch.ones(30, 2)
+    changes = []
+    for model in (masters, frozen):
+        torch.manual_seed(1)
+        [layer] = peft.inject_adapter_in_model(config, model)
+        before = layer(*arguments)
+        torch.nn.init.normal_(layer.lora_B["default"].weight, std=1e-3)
+        if model is masters:
+            assert len(nn.gather_in_fp8(fully_shard(layer, mesh=mesh()))) == 2
+        changes.append(layer(*arguments) - before)
+    assert_near(*changes, 0.08)
 
 
 @check()

@@ -401,6 +401,17 @@ def test_a_mesh_of_one_process(mesh_of_one, device, trainable):
         assert_all_same(replayed, step(layer, *arguments))
 
 
+def test_adapters_on_sharded_experts_are_refused(mesh_of_one, device):
+    peft = pytest.importorskip("peft")
+    first, second = (torch.nn.ModuleDict({"experts": experts()}) for _ in range(2))
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    nn.shard_experts(first, mesh_of_one)
+    with pytest.raises(ValueError, match="use fully_shard"):
+        peft.get_peft_model(first, config)
+    with pytest.raises(ValueError, match="use fully_shard"):
+        nn.shard_experts(peft.get_peft_model(second, config), mesh_of_one)
+
+
 def test_an_optimizer_from_before_sharding_is_refused(mesh_of_one, device):
     layer = experts()
     earlier = torch.optim.SGD(layer.parameters(), 1.0)

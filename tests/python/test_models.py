@@ -314,7 +314,7 @@ def test_a_converted_model_can_be_offloaded(device, tmp_path, to_disk):
     assert_same(logits(model), expected)
 
 
-def test_trainer_takes_a_frozen_model_only_with_adapters(tmp_path):
+def test_trainer_needs_adapters_or_master_weights(tmp_path):
     peft = pytest.importorskip("peft")
     arguments = transformers.TrainingArguments(
         tmp_path, use_cpu=True, report_to=[], max_steps=1, save_strategy="no"
@@ -327,7 +327,8 @@ def test_trainer_takes_a_frozen_model_only_with_adapters(tmp_path):
     adapted = peft.get_peft_model(
         copy.deepcopy(model), peft.LoraConfig(target_modules="all-linear")
     )
-    for trained in (adapted, convert(model, trainable=True)):
+    partly = convert(copy.deepcopy(model), lambda name, layer: "mlp" in name, trainable=True)
+    for trained in (adapted, partly, convert(model, trainable=True)):
         before = logits(trained.eval())
         transformers.Trainer(trained, arguments, train_dataset=rows).train()
         assert not torch.equal(logits(trained.eval()), before)

@@ -9,6 +9,7 @@ from torch.nn import Parameter
 
 from octile.nn._multiply import multiply, projections
 from octile.nn._offload import serve_offloaded
+from octile.nn._training.gathered import GatheredWeight
 from octile.nn._training.projection import Projection
 from octile.nn._training.recipe import Recipe, check_recipe
 from octile.nn._training.scope import scope
@@ -116,19 +117,25 @@ class Layer(torch.nn.Module):
     ) -> Tensor:
         """`weight` is the attribute `name`, which a parametrization may have computed."""
         format, recipe = self._formats[name], self._recipe
-        if name in self._parameters or not is_fp8(held := self._held(name)) or held is weight:
+        if not self._is_adapted_in_fp8(name, weight):
             return multiply(rows, weight, format, bias, offsets, dtype, recipe, weight)
         # An adapter's change is mostly under half a step of e4m3, so it gets scales of its own.
-        delta = weight - held
+        delta = weight - (held := self._held(name))
         change = multiply(rows, delta, format, None, offsets, dtype, recipe, delta)
         return multiply(rows, held, format, bias, offsets, dtype, recipe, held) + change
 
     def _projection(self, name: str, weight: Tensor, bias: Tensor | None) -> Projection | None:
         """For a fused function, unless `_multiply` would take two products."""
-        if name not in self._parameters and is_fp8(held := self._held(name)) and held is not weight:
+        if self._is_adapted_in_fp8(name, weight):
             return None
         first, *others = projections(weight, self._formats[name], bias, self._recipe, weight)
         return None if others else first
+
+    def _is_adapted_in_fp8(self, name: str, weight: Tensor) -> bool:
+        """Whether a parametrization has computed `weight` from values that e4m3 holds exactly."""
+        if name in self._parameters or (held := self._held(name)) is weight:
+            return False
+        return is_fp8(held) or type(held) is GatheredWeight or name in self._earlier
 
     # Between master weights and FP8
 
@@ -239,8 +246,10 @@ class Layer(torch.nn.Module):
         """Checks and returns a weight, in whichever form `tensors` has it."""
         key, held = prefix + name, self._held(name)
         weight, scales = tensors.get(key), tensors.get(key + SCALES)
+        if scales is not None and scales.shape == (0,):
+            scales = None  # the empty buffer, which torch's set_model_state_dict adds
         if weight is None:
-            if scales is not None and scales.numel():
+            if scales is not None:
                 raise ValueError(
                     f"{call}: {key}{SCALES} comes without {key}; load the two together"
                 )

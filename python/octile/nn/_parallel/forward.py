@@ -32,6 +32,10 @@ class _DivideGradient(torch.autograd.Function):
         return grad / ctx.divisor, None
 
 
+def is_sharded_by_expert(layer: torch.nn.Module) -> bool:
+    return getattr(vars(layer).get("forward"), "func", None) is sharded_forward
+
+
 def sharded_forward(layer: Any, sharding: Sharding, *args: Any, **kwargs: Any) -> Tensor:
     layout, names = sharding.layout, sharding.argument_names
     if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):

@@ -15,6 +15,7 @@ from octile._runtime.native import limits
 from octile.nn._experts import Experts
 from octile.nn._parallel.forward import Sharding, sharded_forward
 from octile.nn._parallel.route import Layout
+from octile.nn._peft import NO_SHARDED_ADAPTERS, adapts_a_parameter
 from octile.nn._weights.distributed import is_dtensor, is_fp8, sharded_like
 from octile.nn._weights.format import E4M3, as_bytes
 from octile.nn._weights.weight import Fp8Weight
@@ -52,6 +53,8 @@ def shard_experts(
             "call octile.convert first"
         )
     for name, layer in layers.items():
+        if adapts_a_parameter(model.get_submodule(name.rpartition(".")[0])):
+            raise ValueError(f"shard_experts: {NO_SHARDED_ADAPTERS}")
         _check_layer(name or type(model).__name__, layer, mesh)
 
     ranks, group_name = mesh.size(), mesh.get_group().group_name

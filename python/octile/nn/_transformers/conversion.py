@@ -111,11 +111,10 @@ def describe(module: Module) -> None:
         if model.base_model is not model or hasattr(model.config, "quantization_config"):
             _unshare_config(model)
             describe_in(model.config, model)
-        marks = {
-            "is_quantized": True,
-            "quantization_method": METHOD,
-            "hf_quantizer": OctileQuantizer(OctileConfig()),
-        }
+        quantizer = OctileQuantizer(OctileConfig())
+        layers = (part for part in model.modules() if isinstance(part, Layer))
+        quantizer.is_qat_trainable = any(layer.trainable for layer in layers)
+        marks = {"is_quantized": True, "quantization_method": METHOD, "hf_quantizer": quantizer}
         for name, value in marks.items():
             vars(model).pop(name, None)
             if is_frozen:

@@ -57,6 +57,8 @@ class OctileQuantizer(HfQuantizer):
 
     quantization_config: OctileConfig
     is_trainable = is_compileable = True
+    is_qat_trainable = False
+    """Whether some layers have master weights, so that Trainer needs no adapters."""
 
     def __init__(self, quantization_config: OctileConfig, **_: object) -> None:
         # Otherwise some versions do not cast the tensors that they rename to the model's dtype.
