@@ -170,9 +170,11 @@ def test_unmerging_keeps_a_change_that_was_made_since_the_merge(device):
 
 
 @either_order
-def test_modules_to_save_train_and_reload(device, tmp_path, converts_first):
-    config = peft.LoraConfig(modules_to_save=["mlp"])
-    model, plain = adapted_pair("llama", config, converts_first)
+@pytest.mark.filterwarnings("error:convert")
+@pytest.mark.parametrize(("family", "saved"), [("llama", "mlp"), ("qwen3_moe", "experts")])
+def test_modules_to_save_train_and_reload(device, tmp_path, family, saved, converts_first):
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], modules_to_save=[saved])
+    model, plain = adapted_pair(family, config, converts_first)
     fresh = copy.deepcopy(model)
     assert trained_names(model) == trained_names(plain)
     assert gain_from_training(model, 1e-3) == pytest.approx(

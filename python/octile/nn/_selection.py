@@ -27,7 +27,7 @@ def choose(
     chosen, unusual = {}, defaultdict(list)
     unknown: dict[str, dict[str, int]] = defaultdict(dict)
     for name, module in model.named_modules():
-        if module in spared:
+        if module in spared or trains_a_copy(module):  # that wrapper passes for what it holds
             continue
         if formats_of(module) is None:
             if size := _matrix_elements(module):
