@@ -187,7 +187,7 @@ def as_plot(results: list[Result], title: str, file_type: str) -> bytes:
                 speedup * _scored_us(result) / (result.floor_us or 1)
                 for result, speedup in zip(members, speedups, strict=True)
             ]
-            panel.plot(limits, labels, "k|", label="at the hardware floor")
+            panel.plot(limits, labels, "k|", label="at an H100's floor")
             panel.axvline(1, color="grey", linewidth=0.8)
             panel.set_title(f"{name}: {found.mean:.2f}x the fastest peer", loc="left")
             panel.legend(loc="lower right", fontsize=7)

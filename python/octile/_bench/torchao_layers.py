@@ -42,7 +42,7 @@ def contenders(shape: TrainShape, *weights: Tensor) -> dict[str, Callable[..., T
         gate, up = linear(x, gate_up).chunk(2, 1)
         return linear(functional.silu(gate) * up, down)
 
-    compiled = torch.compile(mlp, fullgraph=True, dynamic=False)
+    compiled = torch.compile(mlp, dynamic=False)  # torch 2.11 cannot trace its product
     return {
         "torchao": functools.partial(mlp, *weights),
         "torchao_compiled": functools.partial(compiled, *weights),
