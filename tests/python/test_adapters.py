@@ -75,13 +75,19 @@ def test_lora_trains_and_merges(device, family, targets, converts_first):
     assert before - loss(merged).item() == pytest.approx(gain, rel=0.3)
 
 
+@pytest.mark.parametrize("route", ["thawed", "cast", "copied"])
 @pytest.mark.parametrize(
     ("family", "targets"),
     [("llama", {"target_modules": "all-linear"}), ("qwen3_moe", ON_EXPERTS)],
     ids=["all-linear", "experts"],
 )
-def test_lora_trains_and_merges_on_master_weights_that_came_from_fp8(device, family, targets):
-    model, plain = adapted_pair(family, peft.LoraConfig(**targets), True, thawed=True)
+def test_lora_trains_and_merges_on_master_weights_from_fp8(device, family, targets, route):
+    config = peft.LoraConfig(**targets)
+    model, plain = adapted_pair(family, config, True, thawed=True)
+    if route == "cast":
+        model, plain = (each.bfloat16().float() for each in (model, plain))
+    elif route == "copied":  # only their values tell where they came from
+        model = convert(copy.deepcopy(plain), trainable=True)
     before = loss(model).item()
     gain = gain_from_training(model, 1e-3)
     assert gain == pytest.approx(gain_from_training(plain, 1e-3), rel=0.2)
@@ -96,15 +102,20 @@ def test_lora_trains_and_merges_on_master_weights_that_came_from_fp8(device, fam
     assert before - loss(frozen).item() == pytest.approx(gain, rel=0.3)
 
 
-def test_a_master_weight_that_has_been_trained_merges_unrounded(device):
-    config = peft.LoraConfig(init_lora_weights=False)
-    model, plain = adapted_pair("llama", config, True, thawed=True)
-    weights = [each.get_decoder().layers[0].self_attn.q_proj.weight for each in (model, plain)]
-    update = 1e-4 * torch.randn_like(weights[0])
-    for each, weight in zip((model, plain), weights, strict=True):
-        weight.add_(update)
-        each.merge_adapter()
-    assert_same(*weights)
+def test_a_master_weight_that_never_was_in_fp8_merges_unrounded(device):
+    plain = peft.get_peft_model(tiny_model("llama"), peft.LoraConfig())
+    gain_from_training(plain, 1e-3)
+    model = convert(copy.deepcopy(plain), trainable=True)
+    assert_same_bits(*(each.merge_and_unload().state_dict() for each in (model, plain)))
+
+
+def test_master_weights_that_are_made_under_adapters_get_no_gradient(device):
+    model, plain = adapted_pair("llama", peft.LoraConfig(), converts_first=True)
+    convert(model, trainable=True)
+    assert model.get_decoder().layers[0].mlp.up_proj.trainable
+    assert trained_names(model) == trained_names(plain)
+    merged = convert(convert(model.merge_and_unload()), trainable=True)
+    assert merged.get_decoder().layers[0].mlp.up_proj.weight.requires_grad
 
 
 ADAPTERS = {
@@ -187,10 +198,11 @@ def test_modules_to_save_train_and_reload(device, tmp_path, family, saved, conve
         nn.from_pretrained(tmp_path)
 
 
-def test_adapters_on_experts_compile(device):
+@pytest.mark.parametrize("thawed", [False, True])
+def test_adapters_on_experts_compile(device, thawed):
     torch.compiler.reset()
     config = peft.LoraConfig(init_lora_weights=False, **ON_EXPERTS)
-    model, _ = adapted_pair("qwen3_moe", config, converts_first=True)
+    model, _ = adapted_pair("qwen3_moe", config, converts_first=True, thawed=thawed)
     expected = logits(model)
     assert_same(logits(torch.compile(model, backend="aot_eager")), expected)
     assert_same(logits(model), expected)

@@ -201,6 +201,24 @@ def whole_weights_load_into_frozen_shards(folder):
     assert_same(model(*batch), convert(alone)(*batch))
 
 
+@check(is_sharded=[False, True])
+def a_checkpoint_in_fp8_is_not_read_into_master_weights(folder, is_sharded):
+    saved, model = (torch.nn.Sequential(nn.Linear(40, 301, trainable=t)) for t in (False, True))
+    before = copy.deepcopy(model.state_dict())
+    for each in (saved, model) if is_sharded else ():
+        fully_shard(each, mesh=mesh())
+    dcp.save(saved.state_dict(), checkpoint_id=folder)
+    with pytest.raises(dcp.CheckpointException, match=r"has 0\.weight in FP8"):
+        dcp.load(model.state_dict(), checkpoint_id=folder)
+    assert_same_bits({key: whole(value) for key, value in model.state_dict().items()}, before)
+
+    dcp.load(convert(model).state_dict(), checkpoint_id=folder)
+    assert_same(whole(convert(model, trainable=True)[0].weight), whole(saved[0].weight))
+    data = {"0.weight": torch.empty(301, 40, dtype=torch.float8_e4m3fn)}
+    dcp.load(data, checkpoint_id=folder)
+    assert data["0.weight"].float().abs().max() == 448
+
+
 @check()
 def checkpoint_of_whole_layers(folder):
     saved, model = convert(Model()), convert(Model())

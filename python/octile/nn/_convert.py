@@ -1,5 +1,6 @@
 """Moves a model's linear layers and expert blocks to FP8."""
 
+import functools
 import sys
 import warnings
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from octile.nn._adopt import adopt, formats_of
 from octile.nn._fusion.classes import fuse
 from octile.nn._layer import Layer, on_freeze
 from octile.nn._peft import serve_wrappers
-from octile.nn._selection import Filter, choose
+from octile.nn._selection import Filter, choose, has_adapters
 from octile.nn._training.recipe import Recipe, check_recipe
 from octile.nn._transformers import is_supported, unsupported
 from octile.nn._weights.distributed import refresh_fsdp
@@ -42,7 +43,8 @@ def convert(
             block of experts counts as one layer. For a checkpoint that was loaded for training,
             the default takes the layers that it has in FP8.
         trainable: Keep the parameters as master weights, or make some from FP8 weights. Otherwise
-            only FP8 weights remain, in layers that were already Octile's too.
+            only FP8 weights remain, in layers that were already Octile's too. Under PEFT's
+            adapters, new master weights get no gradient.
         include_head: Convert the output head as well.
         recipe: What the layers follow from now on. Without one, Octile's layers keep their own.
     """
@@ -74,7 +76,9 @@ def convert(
     layers = _adopt_all(model, list(chosen.values()))
     for layer in layers:
         layer._follow("convert", recipe)
-    _change_weights(layers, Layer._thaw if trainable else Layer._freeze)
+    # PEFT saves only its adapters, so whatever a base weight learned beside them would be lost.
+    thaw = functools.partial(Layer._thaw, requires_grad=not has_adapters(model))
+    _change_weights(layers, thaw if trainable else Layer._freeze)
     _leave_fused_paths(model)
     fuse(model)
     serve_wrappers(model)

@@ -9,12 +9,12 @@ from torch.nn import Parameter
 
 from octile.nn._multiply import multiply, projections
 from octile.nn._offload import serve_offloaded
-from octile.nn._training.gathered import GatheredWeight
 from octile.nn._training.projection import Projection
 from octile.nn._training.recipe import Recipe, check_recipe
 from octile.nn._training.scope import scope
 from octile.nn._training.transposes import forget_transposes
 from octile.nn._weights import stored
+from octile.nn._weights.checkpoint_guard import guard_checkpoint_reads
 from octile.nn._weights.distributed import (
     gathered,
     is_dtensor,
@@ -117,7 +117,7 @@ class Layer(torch.nn.Module):
     ) -> Tensor:
         """`weight` is the attribute `name`, which a parametrization may have computed."""
         format, recipe = self._formats[name], self._recipe
-        if not self._is_adapted_in_fp8(name, weight):
+        if not self._is_adapted(name, weight):
             return multiply(rows, weight, format, bias, offsets, dtype, recipe, weight)
         # An adapter's change is mostly under half a step of e4m3, so it gets scales of its own.
         delta = weight - (held := self._held(name))
@@ -126,16 +126,17 @@ class Layer(torch.nn.Module):
 
     def _projection(self, name: str, weight: Tensor, bias: Tensor | None) -> Projection | None:
         """For a fused function, unless `_multiply` would take two products."""
-        if self._is_adapted_in_fp8(name, weight):
+        if self._is_adapted(name, weight):
             return None
         first, *others = projections(weight, self._formats[name], bias, self._recipe, weight)
         return None if others else first
 
-    def _is_adapted_in_fp8(self, name: str, weight: Tensor) -> bool:
-        """Whether a parametrization has computed `weight` from values that e4m3 holds exactly."""
+    def _is_adapted(self, name: str, weight: Tensor) -> bool:
+        """Whether a parametrization has computed `weight` from FP8, or by adding an adapter."""
         if name in self._parameters or (held := self._held(name)) is weight:
             return False
-        return is_fp8(held) or type(held) is GatheredWeight or name in self._earlier
+        steps = getattr(self._modules.get("parametrizations"), name, ())
+        return is_fp8(held) or any(type(step).__module__.startswith("peft.") for step in steps)
 
     # Between master weights and FP8
 
@@ -170,9 +171,9 @@ class Layer(torch.nn.Module):
             for callback in on_freeze:
                 callback()
 
-    def _thaw(self, name: str) -> None:
+    def _thaw(self, name: str, requires_grad: bool = True) -> None:
         if is_fp8(weight := self._held(name)):
-            setattr(self, name, Parameter(self._as_master(name, weight)))
+            setattr(self, name, Parameter(self._as_master(name, weight), requires_grad))
 
     # Where other code replaces a weight
 
@@ -269,6 +270,7 @@ class Layer(torch.nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        guard_checkpoint_reads()  # a distributed checkpoint is loaded into a state dict
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._formats:
             destination.pop(prefix + name + SCALES, None)

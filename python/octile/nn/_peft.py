@@ -4,26 +4,27 @@ PEFT has no hook for quantized layers that covers all of its methods, so a wrapp
 extended when it first holds such a layer. Around other layers it behaves as before.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.nn.utils import parametrize
 
 from octile.nn._layer import Layer
 from octile.nn._parallel.forward import is_sharded_by_expert
-from octile.nn._weights.distributed import is_dtensor
-from octile.nn._weights.format import as_bytes
+from octile.nn._weights.format import Format
+from octile.nn._weights.rounding import round_small_update
 from octile.nn._weights.weight import BlockScaled, Fp8Weight
 
 NO_SHARDED_ADAPTERS = (
     "an adapter on experts cannot be split by expert; name only linear layers in target_modules, "
     "or use fully_shard in place of shard_experts"
 )
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 _extended: set[type] = set()
 
@@ -86,68 +87,57 @@ def _spare_needless_swaps() -> None:
 
 
 class _Unmerged(NamedTuple):
-    """A weight's bits before a merge. Subtracting the adapter would round it once more."""
+    """A weight's bits before a merge that rounded it. Subtracting the adapter would round again."""
 
-    bits: Tensor
-    scales: Tensor
-    merged: tuple[float, float]
-    """Tells whether the weight has been changed since."""
-
-
-def _place_of_weight(wrapper: Any) -> tuple[Module, str]:
-    return wrapper.get_base_layer(), getattr(wrapper, "parameter_name", "weight")
+    bits: list[Tensor]
+    merged: list[int]
+    """Checksums, which tell whether the weight has been changed since."""
 
 
-def _weight_of(wrapper: Any) -> Fp8Weight | None:
-    layer, name = _place_of_weight(wrapper)
+def _weight_of(wrapper: Any) -> tuple[Tensor, Format] | None:
+    """The wrapped weight, if it is an Octile layer's and this process has all its values."""
+    layer, name = wrapper.get_base_layer(), getattr(wrapper, "parameter_name", "weight")
     weight = layer._parameters.get(name)
-    return weight if isinstance(weight, Fp8Weight) and not weight.is_meta else None
+    if not isinstance(layer, Layer) or name not in layer._formats:
+        return None
+    is_whole = type(weight) in (Parameter, Fp8Weight) and not weight.is_meta
+    return (weight, layer._formats[name]) if is_whole else None
 
 
-def _has_its_fp8_values(layer: Layer, name: str) -> bool:
-    master, earlier = layer._parameters.get(name), layer._earlier.get(name)
-    if master is None or earlier is None or master.is_meta or is_dtensor(master):
-        return False
-    return torch.equal(layer._whole_fp8(name, master, earlier).dequantize(), master)
+def _bits(weight: Tensor) -> list[Tensor]:
+    parts = [weight.e4m3, weight.scales] if isinstance(weight, Fp8Weight) else [weight.detach()]
+    return [part.view(_INTEGERS[part.itemsize]) for part in parts]
 
 
-@contextlib.contextmanager
-def _back_in_fp8(layer: Module, name: str) -> Iterator[None]:
-    """For a master weight that came from FP8: every product would round a plain merge away."""
-    if not (isinstance(layer, Layer) and _has_its_fp8_values(layer, name)):
-        yield
-        return
-    master = layer._held(name)
-    layer._freeze(name)
-    try:
-        yield
-    finally:
-        master.detach().copy_(layer._as_master(name, layer._held(name)))
-        setattr(layer, name, master)
+def _checksums(weight: Tensor) -> list[int]:
+    """A matrix at a time, since a sum first widens its terms."""
+    stacks = (part if part.ndim == 3 else [part] for part in _bits(weight))
+    return [int(matrix.sum()) for stack in stacks for matrix in stack]
 
 
-def _checksums(weight: Fp8Weight) -> tuple[float, float]:
-    matrices = weight.format.matrices(as_bytes(weight.e4m3))
-    return sum(int(matrix.sum()) for matrix in matrices), float(weight.scales.cpu().double().sum())
-
-
-def _take_unmerged(wrapper: Any, weight: Fp8Weight) -> tuple[Tensor, Tensor] | None:
+def _take_unmerged(wrapper: Any, weight: Tensor) -> list[Tensor] | None:
     kept: _Unmerged | None = vars(wrapper).pop("_fp8_unmerged", None)
-    return (kept.bits, kept.scales) if kept and kept.merged == _checksums(weight) else None
+    return kept.bits if kept and kept.merged == _checksums(weight) else None
 
 
 def _merging(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def merge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        with _back_in_fp8(*_place_of_weight(wrapper)):
-            before = None
-            if (weight := _weight_of(wrapper)) is not None:
-                before = _take_unmerged(wrapper, weight)
-                if not wrapper.merged:
-                    before = as_bytes(weight.e4m3).to("cpu", copy=True), weight.scales.clone()
+        if (found := _weight_of(wrapper)) is None:
             original(wrapper, *args, **kwargs)
-            if before and wrapper.merged and (weight := _weight_of(wrapper)) is not None:
-                wrapper._fp8_unmerged = _Unmerged(*before, _checksums(weight))
+            return
+        weight, format = found
+        was_merged, kept = wrapper.merged, _take_unmerged(wrapper, weight)
+        before, dtype = [part.clone() for part in _bits(weight)], weight.dtype
+        original(wrapper, *args, **kwargs)
+        weight, _ = _weight_of(wrapper) or found  # some methods assign a new parameter
+        is_rounded = isinstance(weight, Fp8Weight) or round_small_update(
+            weight.detach(), before[0].view(dtype), format
+        )
+        if not was_merged:
+            kept = [part.cpu() for part in before] if is_rounded else None
+        if kept and wrapper.merged:
+            wrapper._fp8_unmerged = _Unmerged(kept, _checksums(weight))
 
     return merge
 
@@ -155,12 +145,11 @@ def _merging(original: Callable[..., Any]) -> Callable[..., Any]:
 def _unmerging(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def unmerge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        with _back_in_fp8(*_place_of_weight(wrapper)):
-            weight = _weight_of(wrapper)
-            before = None if weight is None else _take_unmerged(wrapper, weight)
-            original(wrapper, *args, **kwargs)
-            if before and (weight := _weight_of(wrapper)) is not None:
-                as_bytes(weight.e4m3).copy_(before[0])
-                weight.scales.copy_(before[1])
+        found = _weight_of(wrapper)
+        kept = None if found is None else _take_unmerged(wrapper, found[0])
+        original(wrapper, *args, **kwargs)
+        if kept and (found := _weight_of(wrapper)):
+            for part, bits in zip(_bits(found[0]), kept, strict=True):
+                part.copy_(bits)
 
     return unmerge

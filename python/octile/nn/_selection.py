@@ -58,6 +58,10 @@ def choose(
     return chosen, [_sentence(names, reason) for reason, names in unusual.items()]
 
 
+def has_adapters(model: Module) -> bool:
+    return next(_adapters(model), None) is not None
+
+
 def _spared(model: Module, include_head: bool) -> set[Module]:
     """What is left on purpose, and so without a warning."""
     adapters = set(_adapters(model))

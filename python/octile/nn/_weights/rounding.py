@@ -57,6 +57,21 @@ def quantize(
     return octile.Quantized(format.joined(data, values.ndim), format.joined(scales, values.ndim))
 
 
+def round_small_update(master: Tensor, before: Tensor, format: Format) -> bool:
+    """Rounds a master weight in place, if the products would lose its change from `before`.
+
+    They do where it lies near e4m3's grid, as one that came from FP8 does. Returns whether it did.
+    """
+    data, scales = quantize(before, format)
+    pairs = format.matrices(format.arrange(master)), format.matrices(scales)
+    if torch.equal(master, before) or not any(map(_lies_near_grid, *pairs)):
+        return False
+    seen = format.dequantize(data, scales, master.dtype)
+    data, scales = quantize(master, format, Earlier(scales, master.dtype), seen)
+    master.copy_(format.dequantize(data, scales, master.dtype))
+    return True
+
+
 def _for_each_element(per_block: Tensor, matrix: Tensor) -> Tensor:
     rows, columns = matrix.shape
     return per_block.repeat_interleave(BLOCK, 0)[:rows].repeat_interleave(BLOCK, 1)[:, :columns]
