@@ -220,6 +220,19 @@ def a_checkpoint_in_fp8_is_not_read_into_master_weights(folder, is_sharded):
 
 
 @check()
+def shards_under_an_adapter_get_master_weights_without_gradients(folder):
+    import peft
+
+    model, x = torch.nn.Sequential(nn.Linear(40, 301, trainable=False)), torch.randn(3, 40)
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), model)
+    expected, base = model(x), model[0].base_layer
+    convert(fully_shard(model, mesh=mesh()), trainable=True)
+    assert base.trainable
+    assert not base.weight.requires_grad
+    assert_near(model(x), expected, 1e-5)
+
+
+@check()
 def checkpoint_of_whole_layers(folder):
     saved, model = convert(Model()), convert(Model())
     dcp.save(dcp_state.get_model_state_dict(DistributedDataParallel(saved)), checkpoint_id=folder)

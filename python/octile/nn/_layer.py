@@ -173,7 +173,9 @@ class Layer(torch.nn.Module):
 
     def _thaw(self, name: str, requires_grad: bool = True) -> None:
         if is_fp8(weight := self._held(name)):
-            setattr(self, name, Parameter(self._as_master(name, weight), requires_grad))
+            # `register_parameter` would quantize a shard that came without a gradient.
+            setattr(self, name, Parameter(self._as_master(name, weight)))
+            self._held(name).requires_grad_(requires_grad)
 
     # Where other code replaces a weight
 
