@@ -21,7 +21,7 @@ def step_and_contenders(shape, device):
 def test_its_steps_are_right(gpu_back_end):
     pytest.importorskip(MODULE)
     step, forwards = step_and_contenders(SHAPE, gpu_back_end)
-    assert list(forwards) == ["torchao", "torchao_compiled"]
+    assert list(forwards) == ["torchao"]
     assert all(step.is_right(forward, step.expected()) for forward in forwards.values())
 
 

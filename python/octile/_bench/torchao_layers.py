@@ -1,7 +1,8 @@
 """torchao's blockwise FP8 training layer, as a contender in `train_mlp`.
 
-It has the same scale blocks as Octile's, with Triton's quantizers and cuBLAS's products. torchao's
-grouped layer is left out: it reads the groups' sizes on the host, so no graph can hold its step.
+It has the same scale blocks as Octile's, with Triton's quantizers and cuBLAS's products. It runs
+eagerly, since torch 2.11 cannot compile its product with `fullgraph=True`. torchao's grouped layer
+is left out: it reads the groups' sizes on the host, so no graph can hold its step.
 """
 
 import functools
@@ -9,7 +10,6 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,7 +27,7 @@ def _product() -> Any | None:
 
 
 def contenders(shape: TrainShape, *weights: Tensor) -> dict[str, Callable[..., Tensor]]:
-    """Eager and compiled, or none where torchao cannot run. `weights` are gate and up, and down."""
+    """The layer, or nothing where torchao cannot run. `weights` are gate and up, and down."""
     has_whole_blocks = all(n % BLOCK == 0 for n in (shape.tokens, shape.hidden, shape.intermediate))
     if shape.op != "train_mlp" or not has_whole_blocks or not weights[0].is_cuda:
         return {}
@@ -42,8 +42,4 @@ def contenders(shape: TrainShape, *weights: Tensor) -> dict[str, Callable[..., T
         gate, up = linear(x, gate_up).chunk(2, 1)
         return linear(functional.silu(gate) * up, down)
 
-    compiled = torch.compile(mlp, dynamic=False)  # torch 2.11 cannot trace its product
-    return {
-        "torchao": functools.partial(mlp, *weights),
-        "torchao_compiled": functools.partial(compiled, *weights),
-    }
+    return {"torchao": functools.partial(mlp, *weights)}
